@@ -1,0 +1,1 @@
+"""Prompts, conversations, hidden states, and the folders that hold them."""

@@ -1,0 +1,144 @@
+"""Turn a row of any known shape into chat messages, without altering its text."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .text import undecodable_at
+
+Message = dict[str, str]
+
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_PROMPT_COLUMNS = ("instruction", "prompt", "question")
+_ANSWER_COLUMNS = ("output", "response", "completion", "answer")
+_COLUMNS = (*_CHAT_COLUMNS, "turns", *_PROMPT_COLUMNS)
+_ROLES = {
+    "system": "system",
+    "developer": "developer",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("tool", "function", "function_call", "observation"), "tool"),
+}
+
+
+class BrokenRowError(Exception):
+    """This row cannot be used. It is reported, counted and skipped."""
+
+
+def names_prompts(columns: Iterable[str]) -> bool:
+    return any(column.strip().lower() in _COLUMNS for column in columns)
+
+
+def fields_of(value: Mapping[Any, object]) -> dict[str, object]:
+    """The filled fields, by lower-case name. Tables pad the others with null or nothing."""
+    return {
+        str(name).strip().lower(): item for name, item in value.items() if item not in (None, "")
+    }
+
+
+def _text(value: object, what: str) -> str:
+    if isinstance(value, list):
+        return "\n".join(_text(_part_text(part), what) for part in value)
+    if not isinstance(value, str):
+        raise BrokenRowError(f"{what} must be text, not {type(value).__name__}")
+    if (at := undecodable_at(value)) is not None:
+        before = value[max(0, at - 20) : at]
+        raise BrokenRowError(f"{what} is not valid Unicode after {before!r}; save it as UTF-8")
+    return value
+
+
+def _part_text(part: object) -> object:
+    if isinstance(part, dict) and part.get("type", "text") in ("text", "input_text"):
+        return part.get("text")
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    raise BrokenRowError(f"only text parts are supported, not {kind}")
+
+
+def _list(value: object, column: str) -> list[object]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)  # A CSV cell holds a list as JSON.
+        except (ValueError, RecursionError):
+            raise BrokenRowError(f"`{column}` must be a list, or a list written as JSON") from None
+    if not isinstance(value, list):
+        raise BrokenRowError(f"`{column}` must be a list, not {type(value).__name__}")
+    return value
+
+
+def _message(value: object) -> Message:
+    if not isinstance(value, dict):
+        raise BrokenRowError(f"a message must be an object, not {type(value).__name__}")
+    fields = fields_of(value)
+    role = str(fields.get("role", fields.get("from"))).strip().lower()
+    if role not in _ROLES:
+        raise BrokenRowError(f"a message has the unknown role {role[:40]!r}")
+    content = _text(fields.get("content", fields.get("value", "")), "a message")
+    message = {"role": _ROLES[role], "content": content}
+    if reasoning := fields.get("reasoning_content"):
+        message["reasoning_content"] = _text(reasoning, "`reasoning_content`")
+    return message
+
+
+def _with_answer_slots(messages: list[Message]) -> list[Message]:
+    """User turns with no answer anywhere, as in MT-Bench, each wait for one."""
+    if any(message["role"] == "assistant" for message in messages):
+        return messages
+    slotted = []
+    for message in messages:
+        slotted.append(message)
+        if message["role"] == "user":
+            slotted.append({"role": "assistant", "content": ""})
+    return slotted
+
+
+def _single_turn(fields: dict[str, object], column: str) -> list[Message]:
+    prompt = _text(fields[column], f"`{column}`")
+    if column == "instruction" and (given := fields.get("input", fields.get("context"))):
+        prompt += "\n\n" + _text(given, "`input`")
+    answer = next((fields[name] for name in _ANSWER_COLUMNS if name in fields), "")
+    return [
+        {"role": "user", "content": prompt},
+        {
+            "role": "assistant",
+            "content": _text(answer, "the answer") if type(answer) is str else "",
+        },
+    ]
+
+
+def _turns(fields: dict[str, object]) -> list[Message]:
+    column = next((name for name in _COLUMNS if name in fields), None)
+    if column is None:
+        found = ", ".join(map(ascii, list(fields)[:10])) or "nothing"
+        raise BrokenRowError(f"no prompt: expected one of {', '.join(_COLUMNS)}, found {found}")
+    value = fields[column]
+    if column == "turns":
+        return [
+            _message(turn if isinstance(turn, dict) else {"role": "user", "content": turn})
+            for turn in _list(value, column)
+        ]
+    if column in _CHAT_COLUMNS or (isinstance(value, list) and _has_roles(value)):
+        return [_message(message) for message in _list(value, column)]
+    return _single_turn(fields, column)
+
+
+def _has_roles(items: list[object]) -> bool:
+    return any(isinstance(item, dict) and {"role", "from"} & set(fields_of(item)) for item in items)
+
+
+def to_messages(value: object) -> list[Message]:
+    """Messages that hold a user turn. An answer that the row lacks is an empty assistant turn."""
+    if isinstance(value, str | list):
+        value = {"prompt" if isinstance(value, str) else "messages": value}
+    if not isinstance(value, dict):
+        raise BrokenRowError(f"a row must be an object or text, not {type(value).__name__}")
+    fields = fields_of(value)
+    messages = _with_answer_slots(_turns(fields))
+    prompts = [message["content"] for message in messages if message["role"] == "user"]
+    if not prompts or not all(prompt.strip() for prompt in prompts):
+        raise BrokenRowError("a user turn is empty" if prompts else "there is no user turn")
+    if messages[-1]["role"] == "user":
+        messages.append({"role": "assistant", "content": ""})
+    system = fields.get("system", fields.get("system_prompt"))
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _text(system, "`system`")})
+    return messages

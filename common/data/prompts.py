@@ -1,0 +1,115 @@
+"""A prompt set: the usable rows of a source, numbered, surveyed and cut into parts."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from ..errors import StepError
+from .messages import BrokenRowError, Message, fields_of, to_messages
+from .sources import source_rows
+
+_REPORTED_ROWS = 50
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """`id` counts the usable rows of the source, from 0."""
+
+    id: int
+    place: str
+    messages: list[Message]
+    category: str = ""
+
+    @property
+    def key(self) -> int:
+        """The same for rows that ask the same, whatever their answers, spacing or source."""
+        asked = [" ".join(m["content"].split()) for m in self.messages if m["role"] == "user"]
+        digest = hashlib.sha256(json.dumps(asked).encode()).digest()
+        return int.from_bytes(digest[:8]) >> 1
+
+
+class Rejects:
+    """Reports and counts the rows that cannot be used."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.first = ""
+
+    def add(self, place: str, problem: str) -> None:
+        self.count += 1
+        self.first = self.first or f"{place}: {problem}"
+        if self.count <= _REPORTED_ROWS:
+            print(f"warning: {place}: {problem}; row skipped")
+        elif self.count == _REPORTED_ROWS + 1:
+            print("warning: further skipped rows are only counted")
+
+    def enforce(self, usable: int, max_share: float) -> None:
+        total = usable + self.count
+        # In a handful of rows, one slip is a large share and still only a slip.
+        allowed = max(max_share * total, 1 if max_share else 0)
+        if self.count and (self.count > allowed or not usable):
+            raise StepError(
+                "bad-data",
+                f"{self.count} of {total} rows cannot be used, and --max-broken-share allows "
+                f"{max_share:.0%}. The first is {self.first}",
+            )
+
+
+@dataclass(frozen=True)
+class Survey:
+    rows: int
+    broken: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    """Reads its source anew each time, so memory does not grow with it."""
+
+    source: str
+    split: str | None = None
+    limit: int | None = None
+    require: Callable[[list[Message]], None] = lambda messages: None
+
+    def read(self, rejects: Rejects | None = None) -> Iterator[Prompt]:
+        return itertools.islice(self._usable(rejects), self.limit)
+
+    def _usable(self, rejects: Rejects | None) -> Iterator[Prompt]:
+        ids = itertools.count()
+        for row in source_rows(self.source, self.split):
+            try:
+                if row.problem:
+                    raise BrokenRowError(row.problem)
+                messages = to_messages(row.value)
+                self.require(messages)
+            except BrokenRowError as error:
+                if rejects is not None:
+                    rejects.add(row.place, str(error))
+                continue
+            fields = fields_of(row.value) if isinstance(row.value, dict) else {}
+            yield Prompt(next(ids), row.place, messages, str(fields.get("category", "")))
+
+    def survey(self, max_broken_share: float) -> Survey:
+        """Read everything once, so that bad data fails before a model loads."""
+        rejects, digest, rows = Rejects(), hashlib.sha256(), 0
+        for prompt in self.read(rejects):
+            digest.update(json.dumps(prompt.messages).encode())
+            rows += 1
+        rejects.enforce(rows, max_broken_share)
+        if not rows:
+            raise StepError("bad-data", f"{self.source} holds no rows")
+        print(f"{self.source}: {rows} usable rows, {rejects.count} skipped")
+        return Survey(rows, rejects.count, digest.hexdigest()[:16])
+
+    def parts(self, wanted: Iterable[int], size: int) -> Iterator[tuple[int, list[Prompt]]]:
+        remaining = set(wanted)
+        for part, prompts in itertools.groupby(self.read(), lambda prompt: prompt.id // size):
+            if part in remaining:
+                yield part, list(prompts)
+                remaining.remove(part)
+            if not remaining:
+                return
+        if remaining:
+            raise StepError("bad-data", f"{self.source} became shorter while it was being read")

@@ -1,0 +1,87 @@
+"""Find the rows behind a name: a file, a folder or a Hub data set."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import StepError
+from .rows import Row, file_rows, is_data_file
+
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[\w.-]+)|/(?P<file>.+))?")
+_NOT_DATA = re.compile(
+    r"(readme|licen[sc]e|notice)(\..*)?|(manifest|dataset_infos?|dataset_dict|state)\.json", re.I
+)
+
+
+def is_hub_name(name: str) -> bool:
+    """`org/set`, `org/set:subset` or `org/set/path/file.jsonl`. A path never goes to the Hub."""
+    match = _HUB_NAME.fullmatch(name)
+    if not match or Path(name).exists():
+        return False
+    return is_data_file(Path(name)) == bool(match["file"])
+
+
+def _in_split(relative: Path, split: str) -> bool:
+    return bool(re.search(rf"(^|[\W_]){re.escape(split)}([\W_]|$)", str(relative), re.I))
+
+
+def folder_files(folder: Path, split: str | None) -> list[Path]:
+    """With no split asked for, a folder that has `train` files gives only those."""
+    ours = (folder / "manifest.json").exists()
+    names = sorted(
+        name
+        for name in (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+        if is_data_file(name)
+        and not _NOT_DATA.fullmatch(name.name)
+        and not any(part.startswith((".", "__")) for part in name.parts)
+        and not (ours and name.parts[0] == "receipts")
+    )
+    chosen = [name for name in names if _in_split(name, split or "train")]
+    if not chosen and split in (None, "train"):
+        chosen = names
+    if not chosen:
+        what = f"no files of the split {split!r}" if names else "no data files"
+        raise StepError("missing-input", f"{folder} holds {what}")
+    if len(chosen) < len(names):
+        print(f"{folder}: {len(chosen)} of {len(names)} files are in the split {split or 'train'}")
+    return [folder / name for name in chosen]
+
+
+def _hub_rows(name: str, split: str | None) -> Iterator[Row]:
+    match = _HUB_NAME.fullmatch(name)
+    assert match
+    try:
+        if match["file"]:
+            from huggingface_hub import hf_hub_download
+
+            file = hf_hub_download(match["repo"], match["file"], repo_type="dataset")
+            yield from file_rows(Path(file))
+            return
+        from datasets import load_dataset
+
+        splits = load_dataset(match["repo"], match["subset"], streaming=True)
+        split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+        if split not in splits:
+            known = ", ".join(map(str, splits))
+            raise StepError("missing-input", f"{name} has no split {split!r}, only {known}")
+        for number, value in enumerate(splits[split], 1):
+            yield Row(f"{name}, row {number}", value)
+    except ImportError as error:
+        raise StepError("missing-package", f"reading {name} needs {error.name}") from None
+    except (OSError, ValueError) as error:
+        raise StepError(
+            "missing-input", f"{name} is no local path, and the Hub did not give it: {error}"
+        ) from None
+
+
+def source_rows(name: str, split: str | None = None) -> Iterator[Row]:
+    path = Path(name)
+    if is_hub_name(name):
+        yield from _hub_rows(name, split)
+    elif path.is_dir():
+        for file in folder_files(path, split):
+            yield from file_rows(file)
+    elif path.exists():
+        yield from file_rows(path)
+    else:
+        raise StepError("missing-input", f"{path} does not exist")

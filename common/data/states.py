@@ -1,0 +1,145 @@
+"""The hidden-state store: safetensors parts in which samples lie end to end."""
+
+import functools
+import itertools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import StepError
+from .conversations import Tokens
+from .names import INPUT_IDS, LOSS_MASK
+from .parts import PartFolder
+from .samples import Sample, SampleIndex
+
+_DTYPES = {
+    torch.int64: "I64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.bool: "BOOL",
+}
+_OPEN_PARTS = 256
+
+
+class PartWriter:
+    """Writes states as they arrive, in any order: a part can be far larger than memory.
+
+    safetensors saves only whole tensors. All lengths are known beforehand, so this writes its
+    header first and then each sample at its own offset.
+    """
+
+    def __init__(self, stream: BinaryIO, samples: Sequence[Tokens], keys: Sequence[int]) -> None:
+        self._stream = stream
+        self._offsets = [0, *itertools.accumulate(len(sample.input_ids) for sample in samples)]
+        self._starts: dict[str, int] = {}
+        self._missing = set(range(len(samples)))
+        ids = [token for sample in samples for token in sample.input_ids]
+        mask = [bit for sample in samples for bit in sample.loss_mask]
+        self._known = {
+            "offsets": torch.tensor(self._offsets),
+            "keys": torch.tensor(keys, dtype=torch.int64),
+            INPUT_IDS: torch.tensor(ids, dtype=torch.int64),
+            LOSS_MASK: torch.tensor(mask, dtype=torch.bool),
+        }
+
+    def _begin(self, states: Mapping[str, Tensor]) -> None:
+        layout = {name: (tensor.dtype, tensor.shape[:]) for name, tensor in self._known.items()}
+        for name, tensor in states.items():
+            layout[name] = (tensor.dtype, torch.Size([self._offsets[-1], *tensor.shape[1:]]))
+        header: dict[str, dict[str, Any]] = {}
+        end = 0
+        # Widest type first keeps every tensor aligned.
+        for name, (dtype, shape) in sorted(layout.items(), key=lambda item: -item[1][0].itemsize):
+            start, end = end, end + math.prod(shape) * dtype.itemsize
+            header[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        self._stream.write(len(text).to_bytes(8, "little") + text)
+        self._starts = {name: 8 + len(text) + at["data_offsets"][0] for name, at in header.items()}
+        for name, tensor in self._known.items():
+            self._put(name, 0, tensor)
+
+    def _put(self, name: str, row: int, tensor: Tensor) -> None:
+        if tensor.numel():
+            self._stream.seek(self._starts[name] + row * tensor[0].nbytes)
+            self._stream.write(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+
+    def write(self, number: int, states: Mapping[str, Tensor]) -> None:
+        """states: each [tokens of sample `number`, hidden]."""
+        if not self._starts:
+            self._begin(states)
+        for name, tensor in states.items():
+            self._put(name, self._offsets[number], tensor)
+        self._missing.remove(number)
+
+    def finish(self) -> None:
+        if self._missing:
+            raise StepError("bad-states", f"the engine skipped {len(self._missing)} samples")
+        if not self._starts:
+            self._begin({})
+
+
+def open_part(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except SafetensorError as error:
+        raise StepError(
+            "damaged-output", f"{path} is damaged ({error}); delete it and run the dump again"
+        ) from None
+
+
+class StoredSamples:
+    """A dump as a `Source`. Parts are memory-mapped, and only an index is held."""
+
+    def __init__(
+        self,
+        folder: PartFolder,
+        parts: Sequence[int],
+        states: Sequence[str],
+        max_length: int,
+        answers_only: bool = True,
+    ) -> None:
+        self._part = functools.lru_cache(_OPEN_PARTS)(lambda part: open_part(folder.path(part)))
+        self._states = states
+        self._answers_only = answers_only
+        self._places: list[tuple[int, int]] = []
+        self.index = SampleIndex([], [], [])
+        self.truncated_tokens = 0
+        for part in parts:
+            self._add_part(part, max_length)
+
+    def _add_part(self, part: int, max_length: int) -> None:
+        file = self._part(part)
+        spans = itertools.pairwise(file.get_tensor("offsets").tolist())
+        for (start, end), key in zip(spans, file.get_tensor("keys").tolist(), strict=True):
+            mask = self._mask(file, start, end)
+            self.truncated_tokens += int(mask[max_length:].sum())
+            if supervised := int(mask[:max_length].sum()):
+                self._places.append((part, start))
+                self.index.lengths.append(min(end - start, max_length))
+                self.index.supervised.append(supervised)
+                self.index.keys.append(key)
+
+    def _mask(self, file: Any, start: int, end: int) -> Tensor:
+        mask: Tensor = file.get_slice(LOSS_MASK)[start:end]
+        return mask if self._answers_only else torch.ones_like(mask)
+
+    def _read(self, number: int, names: Sequence[str]) -> dict[str, Tensor]:
+        part, start = self._places[number]
+        file, end = self._part(part), start + self.index.lengths[number]
+        tensors = {name: file.get_slice(name)[start:end] for name in (INPUT_IDS, *names)}
+        return tensors | {LOSS_MASK: self._mask(file, start, end)}
+
+    def read(self, number: int) -> Sample:
+        return Sample(self._read(number, self._states))
+
+    def supervised_ids(self, number: int) -> Tensor:
+        tensors = self._read(number, ())
+        return tensors[INPUT_IDS][tensors[LOSS_MASK]]

@@ -1,0 +1,1 @@
+"""Draft algorithms. Each is a folder, and a line in `table`."""

@@ -1,0 +1,118 @@
+"""The shape of an EAGLE3 draft, under the keys of vLLM's native `config.json`."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from ...errors import StepError
+from ...targets.config import TargetShape
+from .options import Eagle3Options, Geometry
+
+ARCHITECTURE = "LlamaForCausalLMEagle3"
+
+# Scalings whose frequencies do not depend on the length so far, as a KV cache needs.
+_STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+# What vLLM can vary and this implementation does not, each at the value that we compute.
+_FIXED: dict[str, object] = {
+    "num_hidden_layers": 1,
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "norm_before_residual": False,
+    "norm_before_fc": False,
+    "fc_norm": False,
+    "norm_output": False,
+}
+
+
+def _rope(target: dict[str, Any], geometry: Geometry) -> dict[str, Any]:
+    unscaled = {
+        key: target[key] for key in ("rope_theta", "partial_rotary_factor") if key in target
+    }
+    if geometry.rope_scaling is not None:
+        rope = unscaled | geometry.rope_scaling
+        rope.setdefault("rope_type", rope.pop("type", "default"))
+    elif target["rope_type"] in _STATIC_ROPES:
+        rope = {key: value for key, value in target.items() if not key.startswith("mrope")}
+    else:
+        rope = unscaled | {"rope_type": "default"}
+    rope |= geometry.model_dump(include={"rope_theta", "partial_rotary_factor"}, exclude_none=True)
+    if rope["rope_type"] not in _STATIC_ROPES:
+        raise StepError("bad-argument", f"a draft's rope_type must be one of {_STATIC_ROPES}")
+    if "rope_theta" not in rope:
+        raise StepError(
+            "unsupported-model",
+            "the target has no rope base; set eagle.eagle_architecture_config.rope_theta",
+        )
+    return rope
+
+
+@dataclass(frozen=True)
+class Eagle3Config:
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    max_position_embeddings: int
+    rope_parameters: dict[str, Any]
+    vocab_size: int
+    draft_vocab_size: int
+    eagle_aux_hidden_state_layer_ids: list[int]
+
+    @classmethod
+    def for_target(
+        cls, target: TargetShape, layers: Sequence[int], options: Eagle3Options
+    ) -> "Eagle3Config":
+        geometry = options.eagle_architecture_config
+        heads = geometry.num_attention_heads or target.attention_heads
+        kv_heads = geometry.num_key_value_heads or math.gcd(heads, target.kv_heads)
+        if heads % kv_heads:
+            raise StepError("bad-argument", f"{kv_heads} KV heads do not divide {heads} heads")
+        return cls(
+            hidden_size=target.hidden_size,
+            intermediate_size=geometry.intermediate_size
+            or target.intermediate_size
+            or 4 * target.hidden_size,
+            num_attention_heads=heads,
+            num_key_value_heads=kv_heads,
+            head_dim=geometry.head_dim or target.head_size,
+            rms_norm_eps=target.norm_eps,
+            max_position_embeddings=geometry.max_position_embeddings
+            or target.max_positions
+            or 8192,
+            rope_parameters=_rope(target.rope, geometry),
+            vocab_size=target.vocab_size,
+            draft_vocab_size=min(options.draft_vocab_size, target.vocab_size),
+            eagle_aux_hidden_state_layer_ids=sorted(layers),
+        )
+
+    def write(self, folder: Path, dtype: str) -> None:
+        config = {
+            "architectures": [ARCHITECTURE],
+            "model_type": "llama",
+            "dtype": dtype,
+            "tie_word_embeddings": False,
+            # vLLM sizes `fc` from this, not from the list of layer ids.
+            "num_aux_hidden_states": len(self.eagle_aux_hidden_state_layer_ids),
+        }
+        text = json.dumps(config | _FIXED | asdict(self), indent=2)
+        (folder / "config.json").write_text(text + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Eagle3Config":
+        path = folder / "config.json"
+        try:
+            stored = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise StepError("missing-input", f"cannot read the draft's {path}: {error}") from None
+        problems = [f"it lacks {f.name}" for f in fields(cls) if f.name not in stored]
+        problems += [f"{k} is {stored[k]}" for k, v in _FIXED.items() if stored.get(k, v) != v]
+        if problems:
+            raise StepError(
+                "unsupported-draft", f"{path} is no draft that we can decode: {'; '.join(problems)}"
+            )
+        return cls(**{field.name: stored[field.name] for field in fields(cls)})

@@ -1,0 +1,63 @@
+"""The `eagle.*` training options."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ...options.declaration import AlsoCalled, Content, Options
+
+_GEOMETRY = "eagle.eagle_architecture_config"
+
+
+def default_layers(depth: int) -> tuple[int, ...]:
+    """vLLM's choice. In a shallow model that would repeat a layer, so spread three evenly."""
+    if depth >= 7:
+        return (2, depth // 2, depth - 3)
+    return (1, depth // 2, depth - 1) if depth >= 4 else tuple(range(min(depth + 1, 3)))
+
+
+Size = Annotated[int | None, Content(), Field(ge=1)]
+
+
+class Geometry(Options):
+    num_hidden_layers: Annotated[int, Field(ge=1, le=1)] = Field(
+        1, description="Decoder layers of the draft. Only one is supported."
+    )
+    intermediate_size: Size = Field(None, description="Width of the MLP. Default: the target's.")
+    num_attention_heads: Size = Field(None, description="Query heads. Default: the target's.")
+    num_key_value_heads: Size = Field(None, description="KV heads. Default: the target's.")
+    head_dim: Size = Field(None, description="Size of a head. Default: the target's.")
+    max_position_embeddings: Size = Field(
+        None, description="The length up to which vLLM drafts. Default: the target's."
+    )
+    rope_theta: Annotated[float | None, Content()] = Field(
+        None, gt=0, description="Rope base. Default: the target's."
+    )
+    rope_scaling: Annotated[
+        dict[str, Any] | None, Content(), AlsoCalled((f"{_GEOMETRY}.rope_parameters",))
+    ] = Field(None, description="Rope scaling, as in `config.json`. Default: the target's.")
+    partial_rotary_factor: Annotated[float | None, Content()] = Field(
+        None, gt=0, le=1, description="Share of a head that is rotated. Default: the target's."
+    )
+
+
+class Eagle3Options(Options):
+    eagle_ttt_steps: Annotated[int, Content()] = Field(
+        3, ge=1, le=16, description="Steps of training-time test: tokens drafted in a row."
+    )
+    eagle_loss_decay_factor: Annotated[float, Content()] = Field(
+        0.9, gt=0, le=1, description="Weight of each step's loss, relative to the step before."
+    )
+    cross_entropy_share: Annotated[float, Content()] = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="Share of the loss that is cross-entropy on the stored token. The rest is KL.",
+    )
+    draft_vocab_size: Annotated[int, Content(), AlsoCalled((f"{_GEOMETRY}.draft_vocab_size",))] = (
+        Field(32000, ge=2, description="How many of the most frequent tokens the draft predicts.")
+    )
+    eagle_use_torch_compile: bool = Field(
+        False, description="Compile the draft's MLP and loss. Ignored on a CPU."
+    )
+    eagle_architecture_config: Geometry = Geometry.model_construct()

@@ -1,0 +1,45 @@
+"""All that the trainer and the bench know about a draft."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..data.samples import Batch
+from ..speculation import Proposer
+from ..targets.weights import TargetWeights
+
+
+class Draft(nn.Module, ABC):
+    """Its `state_dict` is what training changes; the target's tensors stay out of it."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.loss(batch)
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Tensor:
+        """Summed over tokens, not averaged."""
+
+    @abstractmethod
+    def acceptance(self, batch: Batch) -> Tensor:
+        """[2, positions]: drafts that are right up to each position, and drafts that reach it."""
+
+    @abstractmethod
+    def proposer(self) -> Proposer: ...
+
+    @abstractmethod
+    def export(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
+        """Write `weights`, a state of this draft, as the serving engine loads them."""
+
+
+class DraftModule(Protocol):
+    """The functions of an algorithm's `draft` module."""
+
+    def create(
+        self, options: Any, target: TargetWeights, layers: Sequence[int], token_counts: Tensor
+    ) -> Draft: ...
+
+    def load(self, folder: Path, target: TargetWeights) -> Draft: ...

@@ -1,0 +1,41 @@
+"""Rotary position embedding in the half-split layout, from a draft's own config."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import LlamaConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+
+def _frequencies(rope: dict[str, Any], head_size: int, max_positions: int) -> tuple[Tensor, float]:
+    if rope["rope_type"] == "default":
+        size = int(head_size * rope.get("partial_rotary_factor", 1.0))
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+    config: Any = LlamaConfig.from_dict(
+        {
+            "head_dim": head_size,
+            "max_position_embeddings": max_positions,
+            "rope_parameters": dict(rope),
+        }
+    )
+    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return frequencies, scale
+
+
+class Rotary(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, rope: dict[str, Any], head_size: int, max_positions: int) -> None:
+        super().__init__()
+        frequencies, self.scale = _frequencies(rope, head_size, max_positions)
+        self.register_buffer("frequencies", frequencies, persistent=False)
+
+    def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
+        """heads [..., heads, tokens, size], positions [..., tokens]."""
+        angles = positions[..., None, :, None].float() * self.frequencies
+        cos, sin = angles.cos() * self.scale, angles.sin() * self.scale
+        half = len(self.frequencies)
+        first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
+        rotated = [first * cos - second * sin, second * cos + first * sin]
+        return torch.cat([*(part.to(heads.dtype) for part in rotated), rest], dim=-1)

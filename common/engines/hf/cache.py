@@ -1,0 +1,67 @@
+"""The target's KV cache for one batch, with roll-back."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from ...errors import StepError
+
+
+def allows_gaps(model: Any) -> bool:
+    """Whether masked columns in mid-sequence do no harm. In a window or a recurrence they do."""
+    return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
+
+
+class CachedTarget:
+    """Feeds columns of tokens to the target. `mask` tells which columns count for each row."""
+
+    def __init__(self, model: Any, rows: int) -> None:
+        self._model = model
+        self._cache = DynamicCache(config=model.config)
+        # transformers renamed the argument within the versions that we support.
+        named = inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if "cache" in named else "past_key_values"
+        self.mask = torch.zeros(rows, 0, dtype=torch.bool, device=model.device)
+
+    def feed(self, tokens: Tensor, real: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
+        """tokens, real [batch, new] -> logits [batch, wanted, vocabulary], positions."""
+        self.mask = torch.cat([self.mask, real], dim=1)
+        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        output = self._model(
+            input_ids=tokens,
+            attention_mask=self.mask.long(),
+            position_ids=positions,
+            use_cache=True,
+            logits_to_keep=wanted,
+            **{self._cache_argument: self._cache},
+        )
+        return output.logits[:, -wanted:], positions
+
+    def prepare_roll_back(self, depth: int) -> None:
+        """Have windows and recurrences remember enough to undo `depth` tokens."""
+        activate = self._cache.activate_past_recording
+        if inspect.signature(activate).parameters:
+            activate(recurrent_states_to_keep=depth)
+        elif any(hasattr(layer, "recurrent_states") for layer in self._cache.layers):
+            raise StepError(
+                "unsupported-model",
+                "this transformers cannot roll back a linear-attention cache; upgrade it",
+            )
+        else:
+            activate()
+
+    def roll_back(self, rejected: list[int]) -> None:
+        """Undo each row's last columns: crop those that all rows lose, and mask the others."""
+        columns, shared = self.mask.shape[1], min(rejected)
+        ends = columns - torch.tensor(rejected, device=self.mask.device)
+        kept = torch.arange(columns, device=self.mask.device) < ends[:, None]
+        self.mask = (self.mask & kept)[:, : columns - shared]
+        self._cache.crop(-shared)
+
+    def keep(self, rows: Tensor) -> None:
+        self._cache.reorder_cache(rows)
+        self.mask = self.mask[rows]

@@ -1,0 +1,29 @@
+"""Keep the inputs of a few decoder layers, rather than of all as `output_hidden_states` does."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...data.names import layer_name
+from ...targets.target import decoder_layers, final_norm
+
+
+@contextmanager
+def capturing(model: Any, layers: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+    """A mapping that each forward pass fills with [batch, tokens, hidden] states."""
+    states: dict[str, Tensor] = {}
+
+    def keep(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # A copy, because some layers add to the residual stream in place.
+        states[name] = (args[0] if args else kwargs["hidden_states"]).clone()
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            stack = decoder_layers(model)
+            module = final_norm(model) if layer == len(stack) else stack[layer]
+            hook = partial(keep, layer_name(layer))
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        yield states

@@ -1,0 +1,121 @@
+"""Decode one batch, plainly or speculatively. Plain decoding is the case of no proposals."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...speculation import Verified
+from ..protocol import Answer, Request, Sampling, Speculation
+from .cache import CachedTarget
+from .capture import capturing
+from .sampling import pick
+
+
+@dataclass
+class _Sequence:
+    request: Request
+    answer: Answer = field(default_factory=Answer)
+    proposal: list[int] = field(default_factory=list)
+    finished: bool = False
+
+    @property
+    def room(self) -> int:
+        return self.request.max_tokens - len(self.answer.tokens)
+
+    def accept(self, picked: list[int], stop_ids: frozenset[int]) -> int:
+        """Take the target's tokens up to the first that was not proposed. Gives their number."""
+        first = not self.answer.tokens
+        gain = 0
+        for token, proposed in zip(picked, [*self.proposal, None], strict=False):
+            self.answer.tokens.append(token)
+            gain += 1
+            self.finished = token in stop_ids or self.room == 0
+            if self.finished or token != proposed:
+                break
+        if not first:
+            self.answer.gains.append(gain)
+        return gain
+
+
+def padded(rows: Sequence[list[int]], device: torch.device, left: bool) -> tuple[Tensor, Tensor]:
+    """Tokens [batch, longest], and a mask of those that are real."""
+    width = max(map(len, rows))
+    filled = [[-1] * (width - len(r)) + r if left else r + [-1] * (width - len(r)) for r in rows]
+    tokens = torch.tensor(filled, device=device)
+    return tokens.clamp(min=0), tokens >= 0
+
+
+class BatchDecoder:
+    def __init__(
+        self,
+        model: Any,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        speculation: Speculation | None,
+    ) -> None:
+        self._model = model
+        self._sampling = sampling
+        self._length = speculation.length if speculation else 0
+        self._proposer = speculation.proposer() if speculation else None
+        self._target = CachedTarget(model, len(requests))
+        self._live = [_Sequence(request) for request in requests]
+
+    def run(self, on_tokens: Callable[[int], None]) -> list[Answer]:
+        answers = [sequence.answer for sequence in self._live]
+        with capturing(self._model, self._proposer.layers if self._proposer else ()) as states:
+            on_tokens(self._step(states, prefill=True))
+            if self._proposer:
+                self._target.prepare_roll_back(self._length)
+            while self._live:
+                on_tokens(self._step(states, prefill=False))
+        return answers
+
+    def _step(self, states: dict[str, Tensor], prefill: bool) -> int:
+        live = self._live
+        rows = [s.request.prompt if prefill else s.answer.tokens[-1:] + s.proposal for s in live]
+        tokens, real = padded(rows, self._model.device, left=prefill)
+        wanted = 1 if prefill else tokens.shape[1]
+        logits, positions = self._target.feed(tokens, real, wanted)
+        seeds, done = [s.request.seed for s in live], [len(s.answer.tokens) for s in live]
+        picked = pick(logits, self._sampling, seeds, done).to(tokens.device)
+        gains = [
+            sequence.accept(row, self._sampling.stop_ids)
+            for sequence, row in zip(live, picked.tolist(), strict=True)
+        ]
+        if self._proposer and not all(sequence.finished for sequence in live):
+            if not prefill:
+                self._target.roll_back([wanted - gain for gain in gains])
+            following = torch.cat([tokens[:, 1:], picked], dim=1) if prefill else picked
+            ends = [tokens.shape[1]] * len(live) if prefill else gains
+            self._propose(states, following, positions, ends)
+        self._drop_finished()
+        return sum(gains)
+
+    def _propose(
+        self, states: dict[str, Tensor], following: Tensor, positions: Tensor, ends: list[int]
+    ) -> None:
+        assert self._proposer
+        new, device = max(ends), following.device
+        verified = Verified(
+            states={name: state[:, :new].to(device) for name, state in states.items()},
+            following=following[:, :new],
+            positions=positions[:, :new],
+            mask=self._target.mask,
+            last=torch.tensor(ends, device=device) - 1,
+            tokens=[sequence.request.prompt + sequence.answer.tokens for sequence in self._live],
+        )
+        proposals = self._proposer.propose(verified, self._length)
+        for sequence, proposal in zip(self._live, proposals, strict=True):
+            sequence.proposal = proposal[: max(sequence.room - 1, 0)]
+
+    def _drop_finished(self) -> None:
+        rows = [row for row, sequence in enumerate(self._live) if not sequence.finished]
+        if rows and len(rows) < len(self._live):
+            kept = torch.tensor(rows, device=self._model.device)
+            self._target.keep(kept)
+            if self._proposer:
+                self._proposer.keep(kept)
+        self._live = [self._live[row] for row in rows]

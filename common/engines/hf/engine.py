@@ -1,0 +1,92 @@
+"""The target in this process, through transformers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...data.names import FINAL
+from ...errors import StepError
+from ...targets.target import Target
+from ..protocol import Answer, Request, Sampling, Speculation
+from .cache import allows_gaps
+from .capture import capturing
+from .decoding import BatchDecoder, padded
+from .options import HfOptions
+
+
+def start(target: Target, options: HfOptions) -> "HfEngine":
+    default = "bfloat16" if torch.cuda.is_available() else "float32"
+    return HfEngine(
+        target.load_model(
+            dtype=getattr(torch, default if options.dtype == "auto" else options.dtype),
+            device_map=options.device_map,
+            attn_implementation=options.attn_implementation,
+        )
+    )
+
+
+def _longest_first(rows: Sequence[list[int]]) -> list[int]:
+    """Neighbours need little padding, and a batch too large for memory fails at once."""
+    return sorted(range(len(rows)), key=lambda number: -len(rows[number]))
+
+
+class HfEngine:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.dtype = str(model.dtype).removeprefix("torch.")
+        if model.device.type == "cuda":
+            self.hardware = f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}"
+        else:
+            self.hardware = f"{model.device.type.upper()}, {torch.get_num_threads()} threads"
+
+    @torch.no_grad()
+    def generate(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        concurrency: int,
+        speculation: Speculation | None = None,
+        on_tokens: Callable[[int], None] | None = None,
+    ) -> list[Answer]:
+        if speculation and concurrency > 1 and not allows_gaps(self._model):
+            raise StepError(
+                "unsupported-model",
+                "with sliding or linear attention, the transformers engine speculates for one "
+                "request at a time: set --concurrency 1",
+            )
+        order = _longest_first([request.prompt for request in requests])
+        answers: dict[int, Answer] = {}
+        for first in range(0, len(order), concurrency):
+            numbers = order[first : first + concurrency]
+            decoder = BatchDecoder(
+                self._model, [requests[n] for n in numbers], sampling, speculation
+            )
+            answers.update(zip(numbers, decoder.run(on_tokens or (lambda _: None)), strict=True))
+        return [answers[number] for number in range(len(requests))]
+
+    @torch.no_grad()
+    def extract(
+        self, samples: Sequence[list[int]], layers: Sequence[int], batch_tokens: int
+    ) -> Iterator[tuple[int, dict[str, Tensor]]]:
+        order = _longest_first(samples)
+        while order:
+            size = max(1, batch_tokens // len(samples[order[0]]))
+            numbers, order = order[:size], order[size:]
+            # Padded, not packed: packing corrupts the states of sparse and linear attention.
+            tokens, real = padded([samples[n] for n in numbers], self._model.device, left=False)
+            with capturing(self._model, layers) as states:
+                output = self._model.get_decoder()(
+                    input_ids=tokens, attention_mask=real.long(), use_cache=False
+                )
+            states[FINAL] = output.last_hidden_state
+            for row, number in enumerate(numbers):
+                length = len(samples[number])
+                yield number, {name: state[row, :length] for name, state in states.items()}
+
+    @torch.no_grad()
+    def log_probabilities(self, tokens: list[int]) -> Tensor:
+        ids = torch.tensor([tokens], device=self._model.device)
+        logits: Tensor = self._model(input_ids=ids, use_cache=False, logits_to_keep=1).logits
+        return logits[0, -1].float().log_softmax(-1).cpu()

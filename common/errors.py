@@ -1,0 +1,37 @@
+"""Expected failures of a step. They are printed once, at the edge, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+RETRY_STATUS = 75
+
+
+class StepError(Exception):
+    """A failure whose message tells the user what to do. `code` names its kind."""
+
+    exit_status = 1
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class StopRequestedError(StepError):
+    """The step was told to stop and has saved its work. Running it again continues."""
+
+    exit_status = RETRY_STATUS
+
+    def __init__(self) -> None:
+        super().__init__("stopped", "told to stop before the end; finished work is saved")
+
+
+def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known word that `word` most likely stands for."""
+    by_lower = {name.lower(): name for name in known}
+    matches = get_close_matches(word.lower()[:200], by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def did_you_mean(word: str, known: Iterable[str], otherwise: str = "") -> str:
+    match = closest(word, known)
+    return f"did you mean {match}?" if match else otherwise

@@ -1,0 +1,137 @@
+"""The vocabulary in which options are declared: a pydantic model, with marks on its fields."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.fields import FieldInfo
+
+SCRATCH = "/scratchspace"
+SCRATCH_VARIABLE = "DRAFTLINE_SCRATCH"
+
+Mark = TypeVar("Mark")
+
+
+@dataclass(frozen=True)
+class Content:
+    """The option decides the output: with another value, finished work must be done again."""
+
+
+@dataclass(frozen=True)
+class Reads:
+    """The option names an input, of one of these kinds."""
+
+    kinds: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Writes:
+    """The option names an output folder."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class FromEnvironment:
+    """The variable that gives the option where no argument does."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class AlsoCalled:
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class EngineFlag:
+    """The option stands before `--`, among the engine's flags, and the step reads it too."""
+
+
+class Options(BaseModel):
+    """A field that is itself `Options` is a group, written `group.name=value`."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        defer_build=True,
+        protected_namespaces=(),
+        allow_inf_nan=False,
+    )
+
+    separator: ClassVar[Literal["never", "optional", "required"]] = "never"
+    """Whether `--` parts the engine's flags from the step's own."""
+
+    def value_of(self, option: "Option") -> Any:
+        value: Any = self
+        for name in option.path:
+            value = getattr(value, name)
+        return value
+
+    def marked(self, mark: type) -> dict[str, Any]:
+        """The values of the options that carry `mark`, by name."""
+        return {o.name: self.value_of(o) for o in options_of(type(self)) if o.mark(mark)}
+
+
+def canonical(name: str) -> str:
+    """`--max-tokens` and `max_tokens` are one name."""
+    return name.lstrip("-").replace("-", "_")
+
+
+@dataclass(frozen=True)
+class Option:
+    path: tuple[str, ...]
+    field: FieldInfo
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def spelling(self) -> str:
+        """As the docs write it."""
+        return self.name if len(self.path) > 1 else "--" + self.name.replace("_", "-")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        others = self.mark(AlsoCalled)
+        return (self.name, *(others.names if others else ()))
+
+    @property
+    def is_switch(self) -> bool:
+        return self.field.annotation is bool
+
+    @property
+    def is_mapping(self) -> bool:
+        kinds = (self.field.annotation, *get_args(self.field.annotation))
+        return any(get_origin(kind) is dict for kind in kinds)
+
+    def mark(self, kind: type[Mark]) -> Mark | None:
+        return next((mark for mark in self.field.metadata if isinstance(mark, kind)), None)
+
+
+def _walk(model: type[Options], prefix: tuple[str, ...]) -> Iterator[Option]:
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Options):
+            yield from _walk(field.annotation, (*prefix, name))
+        elif not field.exclude:
+            yield Option((*prefix, name), field)
+
+
+@cache
+def options_of(model: type[Options]) -> tuple[Option, ...]:
+    return tuple(_walk(model, ()))
+
+
+@cache
+def options_by_name(model: type[Options]) -> dict[str, Option]:
+    return {name: option for option in options_of(model) for name in option.names}
+
+
+def find_option(model: type[Options], name: str) -> Option | None:
+    """The option that `name` sets, whole or, as in `rope_parameters.factor`, by one of its keys."""
+    known, name = options_by_name(model), canonical(name)
+    outer = known.get(name.rpartition(".")[0])
+    return known.get(name) or (outer if outer and outer.is_mapping else None)

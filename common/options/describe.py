@@ -1,0 +1,47 @@
+"""Describe declared options to people: as `--help`, and as a table for the docs."""
+
+import json
+import textwrap
+
+from .declaration import Content, EngineFlag, FromEnvironment, Option, Options, Reads, options_of
+
+
+def _default(option: Option) -> str:
+    if option.field.is_required():
+        return "required"
+    value = option.field.get_default(call_default_factory=True)
+    if value is None or value == {}:
+        return ""
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def _meaning(option: Option, model: type[Options]) -> str:
+    notes = [option.field.description or ""]
+    if others := option.names[1:]:
+        spelt = (name if "." in name else "--" + name.replace("_", "-") for name in others)
+        notes.append(f"Also `{'`, `'.join(spelt)}`.")
+    if variable := option.mark(FromEnvironment):
+        notes.append(f"Or set `{variable.name}`.")
+    if option.mark(EngineFlag) and model.separator == "required":
+        notes.append("Stands before `--`.")
+    return " ".join(notes)
+
+
+def help_text(model: type[Options]) -> str:
+    lines = [model.__doc__ or "", ""]
+    for option in options_of(model):
+        default = f"  ({_default(option)})" if _default(option) else ""
+        lines.append(f"  {option.spelling}{default}")
+        lines += textwrap.wrap(
+            _meaning(option, model), 96, initial_indent=" " * 6, subsequent_indent=" " * 6
+        )
+    return "\n".join(lines).replace("`", "")
+
+
+def markdown_table(model: type[Options]) -> str:
+    lines = ["| Option | Default | Meaning |", "| --- | --- | --- |"]
+    for option in options_of(model):
+        star = " †" if option.mark(Content) or option.mark(Reads) else ""
+        cells = (f"`{option.spelling}`{star}", _default(option) or "none", _meaning(option, model))
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)

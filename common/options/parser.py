@@ -1,0 +1,213 @@
+"""Parse a step's arguments. The job and the dry run both come through here."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from pydantic import ValidationError
+
+from ..errors import StepError, closest
+from .declaration import (
+    SCRATCH,
+    SCRATCH_VARIABLE,
+    EngineFlag,
+    FromEnvironment,
+    Option,
+    Options,
+    Writes,
+    canonical,
+    find_option,
+    options_by_name,
+    options_of,
+)
+
+Model = TypeVar("Model", bound=Options)
+
+SWITCH_VALUES = ("true", "false", "yes", "no", "on", "off", "1", "0")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`source` is the index of the word at fault, or the name of the environment variable."""
+
+    code: str
+    message: str
+    fix: str = ""
+    source: int | str | None = None
+
+
+@dataclass
+class Parsed(Generic[Model]):
+    """`options` is None if there are problems. `values` are as given, and `sources` say where."""
+
+    options: Model | None = None
+    problems: list[Problem] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+    sources: dict[str, int | str] = field(default_factory=dict)
+    engine_words: list[int] = field(default_factory=list)
+
+
+def is_flag(word: str) -> bool:
+    return word.startswith("-") and word.lstrip("-")[:1].isalpha() and " " not in word.split("=")[0]
+
+
+def _loose(text: str) -> object:
+    """A value inside a mapping, where no declared type says how to read it."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except (ValueError, RecursionError):
+        return text
+
+
+class _Parser(Generic[Model]):
+    def __init__(self, model: type[Model], words: Sequence[str]) -> None:
+        self.model, self.words = model, words
+        self.parsed: Parsed[Model] = Parsed()
+        self.values = self.parsed.values
+        self.excused: set[str] = set()
+
+    def _problem(self, code: str, message: str, fix: str, source: int | str | None) -> None:
+        self.parsed.problems.append(Problem(code, message, fix, source))
+
+    def read_environment(self, environment: Mapping[str, str]) -> None:
+        for option in options_of(self.model):
+            variable = option.mark(FromEnvironment)
+            default = option.field.default
+            if variable and environment.get(variable.name):
+                self._set(option, option.name, environment[variable.name], variable.name)
+            elif option.mark(Writes) and str(default).startswith(SCRATCH):
+                scratch = environment.get(SCRATCH_VARIABLE, SCRATCH)
+                self.values[option.name] = scratch + default.removeprefix(SCRATCH)
+
+    def read_words(self) -> None:
+        split = -1
+        if self.model.separator != "never" and "--" in self.words:
+            split = self.words.index("--")
+        elif self.model.separator == "required":
+            self._problem(
+                "missing-separator",
+                "the arguments lack the `--` that parts the engine's flags from the step's",
+                "add `--` after the engine's flags, before --data",
+                None,
+            )
+            return
+        at = 0
+        while at < len(self.words):
+            at += 1 if at == split else self._read_one(at, for_engine=at < split)
+
+    def _read_one(self, at: int, for_engine: bool) -> int:
+        """Read the setting that starts at word `at`, and give the number of its words."""
+        word = self.words[at]
+        name, equals, value = word.partition("=")
+        following = self.words[at + 1] if at + 1 < len(self.words) else "--"
+        has_next = following != "--" and not is_flag(following)
+        option = find_option(self.model, name) if is_flag(word) or equals else None
+        if for_engine and not (option and option.mark(EngineFlag)):
+            self.parsed.engine_words.append(at)
+            return 1
+        if option is None:
+            self._unknown(at, name if is_flag(word) or equals else None)
+            return 2 if is_flag(word) and not equals and has_next else 1
+        if equals:
+            self._set(option, name, value, at)
+            return 1
+        if option.is_switch and following.lower() not in SWITCH_VALUES:
+            self._set(option, name, "true", at)
+            return 1
+        if not has_next:
+            self.excused.add(option.name)
+            self._problem("bad-argument", f"{name} needs a value", f"write {name} VALUE", at)
+            return 1
+        self._set(option, name, following, at)
+        return 2
+
+    def _unknown(self, at: int, name: str | None) -> None:
+        if name is None:
+            fix = "quote a value that holds spaces, and put a flag before it"
+            self._problem("bad-argument", f"unexpected argument {self.words[at]!r}", fix, at)
+            return
+        known = options_by_name(self.model)
+        leaves = {full.rpartition(".")[2]: full for full in known}
+        match = leaves.get(canonical(name).rpartition(".")[2]) or closest(canonical(name), known)
+        fix = "the script's --help lists its options"
+        if match:
+            self.excused.add(known[match].name)
+            fix = f"did you mean {known[match].spelling}?"
+        self._problem("unknown-argument", f"unknown option {name}", fix, at)
+
+    def _set(self, option: Option, name: str, text: str, source: int | str) -> None:
+        self.parsed.sources[option.name] = source
+        if not option.is_mapping:
+            self.values[option.name] = text
+            return
+        whole = canonical(name) in option.names
+        given = _loose(text) if whole else {name.rpartition(".")[2]: _loose(text)}
+        if isinstance(given, dict):
+            self.values[option.name] = self.values.get(option.name, {}) | given
+        else:
+            fix = f"""write {option.spelling} '{{"key": "value"}}'"""
+            self._problem("bad-argument", f"{name} must be a JSON object", fix, source)
+
+    def validate(self) -> None:
+        nested: dict[str, Any] = {}
+        for option in options_of(self.model):
+            group = nested
+            for name in option.path[:-1]:
+                group = group.setdefault(name, {})
+            if option.name in self.values:
+                group[option.path[-1]] = self.values[option.name]
+        if self.model.separator != "never":
+            nested["engine_flags"] = [self.words[at] for at in self.parsed.engine_words]
+        try:
+            options = self.model.model_validate(nested)
+        except ValidationError as failure:
+            for error in failure.errors():
+                self._invalid(".".join(map(str, error["loc"])), error["type"], error["msg"])
+        else:
+            self.parsed.options = None if self.parsed.problems else options
+
+    def _invalid(self, name: str, kind: str, reason: str) -> None:
+        option = find_option(self.model, name)
+        reason = reason.removeprefix("Value error, ")
+        if option is None:
+            self._problem("bad-argument", reason, "", None)
+        elif kind != "missing":
+            message = f"{option.spelling} cannot be {self.values.get(option.name)!r}"
+            fix = reason.replace("Input should be", "it must be")
+            self._problem("bad-argument", message, fix, self.parsed.sources.get(option.name))
+        elif option.name not in self.excused:
+            variable = option.mark(FromEnvironment)
+            what = f"the environment variable {variable.name}" if variable else option.spelling
+            self._problem("missing-argument", f"{what} is required", _purpose(option), None)
+
+
+def _purpose(option: Option) -> str:
+    text = option.field.description or ""
+    return f"set it to {text[:1].lower()}{text[1:].rstrip('.')}"
+
+
+def parse(
+    model: type[Model], words: Sequence[str], environment: Mapping[str, str]
+) -> Parsed[Model]:
+    """Read `--flag value`, `--flag=value` and `group.name=value`. The last mention wins."""
+    parser = _Parser(model, words)
+    parser.read_environment(environment)
+    parser.read_words()
+    if not any(problem.code == "missing-separator" for problem in parser.parsed.problems):
+        parser.validate()
+    return parser.parsed
+
+
+class UsageError(StepError):
+    exit_status = 2
+
+
+def parse_or_fail(
+    model: type[Model], words: Sequence[str], environment: Mapping[str, str]
+) -> Model:
+    parsed = parse(model, words, environment)
+    if parsed.options is None:
+        lines = (": ".join(filter(None, (p.message, p.fix))) for p in parsed.problems)
+        raise UsageError("bad-argument", "\n".join(lines))
+    return parsed.options

@@ -1,0 +1,41 @@
+"""Where engines and drafts meet: what a proposer is told, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Verified:
+    """What the target has just computed, for a batch of sequences.
+
+    Its cache is a grid of columns. Padding and rejected tokens hold a column too, and are
+    masked out. `new` counts the columns that are added here.
+    """
+
+    states: dict[str, Tensor]
+    """Each [batch, new, hidden]."""
+    following: Tensor
+    """[batch, new]: the token that follows each new column."""
+    positions: Tensor
+    """[batch, new]"""
+    mask: Tensor
+    """[batch, all columns]: true where a column holds a token of the sequence."""
+    last: Tensor
+    """[batch]: the last new column that holds one."""
+    tokens: list[list[int]]
+    """Each sequence so far, with its prompt."""
+
+
+class Proposer(Protocol):
+    """Guesses the next tokens of one batch of sequences. It may keep a cache of its own."""
+
+    layers: tuple[int, ...]
+    """The target layers whose inputs it reads."""
+
+    def propose(self, verified: Verified, count: int) -> list[list[int]]:
+        """Up to `count` tokens for each sequence."""
+
+    def keep(self, rows: Tensor) -> None:
+        """Forget all sequences but these."""

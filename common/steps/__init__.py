@@ -1,0 +1,1 @@
+"""The four steps. Each has a torch-free `options` and a `main`."""

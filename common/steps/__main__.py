@@ -1,0 +1,56 @@
+"""The edge of every step: `python -m common.steps SCRIPT ARGUMENT...`."""
+
+import errno
+import os
+import signal
+import sys
+from importlib import import_module
+
+from ..errors import RETRY_STATUS, StepError
+from ..options.describe import help_text
+from ..options.parser import parse_or_fail
+from .job import Job
+from .ranks import become_ranks
+from .table import SCRIPTS
+
+
+def _run(job: Job, name: str, words: list[str]) -> None:
+    script = SCRIPTS[name]
+    if {"--help", "-h"} & set(words):
+        print(help_text(script.options))
+        return
+    options = parse_or_fail(script.options, words, os.environ)
+    # Progress bars fill a log with carriage returns.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    job.progress.begin("loading")
+    job.progress.watchdog.start()
+    if options.layout == "per-gpu":
+        become_ranks(job, [name, *words])
+    if "DRAFTLINE_UNDER_SRUN" in os.environ:
+        # Slurm announces a preemption with TERM, to the step alone.
+        signal.signal(signal.SIGTERM, lambda *_: job.request_stop())
+    try:
+        import_module(f".{script.step}.main", __package__).run(options, job, script.variant)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise StepError("disk-full", f"{error}. Free some space and resume.") from None
+
+
+def main() -> int:
+    job = Job.from_environment(os.environ)
+    try:
+        _run(job, sys.argv[1], sys.argv[2:])
+    except StepError as error:
+        retry = error.exit_status == RETRY_STATUS
+        if retry:
+            job.note_retry()
+        print(f"{'note' if retry else 'error'}[{error.code}]: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

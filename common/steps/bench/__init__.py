@@ -1,0 +1,1 @@
+"""Decode with the draft and its baselines, and measure them."""

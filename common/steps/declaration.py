@@ -1,0 +1,85 @@
+"""What a step states about itself, beyond its options."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from ..options.declaration import (
+    AlsoCalled,
+    Content,
+    EngineFlag,
+    FromEnvironment,
+    Options,
+    Reads,
+)
+
+Layout = Literal["one", "per-node", "per-gpu", "mpi"]
+
+
+class StepOptions(Options):
+    layout: ClassVar[Layout] = "one"
+    """How many processes the step runs, and where."""
+    shardable: ClassVar[bool] = False
+    """Whether its array may have several elements."""
+    starts_on_a_share: ClassVar[bool] = False
+    """Whether it goes on with an unfinished input, if its option `min_share` of that exists."""
+    packages: ClassVar[tuple[str, ...]] = (
+        "pydantic",
+        "jinja2",
+        "torch",
+        "transformers",
+        "accelerate",
+        "safetensors",
+    )
+
+    @property
+    def ranks(self) -> int:
+        """The GPUs that one element needs at least."""
+        return 1
+
+
+class EngineStepOptions(StepOptions):
+    """A step that runs the target. Words before `--` that it does not know go to the engine."""
+
+    separator = "optional"
+
+    model: Annotated[str, EngineFlag(), Reads(("model",)), FromEnvironment("HF_MODEL_CKPT")] = (
+        Field(min_length=1, description="The target: a folder or a Hub id.")
+    )
+    trust_remote_code: Annotated[bool, EngineFlag(), FromEnvironment("TRUST_REMOTE_CODE")] = Field(
+        False, description="Run the Python code that the checkpoint ships."
+    )
+    tensor_parallel_size: Annotated[int, EngineFlag(), AlsoCalled(("tp", "tp_size"))] = Field(
+        1, ge=1, description="GPUs of one engine. transformers spreads layers over all it sees."
+    )
+    expert_parallel_size: Annotated[int, EngineFlag(), AlsoCalled(("ep_size", "moe_ep"))] = Field(
+        1, ge=1, description="GPUs that share the experts. No effect on transformers."
+    )
+    chat_template: Annotated[str | None, EngineFlag(), Reads(("file",))] = Field(
+        None, description="A Jinja file to use in place of the target's chat template."
+    )
+    chat_template_kwargs: Annotated[dict[str, object], Content()] = Field(
+        {}, description='Arguments of the chat template, such as `{"enable_thinking": false}`.'
+    )
+    data_split: Annotated[str | None, Content()] = Field(
+        None, description="The split of a Hub data set or a folder. Default: `train`, or all."
+    )
+    max_broken_share: float = Field(
+        0.05, ge=0, le=1, description="Fail if a larger share of the input's rows is unusable."
+    )
+    engine_flags: list[str] = Field([], exclude=True)
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size
+
+
+class SamplingOptions(Options):
+    temperature: Annotated[float, Content()] = Field(0.0, ge=0, description="0 is greedy.")
+    top_p: Annotated[float, Content()] = Field(
+        1.0, gt=0, le=1, description="Sample among the likeliest tokens that add up to this."
+    )
+    top_k: Annotated[int | None, Content()] = Field(
+        None, ge=1, description="Sample among this many likeliest tokens."
+    )
+    seed: Annotated[int, Content()] = Field(0, description="Seeds the sampling.")

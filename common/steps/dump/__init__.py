@@ -1,0 +1,1 @@
+"""Store the target's hidden states for each conversation."""

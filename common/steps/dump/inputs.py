@@ -1,0 +1,108 @@
+"""What a dump reads: a query's parts, or conversations that it tokenises itself, once."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...data.conversations import Conversation, read_conversations
+from ...data.manifest import has_manifest
+from ...data.messages import BrokenRowError, Message
+from ...data.parts import PartFolder, all_parts, default_part_size, finished_share
+from ...data.prompts import Prompt, PromptSet, Rejects
+from ...errors import StepError
+from ...targets.chat import Chat, vocabulary_digest
+from ...targets.target import Target
+from ..turns import answer_slots
+from .options import DumpOptions
+
+Parts = Iterator[tuple[int, list[Conversation]]]
+
+
+@dataclass(frozen=True)
+class DumpInput:
+    settings: dict[str, Any]
+    rows: int
+    part_size: int
+    planned: list[int]
+    available: list[int]
+    read: Callable[[Iterable[int]], Parts]
+
+
+def open_input(options: DumpOptions, target: Target) -> DumpInput:
+    root = Path(options.input_data)
+    if has_manifest(root):
+        return _from_query(PartFolder.open(root, "conversations"), options, target)
+    if root.is_absolute() and not root.exists():
+        raise StepError("missing-input", f"{root} does not exist: no conversations were written")
+    return _from_elsewhere(options, target)
+
+
+def _from_query(folder: PartFolder, options: DumpOptions, target: Target) -> DumpInput:
+    manifest, published = folder.manifest, folder.published()
+    share = finished_share(manifest, published)
+    if share < options.min_share:
+        raise StepError(
+            "too-few-conversations",
+            f"{folder.root} holds {share:.0%} of its conversations, and --min-share asks for "
+            f"{options.min_share:.0%}. The query's log says why it did not finish.",
+        )
+    if manifest.settings["vocabulary"] != vocabulary_digest(target):
+        raise StepError(
+            "wrong-input",
+            f"{folder.root} holds token ids of {manifest.settings['model']}, "
+            f"and {target.name} has another vocabulary",
+        )
+    size = manifest.facts["part_size"]
+    rows = min(
+        manifest.facts["rows"], options.debug_max_num_conversations or manifest.facts["rows"]
+    )
+    planned = [part for part in manifest.parts if part * size < rows]
+
+    def read(parts: Iterable[int]) -> Parts:
+        for part in parts:
+            yield part, [each for each in read_conversations(folder.path(part)) if each.id < rows]
+
+    available = sorted(set(planned) & set(published))
+    return DumpInput({"conversations": manifest.digest}, rows, size, planned, available, read)
+
+
+def _written_answers(messages: list[Message]) -> list[int]:
+    return [at for at in answer_slots(messages) if messages[at]["content"].strip()]
+
+
+def _require_answer(messages: list[Message]) -> None:
+    if not _written_answers(messages):
+        raise BrokenRowError("it has no assistant turn; prompts must go through the query first")
+
+
+def _tokenise(prompt: Prompt, chat: Chat) -> Conversation:
+    conversation = Conversation(prompt.id, prompt.key, prompt.messages)
+    for at in _written_answers(prompt.messages):
+        conversation.add_turn(*chat.split_last_answer(prompt.messages[: at + 1]))
+    return conversation
+
+
+def _from_elsewhere(options: DumpOptions, target: Target) -> DumpInput:
+    limit = options.debug_max_num_conversations
+    prompts = PromptSet(options.input_data, options.data_split, limit, _require_answer)
+    survey = prompts.survey(options.max_broken_share)
+    chat = Chat(target, options.chat_template, options.chat_template_kwargs)
+    size = default_part_size(survey.rows)
+
+    def read(parts: Iterable[int]) -> Parts:
+        rejects = Rejects()
+        for part, batch in prompts.parts(parts, size):
+            conversations = []
+            for prompt in batch:
+                try:
+                    conversations.append(_tokenise(prompt, chat))
+                except BrokenRowError as error:
+                    rejects.add(prompt.place, str(error))
+            if rejects.count:
+                rejects.enforce(survey.rows - rejects.count, options.max_broken_share)
+            yield part, conversations
+
+    settings = {"conversations": survey.digest, "chat_template": chat.template_digest}
+    planned = all_parts(survey.rows, size)
+    return DumpInput(settings, survey.rows, size, planned, planned, read)

@@ -1,0 +1,67 @@
+"""Tell the launcher, through a small file, and the log how far a step has come."""
+
+import json
+import time
+from pathlib import Path
+
+from .watchdog import Watchdog
+
+_FILE_SECONDS = 1.0
+_LOG_SECONDS = 30.0
+
+
+class Progress:
+    def __init__(
+        self, file: Path | None = None, quiet: bool = False, watchdog: Watchdog | None = None
+    ) -> None:
+        self.watchdog = watchdog or Watchdog({})
+        self._file, self._quiet = file, quiet
+        self._phase, self._unit = "", ""
+        self._total = self._share = 0
+        self._done = self._done_before = 0.0
+        self._figures: dict[str, float] = {}
+        self._began = self._written = self._logged = time.monotonic()
+
+    def begin(self, phase: str) -> None:
+        """Start `loading`, which may be long and silent, or `working`."""
+        self._phase, self._began, self._done_before = phase, time.monotonic(), self._done
+        self.watchdog.feed(phase)
+        self._write()
+
+    def plan(self, unit: str, total: int, share: int | None = None, done: int = 0) -> None:
+        """`total` is the whole task's work, `share` this element's, and `done` counts within it."""
+        self._unit, self._total, self._done = unit, total, done
+        self._share = total if share is None else share
+        self._write()
+
+    def update(self, done: float | None = None, *, now: bool = False, **figures: float) -> None:
+        self._done = self._done if done is None else done
+        self._figures |= figures
+        self.watchdog.feed(self._phase)
+        if now or time.monotonic() - self._written > _FILE_SECONDS:
+            self._write()
+        if not self._quiet and time.monotonic() - self._logged > _LOG_SECONDS:
+            self._logged = time.monotonic()
+            print(f"{int(self._done)} of {self._share} {self._unit}")
+
+    def _seconds_left(self) -> int | None:
+        gained = self._done - self._done_before
+        if self._phase != "working" or gained <= 0:
+            return None
+        return round((time.monotonic() - self._began) / gained * (self._share - self._done))
+
+    def _write(self) -> None:
+        self._written = time.monotonic()
+        if self._file is None:
+            return
+        state = {
+            "phase": self._phase,
+            "unit": self._unit,
+            "done": int(self._done),
+            "total": self._total,
+            "seconds_left": self._seconds_left(),
+            "figures": self._figures,
+        }
+        temporary = self._file.with_suffix(".tmp")
+        temporary.write_text(json.dumps(state))
+        temporary.replace(self._file)

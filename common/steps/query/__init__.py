@@ -1,0 +1,1 @@
+"""Regenerate the assistant turns of a prompt set with the target."""

@@ -1,0 +1,47 @@
+"""The options of the query."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from ...options.declaration import AlsoCalled, Content, Reads, Writes
+from ..declaration import EngineStepOptions, SamplingOptions
+
+
+class QueryOptions(SamplingOptions, EngineStepOptions):
+    """Regenerate every assistant turn with the target, and store token ids and loss masks."""
+
+    separator = "required"
+    shardable = True
+
+    data: Annotated[str, Reads(("prompts", "conversations"))] = Field(
+        min_length=1, description="The prompts: a file, a folder or a Hub data set."
+    )
+    save: Annotated[str, Writes("conversations")] = Field(
+        min_length=1, description="The folder for the conversations."
+    )
+    num_samples: Annotated[int | None, Content()] = Field(
+        None, ge=1, description="Use only the first so many usable rows."
+    )
+    max_tokens: Annotated[int, Content()] = Field(
+        4096, ge=1, description="The longest answer, in tokens."
+    )
+    max_total_length: Annotated[int, Content()] = Field(
+        8192, ge=2, description="The longest conversation, in tokens. Prompts are never cut."
+    )
+    batch_size: Annotated[int, AlsoCalled(("num_proc",))] = Field(
+        32, ge=1, description="Answers generated at once."
+    )
+    part_size: Annotated[int | None, Content()] = Field(
+        None, ge=1, description="Rows in a part. Default: 1/64 of the input, from 16 to 256."
+    )
+    num_shards: Annotated[int | None, Content()] = Field(
+        None, ge=1, description="Cut the input into this many parts, in place of `--part-size`."
+    )
+    shard_id: Annotated[int | None, Content()] = Field(
+        None, ge=0, description="Make only this part."
+    )
+    shard_id_begin: Annotated[int, Content()] = Field(
+        0, ge=0, description="Leave out the parts before this one."
+    )
+    shard_id_step: Annotated[int, Content()] = Field(1, ge=1, description="Make every n-th part.")

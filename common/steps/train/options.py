@@ -1,0 +1,126 @@
+"""The options of training, under Model-Optimizer's dotted names."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from ...drafts.eagle3.options import Eagle3Options
+from ...options.declaration import (
+    SCRATCH,
+    AlsoCalled,
+    Content,
+    FromEnvironment,
+    Options,
+    Reads,
+    Writes,
+)
+from ..declaration import StepOptions
+
+
+class ModelGroup(Options):
+    model_name_or_path: Annotated[str | None, Reads(("model",))] = Field(
+        None, description="The target. Default: the one that made the dump."
+    )
+    trust_remote_code: Annotated[bool, FromEnvironment("TRUST_REMOTE_CODE")] = Field(
+        False, description="Run the Python code that the checkpoint ships."
+    )
+
+
+class DataGroup(Options):
+    offline_data_path: Annotated[str, Reads(("hidden-states",))] = Field(
+        min_length=1, description="The dump's folder."
+    )
+    held_out_share: Annotated[float, Content()] = Field(
+        0.05,
+        gt=0,
+        lt=1,
+        description="Share of the conversations kept out of training: at least 1, at most 512.",
+    )
+
+
+class TrainingGroup(Options):
+    output_dir: Annotated[str, Writes("training")] = Field(
+        min_length=1, description="The folder for checkpoints and metrics."
+    )
+    export_dir: Annotated[str, Writes("draft")] = Field(
+        f"{SCRATCH}/export", min_length=1, description="The folder for the best draft."
+    )
+    num_train_epochs: Annotated[float, Content(), AlsoCalled(("training.num_epochs",))] = Field(
+        1, gt=0, le=10_000, description="Passes over the data."
+    )
+    max_steps: Annotated[int | None, Content()] = Field(
+        None, description="Train for this many steps, in place of a number of epochs."
+    )
+    learning_rate: Annotated[float, Content(), AlsoCalled(("training.lr",))] = Field(
+        1e-4, gt=0, description="AdamW's peak rate. It falls linearly after the warm-up."
+    )
+    warmup_steps: Annotated[int | None, Content()] = Field(
+        None, ge=0, description="Steps of rising rate. Default: 5% of all, at most 1000."
+    )
+    weight_decay: Annotated[float, Content()] = Field(0.0, ge=0, description="AdamW's decay.")
+    max_grad_norm: Annotated[float, Content()] = Field(
+        1.0, gt=0, description="Clip gradients here."
+    )
+    training_seq_len: Annotated[int, Content()] = Field(
+        2048, ge=3, description="Tokens in a packed row. A longer sample is cut."
+    )
+    per_device_train_batch_size: Annotated[int, Content(), AlsoCalled(("training.train_bs",))] = (
+        Field(1, ge=1, description="Rows in one forward pass.")
+    )
+    gradient_accumulation_steps: int = Field(1, ge=1, description="Forward passes in a step.")
+    answer_only_loss: Annotated[bool, Content()] = Field(
+        True, description="Learn only the tokens that the target generated."
+    )
+    seed: Annotated[int, Content()] = Field(
+        0, ge=0, lt=2**32, description="Seeds the weights and the order of the data."
+    )
+    bf16: bool = Field(True, description="Compute in bfloat16 on a GPU. A CPU uses float32.")
+    parallelism: Literal["ddp", "fsdp"] = Field(
+        "ddp", description="`ddp`, or `fsdp` to shard the weights and the optimizer over the ranks."
+    )
+    save_steps: int = Field(8192, ge=1, description="Checkpoint after so many steps.")
+    save_minutes: float = Field(15, gt=0, description="Checkpoint after so many minutes.")
+    save_total_limit: int = Field(2, ge=1, description="Checkpoints to keep beside the best.")
+    logging_steps: int | None = Field(
+        None, ge=1, description="Log after so many steps. Default: 1% of all, at most 100."
+    )
+    ar_validate_steps: int | None = Field(
+        None,
+        ge=0,
+        description="Measure held-out acceptance after so many steps, and at the end. "
+        "Default: eight times a run. 0 means only at the end.",
+    )
+    report_to: Literal["none", "tensorboard", "wandb", "mlflow"] = Field(
+        "none", description="A tracker that also gets the metrics. Its package must be installed."
+    )
+    disable_tqdm: bool = Field(True, description="No effect: logs never hold progress bars.")
+
+    @field_validator("max_steps")
+    @classmethod
+    def _steps_or_none(cls, steps: int | None) -> int | None:
+        if steps is not None and steps < 1 and steps != -1:
+            raise ValueError("it must be at least 1, or -1 to count in epochs")
+        return None if steps == -1 else steps
+
+
+class TrainOptions(StepOptions):
+    """Train a draft on dumped hidden states, and export the best checkpoint."""
+
+    layout = "per-gpu"
+
+    config: str | None = Field(
+        None,
+        description="Model-Optimizer's `…/speculative_decoding/eagle3.yaml`, which stands for "
+        "the defaults. The file need not exist.",
+    )
+    model: ModelGroup
+    data: DataGroup
+    training: TrainingGroup
+    eagle: Eagle3Options
+
+    @field_validator("config")
+    @classmethod
+    def _names_the_defaults(cls, path: str | None) -> str | None:
+        if path and not path.endswith("speculative_decoding/eagle3.yaml"):
+            raise ValueError("config files are not read; write their settings as group.name=value")
+        return path

@@ -1,0 +1,1 @@
+"""All knowledge of model families: configs, weights and tokens."""

@@ -1,0 +1,1 @@
+"""Checks: small functions from a plan to findings. `table` lists them."""

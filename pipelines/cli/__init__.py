@@ -1,0 +1,38 @@
+"""The command line. Each command is a module, imported only when it is used."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from slurm_factory.errors import RefusedError, SiteError
+
+from ..findings import CommandError
+from .output import Output
+from .parsers import parse_command
+
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    output = Output(as_json="--json" in words)
+    # Also where the shell started us in the background, with Ctrl-C ignored.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        name, arguments = parse_command(words)
+        status: int = import_module(f".{name}", __package__).run(arguments, output)
+    except (CommandError, RefusedError) as error:
+        output.error(str(error))
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (SiteError, OSError) as error:
+        output.error(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return status

@@ -1,0 +1,53 @@
+"""`--yaml RECIPE`: check it, and unless this is a dry run, submit it and follow it."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from ..bundled import find_file
+from ..findings import CommandError
+from ..recipe.writer import to_yaml
+from ..review import destination_of, review_file
+from .dryrun import show_review
+from .output import Output
+
+
+def _recipes(names: list[str]) -> list[str]:
+    files = []
+    for name in names:
+        path = find_file(name, ["."])
+        if path is None or not path.is_dir():
+            files.append(name)
+            continue
+        inside = sorted(p for p in path.rglob("*") if p.suffix.lower() in (".yaml", ".yml"))
+        if not inside:
+            raise CommandError(f"{name} holds no recipe")
+        files += [str(Path(name, file.relative_to(path))) for file in inside]
+    return files
+
+
+def _dry_run(files: list[str], arguments: Namespace, output: Output) -> int:
+    ok = True
+    for file in files:
+        review = review_file(
+            file,
+            arguments.overrides,
+            arguments.cluster,
+            lambda recipe: destination_of(recipe, arguments.executor or "slurm"),
+        )
+        if arguments.to_yaml and review.plan:
+            Path(arguments.to_yaml).write_text(to_yaml(review.plan.recipe.layers.root), "utf-8")
+        chain = arguments.verbose or (len(files) == 1 and arguments.dryrun)
+        show_review(review, output, chain, arguments.verbose)
+        ok &= review.ok
+    return 0 if ok else 2
+
+
+def run(arguments: Namespace, output: Output) -> int:
+    files = _recipes(arguments.words)
+    if not files or (len(files) > 1 and (arguments.to_yaml or not arguments.dryrun)):
+        raise CommandError(f"give one recipe, not {len(files)}; only --dryrun takes several")
+    if arguments.dryrun or arguments.to_yaml:
+        return _dry_run(files, arguments, output)
+    from .start import start  # A dry run need not pay for these imports.
+
+    return start(files[0], arguments, output)

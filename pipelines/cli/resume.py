@@ -1,0 +1,116 @@
+"""`resume`: submit what a run has not finished, with its own code and recipe."""
+
+import os
+import time
+from argparse import Namespace
+from dataclasses import replace
+
+from slurm_factory import paths
+
+from ..findings import COMMAND_LINE, CommandError, Finding, Place
+from ..recipe.layers import Layers, with_overrides
+from ..recipe.nodes import Node
+from ..recipe.reader import parse_yaml
+from ..recipe.recipe import Recipe, resolve
+from ..review import Review, review
+from ..runs.destination import Destination, mirror_of
+from ..runs.plan import Plan
+from ..runs.resume import Resumption, plan_resume, set_aside
+from ..runs.run import Run, find_run
+from ..runs.snapshot import code_files, input_files, task_files
+from ..runs.status import RunStatus, read_status
+from ..runs.submit import submit
+from .follow import follow, see_through, stopping_on_interrupt
+from .output import Output, command_line
+from .start import launchable
+
+# A job that has just ended stays in the queue for a moment.
+_SETTLE_SECONDS = 15
+
+
+def _review(run: Run, overrides: list[str]) -> Review:
+    record, file = run.record, f"{run.folder}/{paths.RECIPE}"
+
+    def load(findings: list[Finding]) -> Recipe:
+        text = run.site.read(run.folder, [paths.RECIPE]).get(paths.RECIPE, b"").decode()
+        stored = parse_yaml(text, Place(file), findings)
+        # Detaching was a wish for that launch alone.
+        root = Node({k: v for k, v in stored.entries.items() if k != "detach"}, stored.at)
+        layers = Layers(with_overrides(root, overrides, findings), record.bases)
+        site = Node.of(record.site, Place(f"{run.folder}/{paths.RECORD}"))
+        recipe = resolve(file, layers, site, os.environ | record.variables, findings)
+        return replace(recipe, name=record.job_name)
+
+    def place(recipe: Recipe) -> Destination:
+        mirror = mirror_of(recipe, remote=run.ssh is not None)
+        kept = run.site.sizes(run.folder, [f"{paths.CODE}/{task.name}/*" for task in recipe.tasks])
+        return Destination(
+            record.executor, run.folder, mirror, run.ssh, record.attempt + 1, set(kept)
+        )
+
+    found = review(file, load, place)
+    found.findings = [
+        f for f in found.findings if f.severity == "error" or f.at.file == COMMAND_LINE
+    ]
+    return found
+
+
+def _settled_status(run: Run, arguments: Namespace, output: Output) -> RunStatus:
+    status = read_status(run)
+    unchanged = not (arguments.overrides or arguments.update_code)
+    if not status.ended and run.record.executor == "local" and unchanged:
+        output.say("the run went on without its launcher; following it")
+        with stopping_on_interrupt(run, output):
+            status = follow(run, output)
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while status.ended and status.alive and time.monotonic() < deadline:
+        time.sleep(0.5)
+        status = read_status(run)
+    if status.alive:
+        watch, cancel = (command_line(name, str(run.home)) for name in ("status", "cancel"))
+        raise CommandError(f"the run's jobs are still alive. See `{watch}`, or use `{cancel}`")
+    return status
+
+
+def _explain(resumption: Resumption, output: Output) -> None:
+    for name in resumption.left_partial:
+        output.say(
+            f"{name} stays partial: a later stage has used it. --complete finishes it anyway"
+        )
+    for name, reason in resumption.obsolete.items():
+        output.say(f"{name} must be redone: {reason}", "yellow")
+    for name, elements in resumption.elements.items():
+        output.say(f"to submit: {name}, elements {elements}")
+    if not resumption.elements:
+        output.say("nothing is left to submit")
+
+
+def _apply(run: Run, plan: Plan, resumption: Resumption, update_code: bool, output: Output) -> None:
+    new = {n: content for n, content in task_files(plan).items() if n not in plan.destination.kept}
+    run.site.write(run.folder, (code_files(plan) if update_code else new) | input_files(plan))
+    for folder in set_aside(run, resumption):
+        output.say(f"earlier output kept in {folder}")
+    run.record = resumption.record
+
+
+def run(arguments: Namespace, output: Output) -> int:
+    run = find_run(next(iter(arguments.words), None))
+    with run.locked():
+        run.reload()
+        status = _settled_status(run, arguments, output)
+        plan = launchable(_review(run, arguments.overrides), output)
+        if plan is None:
+            return 2
+        resumption = plan_resume(status, plan, arguments.complete)
+        _explain(resumption, output)
+        jobs = plan.chain(resumption.elements)
+        if not jobs:
+            return see_through(run, output, detach=False)
+        run.executor.verify(jobs)
+        if not arguments.yes and (resumption.obsolete or run.record.executor == "slurm"):
+            aside = "Set that work aside and submit" if resumption.obsolete else "Submit"
+            output.confirm(f"{aside} {len(jobs)} jobs?")
+        _apply(run, plan, resumption, arguments.update_code, output)
+        with stopping_on_interrupt(run, output):
+            submit(run, plan, jobs)
+            return see_through(run, output, plan.recipe.top.detach)

@@ -1,0 +1,65 @@
+"""Start a new run."""
+
+from argparse import Namespace
+from dataclasses import replace
+
+from slurm_factory.slurm import controller_answers
+
+from ..recipe.recipe import Recipe
+from ..review import Review, destination_of, missing_secrets, review_file
+from ..runs.destination import Destination, ExecutorName, ssh_site
+from ..runs.plan import Plan
+from ..runs.run import remember_as_latest
+from ..runs.submit import create_folder, new_run, new_run_id, submit
+from .dryrun import show_chain, show_findings, show_review
+from .follow import see_through, stopping_on_interrupt
+from .output import Output
+
+
+def _executor(recipe: Recipe, arguments: Namespace) -> tuple[ExecutorName, str]:
+    if arguments.executor:
+        return arguments.executor, "as asked"
+    if arguments.cluster:
+        return "slurm", f"profile {arguments.cluster}"
+    if ssh := ssh_site(recipe):
+        return "slurm", f"host {ssh.host}"
+    return (
+        ("slurm", "its controller answers") if controller_answers() else ("local", "no Slurm found")
+    )
+
+
+def launchable(review: Review, output: Output) -> Plan | None:
+    """Shows the findings, and gives the plan if none of them stands in its way."""
+    review.findings += missing_secrets(review.plan) if review.plan else []
+    if not review.ok:
+        show_review(review, output, chain=False)
+        return None
+    show_findings(review.findings, output)
+    return review.plan
+
+
+def start(file: str, arguments: Namespace, output: Output) -> int:
+    def place(recipe: Recipe) -> Destination:
+        executor, reason = _executor(recipe, arguments)
+        output.say(f"executor: {executor} ({reason})")
+        return destination_of(recipe, executor, new_run_id())
+
+    plan = launchable(review_file(file, arguments.overrides, arguments.cluster, place), output)
+    if plan is None:
+        return 2
+    where = plan.destination
+    if where.ssh:
+        plan = replace(plan, destination=replace(where, folder=where.ssh.absolute(where.folder)))
+    run, jobs = new_run(plan), plan.chain()
+    asks = where.executor == "slurm" and jobs and not arguments.yes
+    if asks or arguments.verbose:
+        show_chain(plan, jobs, output, arguments.verbose)
+    run.executor.verify(jobs)
+    if asks:
+        output.confirm(f"Submit {len(jobs)} jobs?")
+    create_folder(run, plan)
+    remember_as_latest(run)
+    output.say(f"run: {run.home}")
+    with run.locked(), stopping_on_interrupt(run, output):
+        submit(run, plan, jobs)
+        return see_through(run, output, plan.recipe.top.detach)

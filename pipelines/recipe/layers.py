@@ -1,0 +1,86 @@
+"""Stack a recipe's layers: what it extends, the file itself, and the command line."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.errors import did_you_mean
+
+from ..bundled import TEMPLATES, find_file
+from ..findings import COMMAND_LINE, TEMPLATE_PREFIX, Finding, Place, RecipeError
+from .merge import merge
+from .nodes import Node, typed
+from .reader import MAX_DEPTH, parse_yaml, read_mapping, too_large
+
+MAX_EXTENDS = 16
+
+
+@dataclass(frozen=True)
+class Layers:
+    """`bases` are the folders in which relative paths are looked up, in order."""
+
+    root: Node
+    bases: list[str]
+
+
+def _parent(extends: Node, child: Path) -> tuple[Path, str]:
+    templates = {path.stem: path for path in TEMPLATES.glob("*.yaml")}
+    if extends.text in templates:
+        return templates[extends.text], TEMPLATE_PREFIX + extends.text
+    path = find_file(extends.text, [str(child.parent), "."]) if extends.text else None
+    if path is None:
+        fix = f"name a file, or one of the templates: {', '.join(sorted(templates))}"
+        message = f"extends names no template or file: {extends.text or extends.plain()}"
+        raise RecipeError(
+            Finding.error(
+                "missing-file", message, extends.at, did_you_mean(extends.text, templates, fix)
+            )
+        )
+    return path, os.path.normpath(path)
+
+
+def _stack(path: Path, shown: str, chain: list[Path], findings: list[Finding]) -> Node:
+    chain.append(path.resolve())
+    root = read_mapping(path, shown, findings)
+    own = Node({key: node for key, node in root.entries.items() if key != "extends"}, root.at)
+    extends = root.get("extends")
+    if extends is None or extends.value is None:
+        return merge(None, own)
+    parent, parent_shown = _parent(extends, path)
+    if parent.resolve() in chain:
+        message = f"extends makes a cycle: {parent_shown} leads back here"
+        raise RecipeError(Finding.error("cycle", message, extends.at, "remove one of the extends"))
+    if len(chain) > MAX_EXTENDS:
+        raise too_large(f"more than {MAX_EXTENDS} files extend each other", extends.at)
+    return merge(_stack(parent, parent_shown, chain, findings), own)
+
+
+def _override(word: str, number: int, findings: list[Finding]) -> Node:
+    """A value is YAML only if it starts like a list, a mapping or a quote. All else is as typed."""
+    at = Place(COMMAND_LINE, number, word)
+    key, _, text = word.partition("=")
+    keys = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+    if not all(keys) or len(keys) > MAX_DEPTH or keys[0] == "extends":
+        fix = "write KEY=VALUE, such as pipeline.task_0.slurm_config.nodes=2"
+        raise RecipeError(Finding.error("syntax", f"{key} cannot be overridden", at, fix))
+    whole = text[:1] + text[-1:] in ("[]", "{}", '""', "''") and len(text) > 1
+    node = parse_yaml(text, at, findings) if whole else Node(typed(text), at, text)
+    for name in reversed(keys):
+        node = Node({name: node}, at)
+    return node
+
+
+def with_overrides(root: Node, overrides: Sequence[str], findings: list[Finding]) -> Node:
+    for number, word in enumerate(overrides, 1):
+        root = merge(root, _override(word, number, findings))
+    return root
+
+
+def read_layers(file: str, overrides: Sequence[str], findings: list[Finding]) -> Layers:
+    chain: list[Path] = []
+    root = _stack(find_file(file, ["."]) or Path(file), file, chain, findings)
+    root = with_overrides(root, overrides, findings)
+    folders = [os.getcwd(), *(str(path.parent) for path in chain if path.parent != TEMPLATES)]
+    return Layers(root, list(dict.fromkeys(folders)))

@@ -1,0 +1,87 @@
+"""A recipe as a tree whose every value remembers where it was written."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..findings import Place
+
+_NULL = ("", "~", "null", "Null", "NULL")
+_BOOLEANS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
+    ("false", "no", "off"), False
+)
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
+_FLOAT = re.compile(
+    r"[-+]?([0-9]{1,30}\.[0-9]*|\.[0-9]+|[0-9]{1,30}(?=[eE]))([eE][-+]?[0-9]{1,2})?"
+)
+
+
+def typed(text: str) -> bool | int | float | str | None:
+    """The meaning of an unquoted scalar. Unlike in YAML 1.1, `4:00:00` and `010` stay text."""
+    if text in _NULL:
+        return None
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else text
+
+
+@dataclass(frozen=True)
+class Node:
+    """A scalar keeps its `text` too, so that `1.10` or `no` reaches a job as it was written.
+
+    A mapping's entry stands at the line of its key.
+    """
+
+    value: "dict[str, Node] | list[Node] | bool | int | float | str | None"
+    at: Place
+    text: str = ""
+
+    @classmethod
+    def string(cls, text: str, at: Place) -> "Node":
+        return cls(text, at, text)
+
+    @classmethod
+    def of(cls, value: object, at: Place) -> "Node":
+        if isinstance(value, dict):
+            return cls({key: cls.of(item, at) for key, item in value.items()}, at)
+        if isinstance(value, list):
+            return cls([cls.of(item, at) for item in value], at)
+        return cls(None, at) if value is None else cls.string(str(value), at)
+
+    def moved(self, at: Place) -> "Node":
+        return replace(self, at=at)
+
+    @property
+    def entries(self) -> "dict[str, Node]":
+        return self.value if isinstance(self.value, dict) else {}
+
+    @property
+    def is_scalar(self) -> bool:
+        return not isinstance(self.value, dict | list)
+
+    def get(self, *path: str) -> "Node | None":
+        node: Node | None = self
+        for key in path:
+            node = node.entries.get(key) if node else None
+        return node
+
+    def nearest(self, path: Iterable[str | int]) -> "Node":
+        """The node at `path`, or the deepest one on the way to it."""
+        node = self
+        for key in path:
+            if isinstance(node.value, list) and isinstance(key, int) and key < len(node.value):
+                node = node.value[key]
+            else:
+                node = node.entries.get(str(key), node)
+        return node
+
+    def plain(self, as_text: bool = False) -> Any:
+        """With `as_text`, scalars are as written, and their schema decides what they mean."""
+        if isinstance(self.value, dict):
+            return {key: node.plain(as_text) for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.plain(as_text) for node in self.value]
+        return self.text if as_text and self.value is not None else self.value

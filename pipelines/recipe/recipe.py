@@ -1,0 +1,129 @@
+"""A recipe, resolved: variables filled in, shared settings laid under each task, all typed."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.errors import did_you_mean
+from slurm_factory.settings import Profile, SiteSettings, SlurmConfig
+
+from ..findings import Finding, Place, RecipeError
+from .layers import Layers
+from .merge import merge
+from .nodes import Node
+from .schema import TASK_KEY, Pipeline, Task, Top
+from .validation import validate
+from .variables import Variables
+
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+@dataclass(frozen=True)
+class RecipeTask:
+    name: str
+    node: Node
+    settings: Task
+    slurm: SlurmConfig
+    slurm_node: Node
+    environment: dict[str, Node]
+    engine_args: list[Node]
+    """Those of the pipeline, then the task's own."""
+
+    def place_of(self, *path: str) -> Place:
+        """Where the user wrote a key, or the nearest thing to it."""
+        if path[:1] == ("slurm_config",) and (node := self.slurm_node.get(*path[1:])):
+            return node.at
+        return self.node.nearest(path).at
+
+
+@dataclass(frozen=True)
+class Recipe:
+    file: str
+    layers: Layers
+    site: Node
+    resolved: Node
+    name: str
+    top: Top
+    pipeline: Pipeline
+    profile: Profile
+    tasks: list[RecipeTask]
+    variables: Variables
+
+
+def _environment(nodes: list[Node], findings: list[Finding]) -> dict[str, Node]:
+    variables: dict[str, Node] = {}
+    for item in (i for n in nodes for i in (n.value if isinstance(n.value, list) else [n])):
+        if item.value is not None and not isinstance(item.value, dict):
+            message = f"an environment entry must be a mapping, not {item.text or 'a list'}"
+            findings.append(Finding.error("bad-value", message, item.at, "write NAME: value"))
+        variables |= item.entries
+    for name, node in list(variables.items()):
+        if not _VARIABLE_NAME.fullmatch(name) or not node.is_scalar:
+            fix = "use letters, digits and _ for its name, and a single value"
+            findings.append(
+                Finding.error("bad-value", f"{name} is no valid variable", node.at, fix)
+            )
+            del variables[name]
+    return {name: node for name, node in variables.items() if node.value is not None}
+
+
+def _task(name: str, pipeline: Node, site: Node, findings: list[Finding]) -> RecipeTask:
+    node = pipeline.entries[name]
+
+    def scopes(key: str) -> list[Node]:
+        return [found for found in (pipeline.get(key), node.get(key)) if found is not None]
+
+    slurm_node = Node(
+        {k: v for k, v in site.entries.items() if k in SiteSettings.model_fields}, node.at
+    )
+    for layer in scopes("slurm_config"):
+        slurm_node = merge(slurm_node, layer, ("slurm_config",))
+    own: list[Finding] = []
+    slurm = validate(SlurmConfig, slurm_node, f"pipeline.{name}.slurm_config", own)
+    # A fault in shared settings is one fault, not one per task.
+    findings += [f for f in own if not any((f.at, f.fix) == (g.at, g.fix) for g in findings)]
+    return RecipeTask(
+        name,
+        node,
+        validate(Task, node, f"pipeline.{name}", findings) or Task(),
+        slurm or SlurmConfig(),
+        slurm_node,
+        _environment(scopes("environment"), findings),
+        scopes("engine_args"),
+    )
+
+
+def _unused_variables(variables: Variables) -> list[Finding]:
+    return [
+        Finding.warning(
+            "unused-variable",
+            f"nothing uses the variable {name}",
+            node.at,
+            did_you_mean(name, sorted(variables.used), "remove it"),
+        )
+        for name, node in variables.unused().items()
+        if not node.at.built_in
+    ]
+
+
+def resolve(
+    file: str, layers: Layers, site: Node, environment: Mapping[str, str], findings: list[Finding]
+) -> Recipe:
+    variables = Variables(layers.root, environment, findings)
+    root = variables.resolve()
+    findings += _unused_variables(variables)
+    top = validate(Top, root, "", findings, others=["extends"])
+    if top is None:
+        raise RecipeError(findings.pop())
+    profile = validate(Profile, site, "", findings) or Profile()
+    node = root.entries["pipeline"]
+    names = sorted(filter(TASK_KEY.fullmatch, node.entries), key=lambda name: int(name[5:]))
+    own = Node({key: child for key, child in node.entries.items() if key not in names}, node.at)
+    pipeline = validate(Pipeline, own, "pipeline", findings, [f"task_{len(names)}"]) or Pipeline()
+    if not names:
+        fix = "add task_0, or write `extends: eagle3`"
+        raise RecipeError(Finding.error("missing-key", "the pipeline has no task", node.at, fix))
+    tasks = [_task(name, node, site, findings) for name in names]
+    name = top.job_name or re.sub(r"[^\w.+-]|^\.", "_", Path(file).stem)
+    return Recipe(file, layers, site, root, name, top, pipeline, profile, tasks, variables)

@@ -1,0 +1,71 @@
+"""The keys of a recipe. `slurm_config` is in `slurm_factory.settings`."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+from slurm_factory.settings import Directive, Name, Settings, Words
+
+TASK_KEY = re.compile(r"task_(0|[1-9][0-9]{0,3})")
+
+
+def _names_a_folder(name: str) -> str:
+    if re.search(r"[/:]", name) or name.startswith(".") or len(name.encode(errors="replace")) > 200:
+        raise ValueError("it names a folder, so: no / or :, no dot first, and at most 200 bytes")
+    return name
+
+
+class Weights(Settings):
+    format: str = Field("bf16", description="`bf16`, `fp8`, `int4`, `mxfp4`, `nvfp4` and so on.")
+    gb: float | None = Field(None, gt=0, description="Size of the checkpoint on disk.")
+
+
+class ModelFacts(Settings):
+    id: str | None = Field(None, description="The Hub id. Jobs get it as `MLM_MODEL_CFG`.")
+    type: str | None = Field(None, description="`model_type` of its `config.json`.")
+    layers: int | None = Field(None, ge=1, description="Decoder layers of the text model.")
+    hidden_size: int | None = Field(None, ge=1, description="Its hidden size.")
+    attention_heads: int | None = Field(None, ge=1, description="Its query heads.")
+    kv_heads: int | None = Field(None, ge=1, description="Its KV heads.")
+    head_size: int | None = Field(None, ge=1, description="The size of one head.")
+    vocab_size: int | None = Field(None, ge=1, description="Its vocabulary.")
+    weights: Weights | None = Field(None, description="Jobs get the format as `QUANT_CFG`.")
+
+
+class Shared(Settings):
+    """Under `pipeline`, these reach every task; under a task, they are laid over those."""
+
+    engine_args: Any = Field(None, description="Flags for the engine of query, dump and bench.")
+    environment: Any = Field(None, description="Variables: a mapping, or a list of mappings.")
+    slurm_config: Any = Field(None, description="What to ask of Slurm.")
+    skip: bool = Field(False, description="Leave it out.")
+
+
+class Task(Shared):
+    script: str | None = Field(None, description="One of our scripts under `common/`, or your own.")
+    inline: Any = Field(None, description="One shell command, in place of `script` and `args`.")
+    args: Any = Field(None, description="The script's arguments: a mapping, or a list of strings.")
+    reqs: Words = Field([], description="Packages to install before the task starts.")
+    reqs_file: str | None = Field(None, description="The same, from a requirements file.")
+
+
+class Pipeline(Shared):
+    global_vars: dict[str, Any] = Field({}, description="Values for `<<global_vars.name>>`.")
+    allow_to_fail: bool = Field(False, description="Start each task however the last one ended.")
+    note: str | None = Field(None, description="Free text.")
+
+
+class Top(Settings):
+    job_name: Annotated[Directive, AfterValidator(_names_a_folder)] | None = Field(
+        None, description="Names the run and its jobs. Default: the file's name."
+    )
+    model: ModelFacts | None = Field(
+        None, description="Facts for checks, and for the jobs' record."
+    )
+    pipeline: dict[str, Any] = Field(description="Variables, shared settings and the tasks.")
+    job_dir: str | None = Field(None, description="Where run folders go. Default: `runs`.")
+    hf_local: str | None = Field(None, description="The model mirror that jobs see as `/hf-local`.")
+    user: Name | None = Field(None, description="The ssh user.")
+    identity: str | None = Field(None, description="The ssh key file.")
+    detach: bool = Field(False, description="Return once the run has started.")

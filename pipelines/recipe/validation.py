@@ -1,0 +1,77 @@
+"""Hold a node to a pydantic model, and turn each complaint into a finding at its line."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from common.errors import did_you_mean
+
+from ..findings import Finding
+from .nodes import Node
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_KINDS = {
+    "dict_type": "it must be a mapping of keys to values",
+    "model_type": "it must be a mapping of keys to values",
+    "list_type": "it must be a list",
+    "string_type": "it must be a single value",
+    "int_parsing": "it must be a whole number",
+    "int_type": "it must be a whole number",
+    "float_parsing": "it must be a number",
+    "bool_parsing": "it must be true or false",
+}
+
+
+def keys_of(model: type[BaseModel], path: Sequence[str | int] = ()) -> list[str]:
+    for key in path:
+        annotation = model.model_fields[str(key)].annotation
+        kinds = (annotation, *get_args(annotation))
+        model = next(
+            kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)
+        )
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _finding(
+    error: Any, model: type[BaseModel], node: Node, where: str, others: Collection[str]
+) -> Finding:
+    path = [key for key in error["loc"] if key != "[key]"]
+    name = ".".join([*filter(None, [where]), *map(str, path)]) or "the file"
+    at = node.nearest(path).at
+    if error["type"] == "extra_forbidden":
+        known = [*keys_of(model, path[:-1]), *others]
+        fix = did_you_mean(path[-1], known, f"the keys here are {', '.join(known)}")
+        return Finding.error("unknown-key", f"unknown key {name}", at, fix)
+    if error["type"] == "missing":
+        return Finding.error(
+            "missing-key", f"{name} is missing", at, "add it, or extend a template"
+        )
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
+    given = repr(error["input"])[:80] if isinstance(error["input"], str) else "what it is here"
+    return Finding.error(
+        "bad-value", f"{name} cannot be {given}", at, _KINDS.get(error["type"], reason)
+    )
+
+
+def validate(
+    model: type[Model],
+    node: Node,
+    where: str,
+    findings: list[Finding],
+    others: Collection[str] = (),
+) -> Model | None:
+    """Keys at fault are reported and then left out, so that the rest can still be checked."""
+    values = node.plain(as_text=True)
+    try:
+        return model.model_validate(values)
+    except ValidationError as failure:
+        errors = failure.errors()
+    findings += [_finding(error, model, node, where, others) for error in errors]
+    faulty = {error["loc"][0] for error in errors if error["loc"]}
+    try:
+        sound = values if isinstance(values, dict) else {}
+        return model.model_validate({key: v for key, v in sound.items() if key not in faulty})
+    except ValidationError:
+        return None

@@ -1,0 +1,52 @@
+"""The state of one array element, from its files and from what its scheduler says."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from slurm_factory.executors import ALIVE, Seen, State, Submitted
+
+
+@dataclass(frozen=True)
+class Element:
+    index: int
+    state: State
+    log: str
+    reason: str = ""
+    time_left: str = ""
+    progress: dict[str, Any] = field(default_factory=dict)
+
+
+def _ending(exit_file: bytes | None, started: bool, seen: Seen | None) -> Seen:
+    status, _, reason = (exit_file or b"").decode(errors="replace").strip().partition(" ")
+    if status == "0":
+        return Seen("succeeded")
+    if seen and (seen.state != "failed" or seen.reason or not status):
+        return seen
+    if status:
+        return Seen("failed", reason or f"exit status {status}")
+    return Seen("failed", "killed") if started else Seen("cancelled")
+
+
+def element_of(
+    job: Submitted, index: int, seen: Seen | None, files: Mapping[str, bytes]
+) -> Element:
+    """A live scheduler wins over an old exit file, since it may have requeued the element."""
+    exit_file = files.get(job.paths.state(index, "exit"))
+    ending = _ending(exit_file, job.paths.state(index, "started") in files, seen)
+    try:
+        progress = json.loads(files.get(job.paths.state(index, "progress"), b"{}"))
+    except ValueError:
+        progress = {}
+    return Element(
+        index, ending.state, job.paths.log(index), ending.reason, ending.time_left, progress
+    )
+
+
+def state_of(elements: list[Element]) -> State:
+    states = {element.state for element in elements}
+    if states & set(ALIVE):
+        return "pending" if states == {"pending"} else "running"
+    endings: tuple[State, ...] = ("failed", "cancelled", "succeeded")
+    return next((state for state in endings if state in states), "cancelled")

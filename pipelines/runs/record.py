@@ -1,0 +1,103 @@
+"""`run.json`: what was planned, and each attempt's job ids."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from slurm_factory.arrays import Array
+from slurm_factory.executors import Submitted
+from slurm_factory.paths import JobPaths
+
+from ..findings import CommandError
+from .destination import ExecutorName
+
+VERSION = 1
+
+
+class Attempt(BaseModel):
+    number: int
+    job_id: str
+    array: str
+    """The task's whole array at the time."""
+    elements: str
+    """Those that were submitted. The others had succeeded before."""
+    submitted: str
+
+
+class Output(BaseModel):
+    path: str
+    kind: str
+
+
+class TaskRecord(BaseModel):
+    name: str
+    step: str | None = None
+    script: str | None = None
+    skipped: bool = False
+    shardable: bool = False
+    min_share: float | None = None
+    content: dict[str, Any] = {}
+    """The settings that decide its output."""
+    environment: dict[str, str] = {}
+    reads: list[str] = []
+    writes: list[Output] = []
+    models: list[str] = []
+    serve_flags: list[str] = []
+    """What `vllm serve` needs to load the target as the benchmark did."""
+    attempts: list[Attempt] = []
+    redo_from: int = 0
+    """Attempts before this number were made with other settings, or on other input."""
+
+    def feeds(self, other: "TaskRecord") -> bool:
+        return any(output.path in other.reads for output in self.writes)
+
+    def output(self, kind: str) -> str | None:
+        return next((output.path for output in self.writes if output.kind == kind), None)
+
+    def submission(self, attempt: Attempt) -> Submitted:
+        paths = JobPaths(self.name, attempt.number)
+        return Submitted(attempt.job_id, paths, Array.parse(attempt.elements))
+
+    def deciding_attempts(self) -> dict[int, Attempt]:
+        """For each element of the current array, its latest attempt."""
+        valid = [attempt for attempt in self.attempts if attempt.number >= self.redo_from]
+        if not valid:
+            return {}
+        latest = {index: a for a in valid for index in Array.parse(a.elements).indices}
+        return {index: latest[index] for index in Array.parse(valid[-1].array).indices}
+
+
+class RunRecord(BaseModel):
+    version: int = VERSION
+    job_name: str
+    created: str
+    executor: ExecutorName
+    folder: str
+    attempt: int = 1
+    versions: dict[str, str]
+    recipe_file: str
+    recipe: dict[str, Any]
+    """Resolved. `recipe.yaml` holds it with its variables, for a resume to override."""
+    site: dict[str, Any]
+    bases: list[str]
+    variables: dict[str, str]
+    """The environment variables that the recipe read. Secrets are never among them."""
+    tasks: list[TaskRecord]
+    preflight: list[TaskRecord] = []
+
+    def to_bytes(self) -> bytes:
+        return (json.dumps(self.model_dump(), indent=2) + "\n").encode()
+
+    @classmethod
+    def from_bytes(cls, content: bytes, path: str) -> "RunRecord":
+        try:
+            stored = json.loads(content)
+            if (version := stored["version"]) != VERSION:
+                raise CommandError(
+                    f"{path} has format version {version}, and this draftline reads version "
+                    f"{VERSION}. Upgrade draftline; the run is untouched."
+                )
+            return cls.model_validate(stored)
+        except (ValueError, KeyError, TypeError, ValidationError) as error:
+            raise CommandError(f"{path} is damaged: {error}") from None

@@ -1,0 +1,78 @@
+"""The code and inputs that a run keeps, so that later edits cannot change a queued job."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from slurm_factory import paths
+from slurm_factory.scripts import LIBRARY
+
+from ..bundled import CODE_ROOT
+from ..findings import CommandError
+from .plan import Plan
+
+MAX_SENT_BYTES = 256 * 2**20
+
+
+def _files_under(folder: Path) -> Iterator[tuple[str, Path]]:
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        if path.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
+            yield str(name), path
+
+
+def _script_bytes(path: Path) -> bytes:
+    """bash stumbles over a byte-order mark and over CRLF."""
+    content = path.read_bytes()
+    if b"\0" in content:
+        return content
+    return content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+
+
+def _with_siblings(script: Path) -> dict[str, bytes]:
+    """The script, and the shell and Python files beside it that it names, directly or not."""
+    files = {script.name: _script_bytes(script)}
+    others = [path for path in script.parent.iterdir() if path.suffix in (".py", ".sh")]
+    unread = [script.name]
+    while unread:
+        text = files[unread.pop()].decode(errors="replace")
+        for path in others:
+            imported = (
+                rf"\b(import|from) +{re.escape(path.stem)}\b" if path.suffix == ".py" else "$^"
+            )
+            if path.name not in files and (path.name in text or re.search(imported, text)):
+                files[path.name] = _script_bytes(path)
+                unread.append(path.name)
+    return files
+
+
+def code_files(plan: Plan) -> dict[str, bytes]:
+    files = {
+        f"common/{name}": path.read_bytes() for name, path in _files_under(CODE_ROOT / "common")
+    }
+    files[LIBRARY.name] = LIBRARY.read_bytes()
+    return {f"{paths.CODE}/{name}": content for name, content in files.items()} | task_files(plan)
+
+
+def task_files(plan: Plan) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    for task in plan.tasks:
+        own = _with_siblings(task.own_script) if task.own_script else {}
+        if requirements := plan.requirements_file(task):
+            own["requirements.txt"] = requirements.read_bytes()
+        files |= {f"{paths.CODE}/{task.name}/{name}": content for name, content in own.items()}
+    return files
+
+
+def input_files(plan: Plan) -> dict[str, bytes]:
+    found: dict[str, Path] = {}
+    for source, name in plan.sent_inputs.items():
+        path = Path(source)
+        inside = _files_under(path) if path.is_dir() else [("", path)]
+        found |= {str(Path(name, inner)): file for inner, file in inside}
+    if sum(path.stat().st_size for path in found.values()) > MAX_SENT_BYTES:
+        raise CommandError(
+            f"{', '.join(plan.sent_inputs)} would have to be sent, and that is over "
+            f"{MAX_SENT_BYTES // 2**20} MiB. Put it on the cluster, and name its path there."
+        )
+    return {name: path.read_bytes() for name, path in found.items()}

@@ -1,0 +1,123 @@
+"""One task of a plan: its script found, its arguments parsed as the job will parse them."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from common.options.declaration import Option, Reads, Writes, options_of
+from common.options.parser import Parsed, parse
+from common.steps.declaration import StepOptions
+from common.steps.table import SCRIPTS, Script
+
+from ..bundled import find_file
+from ..findings import Place
+from ..recipe.arguments import Word, build_words
+from ..recipe.recipe import Recipe, RecipeTask
+
+
+@dataclass
+class PlannedTask:
+    """Paths are as the recipe means them: `/scratchspace` is not rewritten yet."""
+
+    source: RecipeTask
+    script: str | None
+    step: Script | None
+    own_script: Path | None
+    words: list[Word]
+    environment: dict[str, Word]
+    skipped: bool
+    parsed: Parsed[StepOptions] = field(default_factory=Parsed)
+    local_inputs: list[str] = field(default_factory=list)
+    """Inputs that were named by a relative path, and found on this machine."""
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def options(self) -> StepOptions | None:
+        return self.parsed.options
+
+    @property
+    def inline(self) -> list[str] | None:
+        """Shell code and the values within it, in turn."""
+        node = self.source.node.get("inline")
+        # Only a string is cut into pieces, and keeps its text.
+        if node is None or not node.text or not isinstance(node.value, list):
+            return None
+        return [piece.text for piece in node.value]
+
+    @property
+    def engine(self) -> str | None:
+        return self.step.engine(self.options) if self.step and self.options else None
+
+    def place_of(self, source: int | str | None, otherwise: str = "args") -> Place:
+        if isinstance(source, int):
+            return self.words[source].at
+        return self.environment[source].at if source else self.source.place_of(otherwise)
+
+    def source_of(self, option: str) -> Place:
+        return self.place_of(self.parsed.sources.get(option))
+
+    def paths(self, mark: type[Reads] | type[Writes]) -> list[tuple[Option, str]]:
+        """What the step reads or writes. Known even where other arguments are at fault."""
+        declared = options_of(self.step.options) if self.step else ()
+        values: dict[str, Any] = self.parsed.values
+        return [(o, values[o.name]) for o in declared if o.mark(mark) and values.get(o.name)]
+
+    def parse(self) -> None:
+        if self.step:
+            environment = {name: word.text for name, word in self.environment.items()}
+            self.parsed = parse(self.step.options, [word.text for word in self.words], environment)
+
+    def _replace(self, option: Option, old: str, new: str) -> None:
+        source = self.parsed.sources[option.name]
+        if isinstance(source, str):
+            self.environment[source] = Word(new, self.environment[source].at)
+            return
+        at = source if "=" in self.words[source].text else source + 1
+        word = self.words[at]
+        self.words[at] = Word(word.text.removesuffix(old) + new, word.at)
+
+    def anchor_paths(self, bases: list[str], remote: bool) -> None:
+        """Make relative paths absolute: a job may start in another folder, days later."""
+        for option, path in self.paths(Reads):
+            if not os.path.isabs(path) and (found := find_file(path, bases)):
+                self.local_inputs.append(os.path.abspath(found))
+                self._replace(option, path, self.local_inputs[-1])
+        for option, path in self.paths(Writes):
+            if not os.path.isabs(path) and not remote:
+                self._replace(option, path, os.path.join(bases[0], os.path.expanduser(path)))
+        self.parse()
+
+
+def _environment(task: RecipeTask, recipe: Recipe) -> dict[str, Word]:
+    model, at = recipe.top.model, recipe.resolved.nearest(["model"]).at
+    facts = {
+        "MLM_MODEL_CFG": model and model.id,
+        "QUANT_CFG": model and model.weights and model.weights.format,
+    }
+    given = {name: Word(node.text, node.at) for name, node in task.environment.items()}
+    return {
+        name: Word(value, at) for name, value in facts.items() if isinstance(value, str)
+    } | given
+
+
+def plan_task(task: RecipeTask, recipe: Recipe, remote: bool) -> PlannedTask:
+    script = os.path.normpath(task.settings.script) if task.settings.script else None
+    step = SCRIPTS.get(script or "")
+    found = find_file(script, recipe.layers.bases) if script and not step else None
+    model = step.options if step else None
+    planned = PlannedTask(
+        source=task,
+        script=script,
+        step=step,
+        own_script=found if found and found.is_file() else None,
+        words=build_words(task.node.get("args"), task.engine_args, model, task.place_of("args")),
+        environment=_environment(task, recipe),
+        skipped=task.settings.skip or recipe.pipeline.skip,
+    )
+    planned.parse()
+    planned.anchor_paths(recipe.layers.bases, remote)
+    return planned

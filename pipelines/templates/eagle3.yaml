@@ -1,0 +1,84 @@
+# Query, dump, train and bench for an EAGLE3 draft.
+# A recipe that extends this sets hf_model and data. docs/recipes.md explains each variable.
+pipeline:
+  global_vars:
+    engine: hf
+    trust_remote_code: null
+    num_samples: null
+    max_tokens: 2048
+    max_seq_len: 4096
+    temperature: 0
+    chat_template: null
+    chat_template_kwargs: null
+    learning_rate: 1e-4
+    epochs: 1
+    draft_vocab_size: 32000
+    draft_length: 3
+    bench_data: <<global_vars.data>>
+    min_acceptance_length: null
+    nodes: 1
+    gpus_per_node: 1
+    tensor_parallel: null
+    train_nodes: 1
+    array: "0"
+    time: "04:00:00"
+    container: null
+
+  engine_args:
+    tensor-parallel-size: <<global_vars.tensor_parallel>>
+    trust-remote-code: <<global_vars.trust_remote_code>>
+    chat-template: <<global_vars.chat_template>>
+  environment:
+    HF_MODEL_CKPT: <<global_vars.hf_model>>
+  slurm_config:
+    nodes: <<global_vars.nodes>>
+    gpus_per_node: <<global_vars.gpus_per_node>>
+    time: <<global_vars.time>>
+    container: <<global_vars.container>>
+
+  task_0:
+    script: common/<<global_vars.engine>>/query.sh
+    args:
+      model: <<global_vars.hf_model>>
+      data: <<global_vars.data>>
+      save: /scratchspace/data
+      num-samples: <<global_vars.num_samples>>
+      max-tokens: <<global_vars.max_tokens>>
+      max-total-length: <<global_vars.max_seq_len>>
+      temperature: <<global_vars.temperature>>
+      chat-template-kwargs: <<global_vars.chat_template_kwargs>>
+    slurm_config:
+      array: <<global_vars.array>>
+
+  task_1:
+    script: common/eagle3/dump_offline_data_<<global_vars.engine>>.sh
+    args:
+      input-data: /scratchspace/data
+      output-dir: /scratchspace/offline_hidden_states
+      max-seq-len: <<global_vars.max_seq_len>>
+    slurm_config:
+      array: <<global_vars.array>>
+
+  task_2:
+    script: common/eagle3/train_eagle.sh
+    args:
+      model.model_name_or_path: <<global_vars.hf_model>>
+      model.trust_remote_code: <<global_vars.trust_remote_code>>
+      data.offline_data_path: /scratchspace/offline_hidden_states
+      training.output_dir: /scratchspace/eagle3
+      training.training_seq_len: <<global_vars.max_seq_len>>
+      training.learning_rate: <<global_vars.learning_rate>>
+      training.num_train_epochs: <<global_vars.epochs>>
+      eagle.draft_vocab_size: <<global_vars.draft_vocab_size>>
+    slurm_config:
+      nodes: <<global_vars.train_nodes>>
+
+  task_3:
+    script: common/specdec_bench/quick_check.sh
+    args:
+      engine: <<global_vars.engine>>
+      draft-model-dir: /scratchspace/export
+      data: <<global_vars.bench_data>>
+      draft-length: <<global_vars.draft_length>>
+      chat-template-kwargs: <<global_vars.chat_template_kwargs>>
+      min-acceptance-length: <<global_vars.min_acceptance_length>>

@@ -1,0 +1,156 @@
+# shellcheck shell=bash disable=SC2154
+# The life of one array element. Each job script sets a few variables, defines `work`, and
+# sources this. It is shell because a batch host may have no Python outside the container.
+#
+#   SCRIPT [INDEX]   run the element on this machine
+#   SCRIPT --slurm   the batch shell: start srun, pass on the warning, requeue
+#   SCRIPT --node    one process, inside the container
+
+readonly RETRY_STATUS=75
+
+say() { echo "draftline: $*" >&2; }
+
+use_python() {
+    export DRAFTLINE_PYTHON=$1
+    [[ $1 != */* ]] || export PATH=${1%/*}:$PATH
+}
+
+# Into a folder of this process's own: the image may be read-only, and the environment shared.
+install_requirements() {
+    local target=$run/packages/$task.$attempt.$DRAFTLINE_INDEX.${DRAFTLINE_RANK:-0}
+    if "$DRAFTLINE_PYTHON" -m pip --version >/dev/null 2>&1; then
+        "$DRAFTLINE_PYTHON" -m pip install --upgrade --target "$target" "$@"
+    else
+        uv pip install --python "$DRAFTLINE_PYTHON" --target "$target" "$@"
+    fi
+    export PYTHONPATH=$target${PYTHONPATH:+:$PYTHONPATH} PATH=$target/bin:$PATH
+}
+
+# Steps share out work by an element's place in the whole array, whatever its indices are.
+begin_element() {
+    local place=0
+    while [[ ${indices[place]} != "$1" ]]; do
+        ((++place < ${#indices[@]})) || { say "$task has no element $1"; exit 2; }
+    done
+    state=$run/state/$task.$attempt.$1
+    export DRAFTLINE_INDEX=$1 DRAFTLINE_ELEMENT=$place DRAFTLINE_ELEMENTS=${#indices[@]}
+    export DRAFTLINE_STOP_FILE=$state.stop DRAFTLINE_SAVED_FILE=$state.saved
+    export DRAFTLINE_RETRY_FILE=$state.retry DRAFTLINE_PROGRESS_FILE=$state.progress
+    rm -f "$state".{stop,saved,retry,exit}
+    : >"$state.started"
+}
+
+# end_element STATUS [REASON]
+end_element() {
+    echo "$*" >"$state.exit.tmp"
+    mv "$state.exit.tmp" "$state.exit"
+    exit "$1"
+}
+
+# Below the range that the kernel hands out, and not in use on this, the head node.
+free_port() {
+    local port
+    while port=$((10000 + RANDOM % 10000)); do
+        grep -qsi "$(printf ':%04X ' "$port")" /proc/net/tcp /proc/net/tcp6 || break
+    done
+    echo "$port"
+}
+
+run_here() {
+    local status=0
+    begin_element "${1:-${indices[0]}}"
+    export DRAFTLINE_NODES=1 DRAFTLINE_NODE_RANK=0 DRAFTLINE_RANK=0 DRAFTLINE_HEAD=127.0.0.1
+    DRAFTLINE_PORT=$(free_port)
+    export DRAFTLINE_PORT
+    ${container[@]+"${container[@]}"} bash "$0" --node || status=$?
+    ((status < 128)) || say "$task was killed by signal $((status - 128))"
+    end_element "$status"
+}
+
+run_node() {
+    if [[ ${DRAFTLINE_UNDER_SRUN:-} ]]; then
+        export DRAFTLINE_NODE_RANK=$SLURM_NODEID DRAFTLINE_RANK=$SLURM_PROCID
+    fi
+    work
+}
+
+# The step stops at its next finished part or step. If that comes too late, cut it off while a
+# requeue is still possible, but only if this start saved something: else it may as well go on.
+warn_step() {
+    [[ ! $warned ]] || return 0
+    warned=yes
+    say "the time limit is near; telling the step to stop"
+    : >"$state.stop"
+    sleep $((warning_seconds - 15)) &
+    timer=$!
+}
+
+await_step() {
+    while kill -0 "$step" 2>/dev/null; do
+        if [[ $timer ]] && ! kill -0 "$timer" 2>/dev/null && [[ -e $state.saved ]]; then
+            timer='' cut=yes
+            say "the step has not stopped in time; ending it"
+            kill "$step" 2>/dev/null || true
+        fi
+        sleep 0.2 &
+        wait $! || true
+    done
+    wait "$step" || status=$?
+    [[ -z $timer ]] || kill "$timer" 2>/dev/null || true
+}
+
+was_preempted() {
+    [[ $(scontrol show job "$element" 2>/dev/null) =~ [[:space:]]PreemptTime=[0-9] ]]
+}
+
+# requeue REASON: or give up, after max_requeues.
+requeue() {
+    if ((restarts >= max_requeues)); then
+        say "$1, and the element has used its $max_requeues requeues"
+        end_element "$status" "$1"
+    fi
+    say "$1; requeue $((restarts + 1)) of $max_requeues"
+    scontrol requeue "$element" || end_element "$status" "$1"
+    exit "$RETRY_STATUS"
+}
+
+run_batch() {
+    local status=0 step timer='' warned='' cut='' ended='' restarts=${SLURM_RESTART_COUNT:-0}
+    # Never SLURM_JOB_ID: for one element it is the array's id, and would requeue them all.
+    local element=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+    trap warn_step USR2
+    trap 'ended=yes' TERM
+    begin_element "$SLURM_ARRAY_TASK_ID"
+    DRAFTLINE_HEAD=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+    DRAFTLINE_PORT=$(free_port)
+    export DRAFTLINE_HEAD DRAFTLINE_PORT DRAFTLINE_NODES=$SLURM_JOB_NUM_NODES DRAFTLINE_UNDER_SRUN=1
+    say "job $element starts on $SLURM_JOB_NODELIST"
+    srun "${srun_flags[@]}" ${container[@]+"${container[@]}"} bash "$0" --node &
+    step=$!
+    await_step
+
+    # torchrun hides its ranks' exit statuses, so a step also asks for a retry by a file.
+    [[ $status == 0 || ! -e $state.retry ]] || status=$RETRY_STATUS
+    if [[ $ended ]]; then
+        end_element $((status ? status : 143)) "${warned:+time limit}"
+    elif [[ $status != 0 ]] && was_preempted; then
+        requeue preempted
+    elif [[ $status == 0 ]] || [[ $status != "$RETRY_STATUS" && ! $cut ]]; then
+        end_element "$status"
+    elif [[ ! $warned ]]; then
+        requeue "retry requested"
+    elif [[ -e $state.saved ]]; then
+        requeue "time limit"
+    else
+        say "time limit, with no work saved since the element started; raise slurm_config.time"
+        end_element "$status" "time limit"
+    fi
+}
+
+main() {
+    case ${1:-} in
+    --slurm) run_batch ;;
+    --node) run_node ;;
+    *) run_here "$@" ;;
+    esac
+}

@@ -1,0 +1,50 @@
+"""A job: one command, where it runs, and what it waits for. It says nothing about models."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .arrays import Array
+from .paths import JobPaths
+from .settings import SlurmConfig
+
+Layout = Literal["one", "per-node", "per-task"]
+Edge = Literal["afterok", "afterany"]
+
+
+@dataclass(frozen=True)
+class Container:
+    runtime: Literal["pyxis", "apptainer"]
+    image: str
+    mounts: tuple[str, ...]
+    arguments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    title: str
+    """What the queue shows."""
+    folder: str
+    """The run folder, as the job's machine sees it."""
+    attempt: int
+    command: list[str]
+    environment: dict[str, str]
+    config: SlurmConfig
+    layout: Layout
+    workdir: str
+    python: str
+    elements: Array
+    """Those to run now: on a resume, only some of the configured array."""
+    secrets: frozenset[str] = frozenset()
+    """Variables that stay `<<env.NAME>>` in `command` and `environment`, and in every file."""
+    container: Container | None = None
+    requirements: list[str] = field(default_factory=list)
+    after: dict[str, Edge] = field(default_factory=dict)
+
+    @property
+    def paths(self) -> JobPaths:
+        return JobPaths(self.name, self.attempt)
+
+    @property
+    def processes_per_node(self) -> int:
+        return self.config.ntasks_per_node if self.layout == "per-task" else 1

@@ -1,0 +1,36 @@
+"""Every path inside a run folder, relative to it."""
+
+from dataclasses import dataclass
+
+RECORD = "run.json"
+RECIPE = "recipe.yaml"
+REPORT = "report.html"
+CODE = "code"
+INPUTS = "inputs"
+JOBS = "jobs"
+LOGS = "logs"
+SCRATCH = "scratch"
+STATE = "state"
+FOLDERS = (CODE, JOBS, LOGS, SCRATCH, STATE)
+
+
+@dataclass(frozen=True)
+class JobPaths:
+    """`element.sh` spells the same names."""
+
+    task: str
+    attempt: int
+
+    @property
+    def script(self) -> str:
+        return f"{JOBS}/{self.task}.sh"
+
+    @property
+    def sbatch(self) -> str:
+        return f"{JOBS}/{self.task}.sbatch"
+
+    def log(self, index: int | str) -> str:
+        return f"{LOGS}/{self.task}.{self.attempt}.{index}.log"
+
+    def state(self, index: int | str, what: str) -> str:
+        return f"{STATE}/{self.task}.{self.attempt}.{index}.{what}"

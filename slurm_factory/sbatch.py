@@ -1,0 +1,59 @@
+"""The text that sbatch gets for a job, from submitit. It needs no Slurm."""
+
+import shlex
+
+from submitit import SlurmExecutor
+
+from .jobs import Job
+
+
+class _ScriptExecutor(SlurmExecutor):
+    """submitit's own jobs are pickles. These two private methods do the same for a script."""
+
+    @classmethod
+    def affinity(cls) -> int:
+        """submitit would look for srun here, but the cluster may be elsewhere."""
+        return 1
+
+    def text(self, command: str) -> str:
+        return self._make_submission_file_text(command, uid="")
+
+
+def job_id_in(sbatch_output: str) -> str:
+    return _ScriptExecutor._get_job_id_from_submission_command(sbatch_output)
+
+
+def sbatch_text(job: Job) -> str:
+    """Dependencies are not in it: they go on sbatch's command line, once their ids are known."""
+    config = job.config
+    directives = {
+        "array": str(job.elements),
+        "output": f"{job.folder.replace('%', '%%')}/{job.paths.log('%a')}",
+        "chdir": job.folder,
+        "export": "ALL",
+        "kill-on-invalid-dep": "yes",
+        # To the batch shell only: the signal would kill torchrun and servers.
+        "signal": f"B:USR2@{config.warning}",
+        "requeue" if config.requeue else "no-requeue": True,
+        **({"segment": config.segment} if config.segment else {}),
+        **{name: value == "true" or value for name, value in config.sbatch_args.items()},
+    }
+    executor = _ScriptExecutor("/")
+    executor.update_parameters(
+        job_name=job.title,
+        nodes=config.nodes,
+        ntasks_per_node=job.processes_per_node,
+        gpus_per_node=config.gpus_per_node or None,
+        cpus_per_task=config.cpus_per_task,
+        time=config.time,
+        mem=config.mem,
+        account=config.account,
+        partition=config.partition,
+        qos=config.qos,
+        constraint=config.constraint,
+        wckey=None,
+        use_srun=False,
+        stderr_to_stdout=True,
+        additional_parameters=directives,
+    )
+    return executor.text(f"exec bash {shlex.quote(f'{job.folder}/{job.paths.script}')} --slurm")

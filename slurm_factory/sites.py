@@ -1,0 +1,121 @@
+"""A site holds run folders and runs commands: this machine, or one behind ssh."""
+
+import os
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from .errors import SiteError
+
+COMMAND_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int
+    output: str
+    errors: str
+
+    @classmethod
+    def of(cls, status: int, output: bytes, errors: bytes) -> "Result":
+        return cls(status, output.decode(errors="replace"), errors.decode(errors="replace").strip())
+
+
+class Site(Protocol):
+    """Names and patterns are relative to `folder`, or absolute. `*` is the only wildcard."""
+
+    def run(
+        self, command: Sequence[str], text: str = "", secrets: Mapping[str, str] | None = None
+    ) -> Result:
+        """`text` is the command's input, and `secrets` join its environment."""
+
+    def absolute(self, path: str) -> str: ...
+
+    def sizes(self, folder: str, patterns: Iterable[str]) -> dict[str, int]:
+        """The files that match."""
+
+    def read(self, folder: str, patterns: Iterable[str]) -> dict[str, bytes]: ...
+
+    def read_range(self, path: str, start: int, count: int) -> bytes: ...
+
+    def write(self, folder: str, files: Mapping[str, bytes], folders: Iterable[str] = ()) -> None:
+        """Each file appears whole. One that starts with `#!` is executable."""
+
+    def move(self, source: str, target: str) -> None: ...
+
+
+def run_process(
+    command: Sequence[str], given: bytes, environment: Mapping[str, str] | None = None
+) -> "subprocess.CompletedProcess[bytes]":
+    try:
+        return subprocess.run(
+            command,
+            input=given,
+            capture_output=True,
+            env=os.environ | dict(environment or {}),
+            timeout=COMMAND_SECONDS,
+            check=False,
+        )
+    except FileNotFoundError:
+        raise SiteError(f"{command[0]} is not installed here, or not on PATH") from None
+    except subprocess.TimeoutExpired:
+        raise SiteError(f"{command[0]} gave no answer in {COMMAND_SECONDS} seconds") from None
+
+
+def _matches(folder: str, pattern: str) -> Iterable[str]:
+    """Only the last piece of a pattern may hold a wildcard."""
+    parent, name = os.path.split(pattern)
+    if "*" not in name:
+        return [pattern]
+    return [os.path.join(parent, path.name) for path in Path(folder, parent).glob(name)]
+
+
+class LocalSite:
+    def run(
+        self, command: Sequence[str], text: str = "", secrets: Mapping[str, str] | None = None
+    ) -> Result:
+        done = run_process(command, os.fsencode(text), secrets)
+        return Result.of(done.returncode, done.stdout, done.stderr)
+
+    def absolute(self, path: str) -> str:
+        return os.path.abspath(os.path.expanduser(path))
+
+    def sizes(self, folder: str, patterns: Iterable[str]) -> dict[str, int]:
+        found = {}
+        for name in (name for pattern in patterns for name in _matches(folder, pattern)):
+            try:
+                found[name] = os.stat(os.path.join(folder, name)).st_size
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+        return found
+
+    def read(self, folder: str, patterns: Iterable[str]) -> dict[str, bytes]:
+        found = {}
+        for name in (name for pattern in patterns for name in _matches(folder, pattern)):
+            try:
+                with open(os.path.join(folder, name), "rb") as stream:
+                    found[name] = stream.read()
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+        return found
+
+    def read_range(self, path: str, start: int, count: int) -> bytes:
+        with open(path, "rb") as stream:
+            stream.seek(start)
+            return stream.read(count)
+
+    def write(self, folder: str, files: Mapping[str, bytes], folders: Iterable[str] = ()) -> None:
+        for name in folders:
+            Path(folder, name).mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            path = Path(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+            temporary.touch(0o777 if content.startswith(b"#!") else 0o666)
+            temporary.write_bytes(content)
+            temporary.replace(path)
+
+    def move(self, source: str, target: str) -> None:
+        os.rename(source, target)
