@@ -15,7 +15,7 @@ def find_file(name: str, bases: list[str]) -> Path | None:
     """The first of `bases` that holds `name`. A name under `examples/` may also be ours."""
     try:
         path = Path(name).expanduser()
-        roots = [*bases, *([EXAMPLES_ROOT] if path.parts[:1] == ("examples",) else [])]
+        roots = [*bases, *([str(EXAMPLES_ROOT)] if path.parts[:1] == ("examples",) else [])]
         return next((Path(root, path) for root in roots if Path(root, path).exists()), None)
     except (OSError, RuntimeError, ValueError):
         return None

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 SCRATCH = "/scratchspace"
 SCRATCH_VARIABLE = "DRAFTLINE_SCRATCH"
 
+Separator = Literal["never", "optional", "required"]
 Mark = TypeVar("Mark")
 
 
@@ -61,7 +62,7 @@ class Options(BaseModel):
         allow_inf_nan=False,
     )
 
-    separator: ClassVar[Literal["never", "optional", "required"]] = "never"
+    separator: ClassVar[Separator] = "never"
     """Whether `--` parts the engine's flags from the step's own."""
 
     def value_of(self, option: "Option") -> Any:

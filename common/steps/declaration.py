@@ -11,6 +11,7 @@ from ..options.declaration import (
     FromEnvironment,
     Options,
     Reads,
+    Separator,
 )
 
 Layout = Literal["one", "per-node", "per-gpu", "mpi"]
@@ -41,7 +42,7 @@ class StepOptions(Options):
 class EngineStepOptions(StepOptions):
     """A step that runs the target. Words before `--` that it does not know go to the engine."""
 
-    separator = "optional"
+    separator: ClassVar[Separator] = "optional"
 
     model: Annotated[str, EngineFlag(), Reads(("model",)), FromEnvironment("HF_MODEL_CKPT")] = (
         Field(min_length=1, description="The target: a folder or a Hub id.")

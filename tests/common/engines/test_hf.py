@@ -1,0 +1,128 @@
+import pytest
+import torch
+
+from common.drafts.ngram import NgramProposer, continuation
+from common.engines.hf.engine import HfEngine
+from common.engines.hf.sampling import pick
+from common.engines.protocol import Request, Sampling, Speculation
+from tests.support.tiny import tiny_network
+
+PROMPTS = [[5, 9, 200, 31, 7, 7, 80], [44, 3], [17, 18, 19, 20]]
+REQUESTS = [Request(prompt, 20 + 3 * n, seed=n) for n, prompt in enumerate(PROMPTS)]
+GREEDY = Sampling(frozenset())
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_network(initializer_range=0.2)
+
+
+def uncached(model, request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(int(model(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
+    return tokens[len(request.prompt) :]
+
+
+class Oracle:
+    """Knows the answers, and spoils each token whose place in the sequence `period` divides."""
+
+    layers = (2,)
+
+    def __init__(self, model, answers, period):
+        self.model, self.period = model, period
+        self.sequences = [prompt + answer for prompt, answer in zip(PROMPTS, answers, strict=True)]
+
+    def propose(self, verified, count):
+        proposals = []
+        for row, tokens in enumerate(verified.tokens):
+            last = verified.last[row]
+            states = self.model(
+                torch.tensor([tokens[:-1]]), output_hidden_states=True
+            ).hidden_states
+            torch.testing.assert_close(
+                verified.states["layer_2"][row, last], states[2][0, -1], atol=1e-3, rtol=1e-3
+            )
+            assert verified.following[row, last] == tokens[-1]
+            assert verified.positions[row, last] == len(tokens) - 2 == verified.mask[row].sum() - 1
+            whole = next(s for s in self.sequences if s[: len(tokens)] == tokens)
+            ahead = list(enumerate(whole))[len(tokens) :][:count]
+            proposals.append([token ^ (at % self.period == 0) for at, token in ahead])
+        return proposals
+
+    def keep(self, rows):
+        pass
+
+
+def speculate(model, answers, period, concurrency, sampling=GREEDY):
+    speculation = Speculation("oracle", 3, lambda: Oracle(model, answers, period))
+    return HfEngine(model).generate(REQUESTS, sampling, concurrency, speculation)
+
+
+def test_batched_generation_equals_decoding_each_prompt_with_no_cache(model):
+    answers = HfEngine(model).generate(REQUESTS, GREEDY, concurrency=3)
+    assert [answer.tokens for answer in answers] == [uncached(model, r) for r in REQUESTS]
+
+
+def test_an_answer_ends_with_its_stop_token(model):
+    whole = uncached(model, REQUESTS[0])
+    [answer] = HfEngine(model).generate(REQUESTS[:1], Sampling(frozenset({whole[6]})), 1)
+    assert answer.tokens == whole[: whole.index(whole[6]) + 1]
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+@pytest.mark.parametrize(("period", "gain"), [(1, 1), (3, 3), (1000, 4)])
+def test_speculation_keeps_the_output_and_gains_what_was_right(model, concurrency, period, gain):
+    expected = [uncached(model, request) for request in REQUESTS]
+    answers = speculate(model, expected, period, concurrency)
+    assert [answer.tokens for answer in answers] == expected
+    for answer in answers:
+        assert set(answer.gains[1:-1]) == {gain}
+        assert sum(answer.gains) == len(answer.tokens) - 1
+
+
+def test_roll_back_is_exact_behind_a_sliding_window():
+    model = tiny_network("mistral", sliding_window=5, initializer_range=0.2)
+    expected = [uncached(model, request) for request in REQUESTS]
+    assert [answer.tokens for answer in speculate(model, expected, 3, 1)] == expected
+
+
+def test_a_sampled_answer_depends_on_its_seed_and_not_on_batching_or_speculation(model):
+    sampling, engine = Sampling(frozenset(), temperature=1.0), HfEngine(model)
+    alone = [answer.tokens for answer in engine.generate(REQUESTS, sampling, 1)]
+    assert [answer.tokens for answer in speculate(model, alone, 3, 3, sampling)] == alone
+    assert engine.generate([Request(PROMPTS[0], 20, seed=9)], sampling, 1)[0].tokens != alone[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.1, 0.6, 0.3]),
+        ({"top_k": 1}, [0, 1, 0]),
+        ({"top_p": 0.7}, [0, 2 / 3, 1 / 3]),
+        ({"temperature": 0.5}, [1 / 46, 36 / 46, 9 / 46]),
+    ],
+)
+def test_sampling_follows_its_settings(settings, expected):
+    logits = torch.tensor([0.1, 0.6, 0.3]).log().expand(1, 4000, 3)
+    tokens = pick(logits, Sampling(frozenset(), **{"temperature": 1.0} | settings), [0], [0])
+    assert (tokens[0].bincount(minlength=3) / 4000).tolist() == pytest.approx(expected, abs=0.03)
+
+
+def test_ngram_lookup_prefers_the_longest_match_and_stays_exact(model):
+    assert continuation([1, 2, 3, 4, 9, 2, 7, 1, 2], 2) == [3, 4]
+    assert continuation([1, 2, 3], 2) == []
+    answers = HfEngine(model).generate(REQUESTS, GREEDY, 3, Speculation("ngram", 3, NgramProposer))
+    assert [answer.tokens for answer in answers] == [uncached(model, r) for r in REQUESTS]
+
+
+def test_extracted_states_are_layer_inputs_and_no_logits_are_made(model):
+    with model.lm_head.register_forward_hook(lambda *_: pytest.fail("the head ran")):
+        found = dict(HfEngine(model).extract(PROMPTS, [0, 2, 4], batch_tokens=14))
+    for number, prompt in enumerate(PROMPTS):
+        hidden = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+        ours = found[number] | {"layer_4": model.model.norm(found[number]["layer_4"])}
+        expected = {"layer_0": 0, "layer_2": 2, "layer_4": 4, "final": 4}
+        torch.testing.assert_close(
+            ours, {k: hidden[i][0] for k, i in expected.items()}, atol=1e-4, rtol=1e-4
+        )

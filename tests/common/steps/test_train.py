@@ -1,0 +1,113 @@
+import json
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from common.data.samples import SampleIndex
+from common.errors import StepError, StopRequestedError
+from common.steps.job import Job
+from common.steps.train.order import RowOrder, split
+from tests.support.commands import DUMP, TRAIN, run_step
+from tests.support.tiny import save_tiny_model
+
+
+@pytest.fixture
+def train(tmp_path, dumped):
+    def train(*words, name="a", job=None):
+        run_step(
+            TRAIN,
+            f"data.offline_data_path={dumped / 'states'}",
+            f"training.output_dir={tmp_path / name / 'train'}",
+            f"training.export_dir={tmp_path / name / 'export'}",
+            *("training.max_steps=12", "training.lr=3e-3", "training.training_seq_len=128"),
+            *words,
+            job=job,
+        )
+        return load_file(tmp_path / name / "export/model.safetensors")
+
+    return train
+
+
+def metrics(folder, name):
+    lines = map(json.loads, (folder / "train/metrics.jsonl").read_text().splitlines())
+    return {line["step"]: line[name] for line in lines if name in line}
+
+
+def test_it_learns_keeps_the_last_and_the_best_and_exports_the_best(train, tmp_path):
+    exported = train("training.max_steps=100", "training.save_steps=7", "data.held_out_share=0.2")
+    scores = metrics(tmp_path / "a", "acceptance_length")
+    best = max(scores, key=lambda step: (scores[step], step))
+    assert scores[best] > scores[13] + 0.3
+    checkpoints = tmp_path / "a/train/checkpoints"
+    assert {int(path.name[5:]) for path in checkpoints.iterdir()} == {98, 100, best}
+    kept = load_file(checkpoints / f"step-{best:08d}/model.safetensors")
+    assert torch.equal(exported["fc.weight"], kept["model.fc.weight"])
+
+
+def test_stopping_after_every_step_changes_no_weight(train, tmp_path):
+    job = Job(stop_file=tmp_path / "stop")
+    job.request_stop()
+    for _ in range(11):
+        with pytest.raises(StopRequestedError):
+            train(name="b", job=job)
+    torch.testing.assert_close(train(name="b", job=job), train(), atol=0, rtol=0)
+    assert metrics(tmp_path / "a", "loss") == metrics(tmp_path / "b", "loss")
+
+
+def test_the_clock_makes_checkpoints_too(train, tmp_path):
+    train("training.save_minutes=1e-9", "training.save_total_limit=99")
+    assert len(list((tmp_path / "a/train/checkpoints").iterdir())) == 12
+
+
+def test_accumulating_equals_one_larger_batch(train, tmp_path):
+    train("training.gradient_accumulation_steps=3")
+    train("training.per_device_train_batch_size=3", name="b")
+    assert metrics(tmp_path / "a", "loss") == pytest.approx(
+        metrics(tmp_path / "b", "loss"), rel=1e-3
+    )
+
+
+def test_a_loss_that_is_not_finite_fails_the_task(train, tmp_path):
+    with pytest.raises(StepError, match="nan"):
+        train("training.lr=1e30", "training.ar_validate_steps=0")
+    assert not (tmp_path / "a/export").exists()
+
+
+def test_no_supervised_token_fails_the_task_and_names_the_option(train):
+    with pytest.raises(StepError, match=r"no supervised token.*training_seq_len"):
+        train("training.training_seq_len=8")
+
+
+def test_states_of_another_model_of_the_same_shape_are_refused(train, tmp_path):
+    other = save_tiny_model(tmp_path / "other", seed=1)
+    with pytest.raises(StepError, match="does not reproduce the target's probabilities"):
+        train(f"model.model_name_or_path={other}")
+
+
+def test_a_bf16_dump_of_a_model_with_a_tied_head_trains(train, dumped, tmp_path):
+    model = save_tiny_model(tmp_path / "tied", tie_word_embeddings=True)
+    folders = ["--input-data", dumped / "data", "--output-dir", tmp_path / "half"]
+    run_step(DUMP, "--dtype", "bfloat16", "--", "--model", model, *folders)
+    assert load_file(tmp_path / "half/part-00000.safetensors")["final"].dtype == torch.bfloat16
+    assert train(f"data.offline_data_path={tmp_path / 'half'}")["fc.weight"].isfinite().all()
+
+
+def test_a_conversation_lies_on_one_side_of_the_split():
+    keys = [5, 9, 5, 1, 9, 1, 7, 3]
+    training, held_out = split(SampleIndex([1] * 8, [1] * 8, keys), 0.4)
+    assert sorted(training + held_out) == list(range(8))
+    assert len({keys[n] for n in held_out}) == 2
+    assert not {keys[n] for n in training} & {keys[n] for n in held_out}
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=60), st.integers(1, 3))
+def test_each_epoch_has_each_sample_once_in_rows_that_fit(lengths, epochs):
+    order = RowOrder(range(len(lengths)), lengths, 50, seed=0)
+    rows = [order.row(position) for position in range(order.rows_in(epochs))]
+    assert Counter(n for row in rows for n in row) == dict.fromkeys(range(len(lengths)), epochs)
+    assert all(sum(lengths[n] for n in row) <= 50 for row in rows)
+    assert RowOrder(range(len(lengths)), lengths, 50, seed=0).row(len(rows) - 1) == rows[-1]

@@ -1,0 +1,58 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.commands import Launcher
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+pytest_plugins = ["tests.support.cluster"]
+
+# Tiny models gain nothing from threads, and tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+for name in list(os.environ):
+    if name.startswith(("SLURM_", "DRAFTLINE_CLUSTER")) or name == "GITHUB_ACTIONS":
+        del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would skip")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("shared") and not SHARED.is_dir():
+        pytest.skip(f"needs the public test input in {SHARED}")
+    if item.get_closest_marker("network") and not os.environ.get("DRAFTLINE_TEST_NETWORK"):
+        pytest.skip("needs a package index or the Hub: set DRAFTLINE_TEST_NETWORK=1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def shared():
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    launcher = Launcher(tmp_path)
+    yield launcher
+    launcher.close()
