@@ -1,0 +1,96 @@
+"""A tiny model through the real scripts, on the local executor."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import Launcher, conversations, states, wait_for
+from tests.support.processes import kill, processes_of
+from tests.support.tiny import tiny_recipe
+
+pytestmark = pytest.mark.xdist_group("four-stages")
+
+FINISHED = {
+    "task_0": "data/part-*",
+    "task_1": "offline_hidden_states/part-*",
+    "task_2": "eagle3/checkpoints/step-*",
+    "task_3": "bench/part-*",
+}
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, tiny_model):
+    launcher = Launcher(tmp_path_factory.mktemp("a run's $(home)"))
+    recipe = tiny_recipe(launcher.folder, tiny_model)
+    said = launcher.local(recipe, "pipeline.task_0.slurm_config.array=1,5")
+    return launcher, Path(said["run"]), said
+
+
+def test_four_stages_end_in_a_measured_draft_and_a_report(undisturbed, tiny_model):
+    launcher, run, said = undisturbed
+    assert (said["state"], states(said)) == ("succeeded", ["succeeded"] * 4)
+    assert sorted(c["id"] for c in conversations(run / "scratch/data")) == list(range(40))
+    draft = json.loads((run / "scratch/bench/results.json").read_text())["methods"]["draft"]
+    assert draft["acceptance_length"] > 1.3
+    assert draft["identical_to_target"] == 1
+    text = launcher.text("status")
+    assert f"acceptance length {draft['acceptance_length']:.2f}" in text
+    assert ("slower" in text) == (draft["speedup"] < 1)
+    serve = shlex.split(next(line for line in text.splitlines() if "vllm serve" in line))
+    assert serve[2] == str(tiny_model)
+    assert json.loads(serve[-1]) == {
+        "method": "eagle3",
+        "model": f"{run}/scratch/export",
+        "num_speculative_tokens": 3,
+    }
+    report = (run / "report.html").read_text()
+    assert report.count("<svg") == 3
+    assert "a run's" not in report
+    assert not any(outside in report for outside in ("<script", "http:", "https:"))
+
+
+def test_after_kill_9_in_each_stage_resume_ends_as_if_undisturbed(
+    launcher, tiny_model, undisturbed
+):
+    process = launcher.start(
+        "--yaml", tiny_recipe(launcher.folder, tiny_model), "--executor", "local"
+    )
+    run, finished = launcher.run_folder(), {}
+    scratch = run / "scratch"
+    for number, (task, pattern) in enumerate(FINISHED.items()):
+        wait_for(
+            lambda pattern=pattern: list(scratch.glob(pattern)), f"work of {task}", pause=0.002
+        )
+        # In turn: everything at once, as in a power cut, and the step alone.
+        kill(processes_of(run, "common.steps") if number % 2 else [process.pid, *processes_of(run)])
+        process.communicate()
+        assert launcher.json("status", expect=1)["tasks"][number]["state"] == "failed"
+        finished |= {part: part.stat().st_mtime_ns for part in scratch.glob("*/part-*")}
+        process = launcher.start("resume", "--json")
+    assert json.loads(process.communicate()[0])["state"] == "succeeded"
+    expected = undisturbed[1] / "scratch"
+    assert conversations(scratch / "data") == conversations(expected / "data")
+    for name in ("export/model.safetensors", "eagle3/metrics.jsonl"):
+        assert (scratch / name).read_bytes() == (expected / name).read_bytes()
+    assert finished == {part: part.stat().st_mtime_ns for part in finished}
+    assert "starting at step 0 " not in launcher.text("logs", "train")
+    assert not list(scratch.rglob("*.tmp"))
+
+
+def test_a_new_learning_rate_asks_then_redoes_only_training_and_bench(launcher, undisturbed):
+    run = shutil.copytree(undisturbed[1], launcher.folder / "moved")
+    weights = (run / "scratch/export/model.safetensors").read_bytes()
+    change = "pipeline.global_vars.learning_rate=1e-3"
+    asked = launcher.text("resume", run, change, expect=2)
+    assert "task_2 must be redone: training.learning_rate changes from 0.003 to 0.001" in asked
+    assert "task_3 must be redone" in asked
+    assert not list(run.glob("scratch/*before*"))
+    said = launcher.json("resume", run, change, "--yes")
+    assert [task["attempts"] for task in said["tasks"]] == [1, 1, 2, 2]
+    assert (run / "scratch/export.before-attempt-2/model.safetensors").read_bytes() == weights
+    assert (run / "scratch/export/model.safetensors").read_bytes() != weights
+    assert (undisturbed[1] / "scratch/export/model.safetensors").read_bytes() == weights
+    assert "nothing is left" in launcher.text("resume", run)
