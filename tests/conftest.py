@@ -16,7 +16,7 @@ pytest_plugins = ["tests.support.cluster"]
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
 for name in list(os.environ):
-    if name.startswith(("SLURM_", "DRAFTLINE_CLUSTER")) or name == "GITHUB_ACTIONS":
+    if name.startswith(("SLURM_", "DRAFTLINE_CLUSTER", "GITHUB_")) and name != "SLURM_CONF":
         del os.environ[name]
 
 

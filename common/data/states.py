@@ -91,7 +91,8 @@ def open_part(path: Path) -> Any:
         return safe_open(path, framework="pt")
     except SafetensorError as error:
         raise StepError(
-            "damaged-output", f"{path} is damaged ({error}); delete it and run the dump again"
+            "damaged-output",
+            f"{path} is damaged ({error}); delete it, and run the dump's script again",
         ) from None
 
 

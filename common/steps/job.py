@@ -9,6 +9,11 @@ from .progress import Progress
 from .watchdog import Watchdog
 
 
+def is_rank(environment: Mapping[str, str]) -> bool:
+    """Whether torchrun started this process. LOCAL_RANK is no proof: container hooks set it too."""
+    return "TORCHELASTIC_RUN_ID" in environment
+
+
 def _touch(path: Path | None) -> None:
     if path is not None:
         path.touch()
@@ -40,7 +45,7 @@ class Job:
             value = environment.get(f"DRAFTLINE_{name}")
             return Path(value) if value else None
 
-        leads = number("NODE_RANK", 0) == 0 and environment.get("LOCAL_RANK", "0") == "0"
+        leads = (int(environment["RANK"]) if is_rank(environment) else number("NODE_RANK", 0)) == 0
         minutes = {
             "loading": float(environment.get("DRAFTLINE_LOAD_MINUTES", 0)),
             "working": float(environment.get("DRAFTLINE_STALL_MINUTES", 0)),
@@ -57,7 +62,9 @@ class Job:
             saved_file=path("SAVED_FILE"),
             retry_file=path("RETRY_FILE"),
             progress=Progress(
-                path("PROGRESS_FILE") if leads else None, not leads, Watchdog(minutes)
+                path("PROGRESS_FILE") if leads else None,
+                not leads,
+                Watchdog(minutes, ends_with_parent=is_rank(environment)),
             ),
         )
 

@@ -3,12 +3,12 @@
 import os
 import sys
 
-from .job import Job
+from .job import Job, is_rank
 
 
 def become_ranks(job: Job, argv: list[str]) -> None:
     """Hand this process over to torchrun, unless it is a rank already or the only one."""
-    if "LOCAL_RANK" in os.environ:
+    if is_rank(os.environ):
         return
     import torch
 

@@ -14,8 +14,8 @@ _LAST_RESORT_SECONDS = 30
 class Watchdog:
     """`minutes` gives the allowance of each phase. 0 is no limit."""
 
-    def __init__(self, minutes: dict[str, float]) -> None:
-        self._minutes = minutes
+    def __init__(self, minutes: dict[str, float], ends_with_parent: bool = False) -> None:
+        self._minutes, self._ends_with_parent = minutes, ends_with_parent
         self._phase, self._fed = "loading", time.monotonic()
 
     def feed(self, phase: str) -> None:
@@ -27,7 +27,7 @@ class Watchdog:
     def _watch(self, parent: int) -> None:
         while True:
             # A rank that outlives a killed torchrun would race the resumed run.
-            if "LOCAL_RANK" in os.environ and os.getppid() != parent:
+            if self._ends_with_parent and os.getppid() != parent:
                 os._exit(1)
             minutes = self._minutes.get(self._phase, 0)
             left = self._fed + minutes * 60 - time.monotonic()

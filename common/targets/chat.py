@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -93,7 +92,8 @@ def vocabulary_digest(target: Target) -> str:
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _digest(value: object) -> str:

@@ -112,7 +112,8 @@ def new_run(plan: Plan) -> Run:
 
 
 def create_folder(run: Run, plan: Plan) -> None:
-    run.site.write(run.folder, code_files(plan) | input_files(plan), paths.FOLDERS)
+    recipe = {paths.RECIPE: to_yaml(plan.recipe.layers.root).encode()}
+    run.site.write(run.folder, code_files(plan) | input_files(plan) | recipe, paths.FOLDERS)
     run.save()
 
 

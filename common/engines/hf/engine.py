@@ -17,11 +17,13 @@ from .options import HfOptions
 
 
 def start(target: Target, options: HfOptions) -> "HfEngine":
-    default = "bfloat16" if torch.cuda.is_available() else "float32"
+    gpu = torch.cuda.is_available()
+    default = "bfloat16" if gpu else "float32"
     return HfEngine(
         target.load_model(
             dtype=getattr(torch, default if options.dtype == "auto" else options.dtype),
-            device_map=options.device_map,
+            # Without CUDA, `auto` would pick Apple's GPU, or offload to disk.
+            device_map="cpu" if options.device_map == "auto" and not gpu else options.device_map,
             attn_implementation=options.attn_implementation,
         )
     )

@@ -69,7 +69,8 @@ ARRAY = """\
 pipeline:
   task_0:
     inline: |
-      echo "$DRAFTLINE_INDEX is $DRAFTLINE_ELEMENT of $DRAFTLINE_ELEMENTS" | tee -a /scratchspace/trace
+      echo "$DRAFTLINE_INDEX is $DRAFTLINE_ELEMENT of $DRAFTLINE_ELEMENTS" |
+        tee -a /scratchspace/trace
       test "$DRAFTLINE_INDEX" != "$BAD"
     environment: {BAD: 3}
     slurm_config: {array: "1-5:2"}
