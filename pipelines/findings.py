@@ -38,6 +38,30 @@ class Finding:
     def warning(cls, code: str, message: str, at: Place, fix: str) -> "Finding":
         return cls("warning", code, message, at, fix)
 
+    @classmethod
+    def of(cls, certain: bool, code: str, message: str, at: Place, fix: str) -> "Finding":
+        """An error if the run would surely fail or be wrong, else a warning."""
+        return cls("error" if certain else "warning", code, message, at, fix)
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """Something that could not be checked from here."""
+
+    what: str
+
+
+@dataclass(frozen=True)
+class Estimate:
+    task: str
+    what: Literal["GPU memory", "disk"]
+    gb: float
+    available_gb: float | None
+    assumptions: str
+
+
+Result = Finding | Unchecked | Estimate
+
 
 def has_errors(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)

@@ -1,20 +1,29 @@
 """The straight line from a recipe's text to a plan and its findings. It has no side effects."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from slurm_factory.sites import LocalSite
 
+from .checks.codes import SILENCEABLE
+from .checks.steps import refusals
 from .checks.table import run_checks
-from .findings import Finding, RecipeError, has_errors
+from .findings import Estimate, Finding, RecipeError, Unchecked, has_errors
 from .recipe.cluster import read_site
 from .recipe.layers import read_layers
 from .recipe.recipe import Recipe, resolve
-from .runs.destination import Destination, ExecutorName, job_dir_of, mirror_of, ssh_site
+from .recipe.secrets import secrets_in
+from .runs.destination import (
+    PLACEHOLDER_ID,
+    Destination,
+    ExecutorName,
+    job_dir_of,
+    mirror_of,
+    ssh_site,
+)
 from .runs.plan import Plan
-
-PLACEHOLDER_ID = "RUN_ID"
 
 
 @dataclass
@@ -24,10 +33,22 @@ class Review:
     file: str
     plan: Plan | None = None
     findings: list[Finding] = field(default_factory=list)
+    silenced: list[Finding] = field(default_factory=list)
+    estimates: list[Estimate] = field(default_factory=list)
+    unchecked: dict[str, list[str]] = field(default_factory=dict)
+    """What could not be checked from here, with the tasks that it concerns."""
+    strict: bool = False
 
     @property
     def ok(self) -> bool:
-        return not has_errors(self.findings)
+        return not (self.findings if self.strict else has_errors(self.findings))
+
+    @property
+    def secrets(self) -> set[str]:
+        """Values that no output may show. A line is quoted even if the recipe is unreadable."""
+        written = [secret for secret, _ in self.plan.recipe.secrets] if self.plan else []
+        quoted = [secret for finding in self.findings for secret in secrets_in(finding.at.source)]
+        return {secret.value for secret in written + quoted}
 
 
 def destination_of(
@@ -48,10 +69,13 @@ def _tidied(findings: list[Finding], recipe: Recipe | None) -> list[Finding]:
     for finding in findings:
         if finding.at in unresolved and finding.code not in causes:
             continue
-        placed = (
-            replace(finding, at=recipe.resolved.at) if recipe and finding.at.built_in else finding
-        )
-        kept.setdefault((placed.at, placed.code, placed.message.split(": ", 1)[-1]), placed)
+        placed = finding
+        if recipe and finding.at.built_in:
+            home = recipe.layers.root.nearest(["pipeline", "global_vars"]).at
+            placed = replace(finding, at=recipe.resolved.at if home.built_in else home)
+        # A line that several tasks share is at fault once.
+        said = re.sub(r"task_[0-9]+", "", placed.message)
+        kept.setdefault((placed.at, placed.severity, placed.code, said), placed)
     return sorted(kept.values(), key=lambda f: (f.severity != "error", f.at.file, f.at.line))
 
 
@@ -64,7 +88,18 @@ def review(
     except RecipeError as error:
         return Review(file, None, _tidied(findings + error.findings, None))
     plan = Plan.of(recipe, place(recipe))
-    return Review(file, plan, _tidied(findings + run_checks(plan), recipe))
+    found = Review(file, plan)
+    for task, result in run_checks(plan):
+        if isinstance(result, Unchecked):
+            found.unchecked.setdefault(result.what, []).extend([task] if task else [])
+        elif isinstance(result, Estimate):
+            found.estimates.append(result)
+        else:
+            findings.append(result)
+    silenced = SILENCEABLE.keys() & recipe.top.silence
+    for finding in _tidied(findings, recipe):
+        (found.silenced if finding.code in silenced else found.findings).append(finding)
+    return found
 
 
 def review_file(
@@ -75,6 +110,12 @@ def review_file(
         return resolve(file, layers, read_site(cluster, os.environ, findings), os.environ, findings)
 
     return review(file, load, place)
+
+
+def obstacles(plan: Plan) -> list[Finding]:
+    """What a dry run lets pass, and no launch can: not even a forced one."""
+    refused = [finding for task in plan.active for finding in refusals(task)]
+    return _tidied(refused, plan.recipe) + missing_secrets(plan)
 
 
 def missing_secrets(plan: Plan) -> list[Finding]:

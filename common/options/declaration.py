@@ -1,6 +1,7 @@
 """The vocabulary in which options are declared: a pydantic model, with marks on its fields."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
@@ -51,6 +52,18 @@ class EngineFlag:
     """The option stands before `--`, among the engine's flags, and the step reads it too."""
 
 
+@dataclass(frozen=True)
+class Length:
+    """The option limits the tokens of a sample."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    """Values that match load and are checked, but cannot run yet: a launch refuses them."""
+
+    values: str = ".*"
+
+
 class Options(BaseModel):
     """A field that is itself `Options` is a group, written `group.name=value`."""
 
@@ -64,6 +77,16 @@ class Options(BaseModel):
 
     separator: ClassVar[Separator] = "never"
     """Whether `--` parts the engine's flags from the step's own."""
+
+    @classmethod
+    def unsupported(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        """What `values` ask for that this version cannot run, by option."""
+        asked = ((o, o.mark(Planned), values.get(o.name)) for o in options_of(cls))
+        return {
+            option.name: f"{option.spelling}{'=' if len(option.path) > 1 else ' '}{value}"
+            for option, planned, value in asked
+            if planned and value is not None and re.fullmatch(planned.values, str(value), re.S)
+        }
 
     def value_of(self, option: "Option") -> Any:
         value: Any = self

@@ -3,14 +3,23 @@
 import json
 import textwrap
 
-from .declaration import Content, EngineFlag, FromEnvironment, Option, Options, Reads, options_of
+from .declaration import (
+    Content,
+    EngineFlag,
+    FromEnvironment,
+    Option,
+    Options,
+    Planned,
+    Reads,
+    options_of,
+)
 
 
 def _default(option: Option) -> str:
     if option.field.is_required():
         return "required"
     value = option.field.get_default(call_default_factory=True)
-    if value is None or value == {}:
+    if value in (None, {}, ""):
         return ""
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
@@ -24,6 +33,8 @@ def _meaning(option: Option, model: type[Options]) -> str:
         notes.append(f"Or set `{variable.name}`.")
     if option.mark(EngineFlag) and model.separator == "required":
         notes.append("Stands before `--`.")
+    if option.mark(Planned) == Planned():
+        notes.append("Cannot run yet.")
     return " ".join(notes)
 
 

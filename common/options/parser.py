@@ -1,11 +1,12 @@
 """Parse a step's arguments. The job and the dry run both come through here."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from ..errors import StepError, closest
 from .declaration import (
@@ -46,6 +47,10 @@ class Parsed(Generic[Model]):
     values: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, int | str] = field(default_factory=dict)
     engine_words: list[int] = field(default_factory=list)
+    settled: dict[str, Any] = field(default_factory=dict)
+    """The typed value or the default of each option that is not at fault, even if others are."""
+    repeats: dict[int, str] = field(default_factory=dict)
+    """The words that give an option a second, different value, with that option's spelling."""
 
 
 def is_flag(word: str) -> bool:
@@ -137,8 +142,11 @@ class _Parser(Generic[Model]):
         self._problem("unknown-argument", f"unknown option {name}", fix, at)
 
     def _set(self, option: Option, name: str, text: str, source: int | str) -> None:
+        earlier = self.parsed.sources.get(option.name)
         self.parsed.sources[option.name] = source
         if not option.is_mapping:
+            if isinstance(earlier, int) and self.values[option.name] != text:
+                self.parsed.repeats[int(source)] = option.spelling
             self.values[option.name] = text
             return
         whole = canonical(name) in option.names
@@ -164,17 +172,33 @@ class _Parser(Generic[Model]):
         except ValidationError as failure:
             for error in failure.errors():
                 self._invalid(".".join(map(str, error["loc"])), error["type"], error["msg"])
+            settled = dict(self._one_by_one())
         else:
             self.parsed.options = None if self.parsed.problems else options
+            settled = {option.name: options.value_of(option) for option in options_of(self.model)}
+        self.parsed.settled = {name: v for name, v in settled.items() if name not in self.excused}
+
+    def _one_by_one(self) -> Iterator[tuple[str, Any]]:
+        for option in options_of(self.model):
+            declared = option.field
+            if option.name in self.values:
+                kind: Any = Annotated[(declared.annotation, None, *declared.metadata)]
+                with suppress(ValidationError):
+                    yield option.name, TypeAdapter(kind).validate_python(self.values[option.name])
+            elif not declared.is_required():
+                yield option.name, declared.default
 
     def _invalid(self, name: str, kind: str, reason: str) -> None:
         option = find_option(self.model, name)
         reason = reason.removeprefix("Value error, ")
         if option is None:
-            self._problem("bad-argument", reason, "", None)
+            # A rule over several options. A misspelt one, reported already, may be its cause.
+            if not self.excused:
+                self._problem("missing-argument", reason, "add it to the arguments", None)
         elif kind != "missing":
-            message = f"{option.spelling} cannot be {self.values.get(option.name)!r}"
-            fix = reason.replace("Input should be", "it must be")
+            self.excused.add(option.name)
+            message = f"{option.spelling} cannot be {self.values.get(option.name)!r:.200}"
+            fix = reason.replace("Input should be", "it must be").partition(", unable to")[0]
             self._problem("bad-argument", message, fix, self.parsed.sources.get(option.name))
         elif option.name not in self.excused:
             variable = option.mark(FromEnvironment)
@@ -199,6 +223,10 @@ def parse(
     return parser.parsed
 
 
+def cannot_run(what: str) -> str:
+    return f"{what} is planned and checked, but cannot run in this version of draftline"
+
+
 class UsageError(StepError):
     exit_status = 2
 
@@ -210,4 +238,6 @@ def parse_or_fail(
     if parsed.options is None:
         lines = (": ".join(filter(None, (p.message, p.fix))) for p in parsed.problems)
         raise UsageError("bad-argument", "\n".join(lines))
+    if unsupported := model.unsupported(parsed.settled):
+        raise UsageError("not-supported", "\n".join(map(cannot_run, unsupported.values())))
     return parsed.options

@@ -1,9 +1,11 @@
 """What a step states about itself, beyond its options."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from ..engines.table import ENGINES
 from ..options.declaration import (
     AlsoCalled,
     Content,
@@ -19,7 +21,7 @@ Layout = Literal["one", "per-node", "per-gpu", "mpi"]
 
 class StepOptions(Options):
     layout: ClassVar[Layout] = "one"
-    """How many processes the step runs, and where."""
+    """How many processes the step runs, and where. An engine brings its own layout."""
     shardable: ClassVar[bool] = False
     """Whether its array may have several elements."""
     starts_on_a_share: ClassVar[bool] = False
@@ -33,6 +35,22 @@ class StepOptions(Options):
         "safetensors",
     )
 
+    @classmethod
+    def engine_of(cls, values: Mapping[str, Any]) -> str | None:
+        """The engine that the step starts, from the values of its options."""
+        return None
+
+    @classmethod
+    def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:
+        """The algorithm that the step serves, if it serves only one."""
+        return None
+
+    @classmethod
+    def unsupported(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        engine = ENGINES.get(cls.engine_of(values) or "")
+        absent = {"engine": f"the {engine.name} engine"} if engine and not engine.module else {}
+        return absent | super().unsupported(values)
+
     @property
     def ranks(self) -> int:
         """The GPUs that one element needs at least."""
@@ -43,6 +61,7 @@ class EngineStepOptions(StepOptions):
     """A step that runs the target. Words before `--` that it does not know go to the engine."""
 
     separator: ClassVar[Separator] = "optional"
+    script_engine: ClassVar[str] = "hf"
 
     model: Annotated[str, EngineFlag(), Reads(("model",)), FromEnvironment("HF_MODEL_CKPT")] = (
         Field(min_length=1, description="The target: a folder or a Hub id.")
@@ -69,6 +88,10 @@ class EngineStepOptions(StepOptions):
         0.05, ge=0, le=1, description="Fail if a larger share of the input's rows is unusable."
     )
     engine_flags: list[str] = Field([], exclude=True)
+
+    @classmethod
+    def engine_of(cls, values: Mapping[str, Any]) -> str | None:
+        return cls.script_engine
 
     @property
     def ranks(self) -> int:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from .bench.options import BenchOptions
 from .declaration import StepOptions
-from .dump.options import DumpOptions
-from .query.options import QueryOptions
+from .dump.options import DumpOptions, TrtllmDumpOptions, VllmDumpOptions
+from .query.options import QueryOptions, SglangQueryOptions, TrtllmQueryOptions, VllmQueryOptions
 from .train.options import TrainOptions
 
 
@@ -16,16 +16,18 @@ class Script:
     options: type[StepOptions]
     variant: str = ""
     """The engine or the algorithm that the script's name selects."""
-
-    def engine(self, options: StepOptions) -> str | None:
-        if isinstance(options, BenchOptions):
-            return options.engine
-        return None if isinstance(options, TrainOptions) else self.variant
+    fallback: str = ""
+    """The engine to use in a container that lacks the script's own."""
 
 
 SCRIPTS = {
     "common/hf/query.sh": Script("query", QueryOptions, "hf"),
+    "common/vllm/query.sh": Script("query", VllmQueryOptions, "vllm"),
+    "common/sglang/query.sh": Script("query", SglangQueryOptions, "sglang"),
+    "common/tensorrt_llm/query.sh": Script("query", TrtllmQueryOptions, "trtllm"),
     "common/eagle3/dump_offline_data_hf.sh": Script("dump", DumpOptions, "hf"),
+    "common/eagle3/dump_offline_data_vllm.sh": Script("dump", VllmDumpOptions, "vllm"),
+    "common/eagle3/dump_offline_data.sh": Script("dump", TrtllmDumpOptions, "trtllm", "vllm"),
     "common/eagle3/train_eagle.sh": Script("train", TrainOptions, "eagle3"),
     "common/specdec_bench/quick_check.sh": Script("bench", BenchOptions),
 }

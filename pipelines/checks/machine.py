@@ -5,33 +5,41 @@ from collections.abc import Iterator
 
 from common.data.sources import is_hub_name
 from common.options.declaration import SCRATCH, Reads, Writes
-from slurm_factory.local import memory_gb
 
-from ..findings import Finding
+from ..findings import Finding, Result, Unchecked
+from ..recipe.target import Target
 from ..runs.destination import is_under
 from ..runs.plan import Plan
-from ..runs.tasks import PlannedTask
+from ..runs.tasks import MODEL, PlannedTask
 
 _ELSEWHERE = "run it on a cluster, with --cluster NAME"
 
 
-def inputs_exist(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
-    earlier = plan.active[: plan.active.index(task)]
-    if plan.destination.executor != "local" or not all(other.step for other in earlier):
-        return
+def _on_hub(path: str, is_model: bool) -> bool:
+    try:
+        return path[:1] not in "/.~" if is_model else is_hub_name(path)
+    except OSError:
+        return False
+
+
+def inputs_exist(task: PlannedTask, plan: Plan) -> Iterator[Result]:
+    """A cluster's nodes may see paths that this machine does not."""
+    earlier, place = plan.before(task), plan.destination
     made = [SCRATCH, *(path for other in earlier for _, path in other.paths(Writes))]
     for option, written in task.paths(Reads):
         path = plan.host_path(written)
-        is_model = option.mark(Reads) == Reads(("model",))
-        on_hub = path[:1] not in "/.~" if is_model else is_hub_name(path)
-        if not (
-            on_hub or os.path.exists(path) or any(is_under(written, folder) for folder in made)
-        ):
+        here = written in plan.sent_inputs or (not place.ssh and os.path.exists(path))
+        if here or any(is_under(written, folder) for folder in made):
+            continue
+        if _on_hub(path, option.mark(Reads) == MODEL):
+            yield Unchecked(f"whether the Hub has {path}")
+        elif place.executor != "local" or not all(other.step for other in earlier):
+            yield Unchecked(f"whether {path} exists when the task starts: it is not in reach here")
+        else:
             fix = "a relative path is looked up in the current folder, then beside the recipe"
             fix = "check the path" if os.path.isabs(path) else fix
-            yield Finding.error(
-                "missing-input", f"{path} does not exist", task.source_of(option.name), fix
-            )
+            at = task.source_of(option.name)
+            yield Finding.error("missing-input", f"{path} does not exist", at, fix)
 
 
 def one_node_suffices(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
@@ -42,17 +50,19 @@ def one_node_suffices(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         yield Finding.error("too-large-for-here", message, at, f"set it to 1, or {_ELSEWHERE}")
 
 
-def weights_fit_here(plan: Plan) -> Iterator[Finding]:
-    model = plan.recipe.top.model
-    size = model.weights.gb if model and model.weights else None
-    if plan.destination.executor == "local" and size and any(task.engine for task in plan.active):
-        gpu_gb, host_gb = memory_gb()
-        # A CPU computes in float32, at least twice the size of the checkpoint.
-        needed, room = (size, gpu_gb) if gpu_gb else (2 * size, host_gb)
-        if needed > room:
-            where = "GPU memory" if gpu_gb else "memory, and no GPU"
-            message = (
-                f"the weights need {needed:.0f} GB, and this machine has {room:.0f} GB of {where}"
-            )
-            at = plan.recipe.resolved.nearest(["model", "weights", "gb"]).at
-            yield Finding.error("too-large-for-here", message, at, _ELSEWHERE)
+def weights_fit_here(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Finding]:
+    size = target.facts.gb or target.facts.counted_gb
+    if plan.destination.executor != "local" or not (size and task.engine):
+        return
+    from slurm_factory.local import memory_gb  # A dry run for Slurm need not pay for this.
+
+    gpu_gb, host_gb = memory_gb()
+    # A CPU computes in float32, twice the size of a 16-bit checkpoint.
+    on_cpu = size if target.facts.format == "fp32" else 2 * size
+    needed, room = (size, gpu_gb) if gpu_gb else (on_cpu, host_gb)
+    if needed > room:
+        where = "GPU memory" if gpu_gb else "memory, and no GPU"
+        message = f"the weights need {needed:.0f} GB, and this machine has {room:.0f} GB of {where}"
+        stated = plan.recipe.resolved.get("model", "weights", "gb")
+        at = stated.at if stated else task.source_of(task.option_with(MODEL))
+        yield Finding.error("too-large-for-here", message, at, _ELSEWHERE)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from slurm_factory.arrays import Array
 
-from ..findings import Finding
+from ..findings import Finding, Unchecked
 from ..runs.plan import Plan
 from ..runs.tasks import PlannedTask
 
@@ -20,6 +20,26 @@ def array_is_allowed(task: PlannedTask, _: Plan) -> Iterator[Finding]:
             task.source.place_of("slurm_config", "array"),
             "remove the array; to use more GPUs, raise nodes or gpus_per_node",
         )
+
+
+def segment_divides_nodes(task: PlannedTask, _: Plan) -> Iterator[Finding]:
+    slurm = task.source.slurm
+    if slurm.segment and slurm.nodes > slurm.segment and slurm.nodes % slurm.segment:
+        message = f"segments of {slurm.segment} nodes cannot make up {slurm.nodes}"
+        at = task.source.place_of("slurm_config", "segment")
+        yield Finding.error("bad-value", message, at, "make segment a divisor of nodes")
+
+
+def units_are_meant(task: PlannedTask, _: Plan) -> Iterator[Finding]:
+    slurm, at = task.source.slurm, task.source.place_of
+    if minutes := re.fullmatch(r"0?([2-9]|1[0-9]|2[0-4]):00", slurm.time):
+        message = f"Slurm reads the time {slurm.time} as {minutes[1]} minutes"
+        fix = f"write {slurm.time}:00 for hours, or {minutes[1]} for minutes"
+        yield Finding.warning("suspicious-value", message, at("slurm_config", "time"), fix)
+    if re.fullmatch(r"[1-9][0-9]{0,2}", slurm.mem):
+        message = f"Slurm reads the mem {slurm.mem} as megabytes"
+        fix = f"write {slurm.mem}G, or {slurm.mem}M"
+        yield Finding.warning("suspicious-value", message, at("slurm_config", "mem"), fix)
 
 
 def mounts_can_be_written(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
@@ -43,6 +63,11 @@ def folder_can_be_carried(plan: Plan) -> Iterator[Finding]:
         node = recipe.resolved.get("job_dir") or recipe.site.get("job_dir") or recipe.resolved
         message = f"the run folder {plan.destination.folder!r} cannot hold {bad[0]!r}"
         yield Finding.error("bad-value", message, node.at, "choose another job_dir")
+
+
+def site_accepts_jobs(plan: Plan) -> Iterator[Unchecked]:
+    if plan.destination.executor == "slurm" and plan.active:
+        yield Unchecked("the cluster's partitions, accounts and limits: a launch asks Slurm first")
 
 
 def one_host(plan: Plan) -> Iterator[Finding]:

@@ -4,13 +4,24 @@ import os
 from collections.abc import Iterator
 
 from common.engines.table import ENGINES
-from common.errors import did_you_mean
-from common.options.parser import parse
+from common.errors import closest, did_you_mean
+from common.options.declaration import (
+    EngineFlag,
+    FromEnvironment,
+    canonical,
+    options_by_name,
+    options_of,
+)
+from common.options.parser import Problem, cannot_run
 from common.steps.table import SCRIPTS
 
-from ..findings import Finding
+from ..findings import Finding, Result, Unchecked
+from ..recipe.inline import inline_faults
 from ..runs.plan import Plan
 from ..runs.tasks import PlannedTask
+
+# Close enough for a slip of the finger, and not for another word.
+_NEARLY = 0.85
 
 
 def script_or_inline(task: PlannedTask, _: Plan) -> Iterator[Finding]:
@@ -27,13 +38,20 @@ def script_or_inline(task: PlannedTask, _: Plan) -> Iterator[Finding]:
         yield Finding.error("bad-value", message, inline.at, "write it after `inline: |`")
 
 
-def script_exists(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+def inline_values_stay_values(task: PlannedTask, _: Plan) -> Iterator[Finding]:
+    for message, fix in inline_faults(task.inline or [""]):
+        yield Finding.error("bad-value", message, task.source.place_of("inline"), fix)
+
+
+def script_exists(task: PlannedTask, plan: Plan) -> Iterator[Result]:
     """An absolute path may exist only in the container, or on the remote site."""
-    if not task.script or task.step or task.own_script:
+    if task.step:
         return
-    if plan.script_copy(task) in plan.destination.kept:
-        return
-    if not (os.path.isabs(task.script) and (plan.destination.ssh or plan.container(task))):
+    if not task.script or task.own_script or plan.script_copy(task) in plan.destination.kept:
+        yield Unchecked("what your own script or inline command needs and does")
+    elif os.path.isabs(task.script) and (plan.destination.ssh or plan.container(task)):
+        yield Unchecked(f"whether the script {task.script} exists where the task runs")
+    else:
         fix = "name one of our scripts, or a file relative to this folder or to the recipe"
         yield Finding.error(
             "missing-script",
@@ -43,22 +61,85 @@ def script_exists(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         )
 
 
+def _advice(problem: Problem, task: PlannedTask) -> str:
+    """The step's parser does not know the engine's flags, so it takes one for a misspelling."""
+    if problem.code == "unknown-argument" and isinstance(problem.source, int) and task.engine:
+        engine, word = ENGINES[task.engine], task.words[problem.source].text
+        if canonical(word.partition("=")[0]) in {
+            *engine.other_flags,
+            *options_by_name(engine.options),
+        }:
+            return f"it is a flag of {engine.name}: put it under engine_args, or before `--`"
+    return problem.fix
+
+
 def arguments_parse(task: PlannedTask, _: Plan) -> Iterator[Finding]:
     for problem in task.parsed.problems:
-        message = f"{task.name}: {problem.message}"
-        yield Finding.error(problem.code, message, task.place_of(problem.source), problem.fix)
+        message, at = f"{task.name}: {problem.message}", task.place_of(problem.source)
+        yield Finding.error(problem.code, message, at, _advice(problem, task))
+    for word, option in task.parsed.repeats.items():
+        message = f"{task.name}: {option} is given twice, and this later value wins"
+        yield Finding.warning("repeated-argument", message, task.place_of(word), "keep one")
 
 
 def engine_flags_parse(task: PlannedTask, _: Plan) -> Iterator[Finding]:
-    if task.engine:
-        engine, words = ENGINES[task.engine], [task.words[at] for at in task.parsed.engine_words]
-        for problem in parse(engine.options, [word.text for word in words], {}).problems:
-            at = (
-                words[problem.source].at if isinstance(problem.source, int) else task.place_of(None)
+    flags = task.engine_flags
+    for problem in flags.parsed.problems:
+        source, message = (
+            problem.source,
+            f"{ENGINES[str(task.engine)].name} engine: {problem.message}",
+        )
+        at = flags.words[source].at if isinstance(source, int) else task.place_of(None)
+        yield Finding.error(problem.code, message, at, problem.fix)
+
+
+def passed_flags_are_meant(task: PlannedTask, _: Plan) -> Iterator[Result]:
+    """Engines gain flags with each release, so one that we do not know passes through."""
+    if not (task.step and task.engine):
+        return
+    engine, own = ENGINES[task.engine], options_by_name(task.step.options)
+    shared = [name for name, option in own.items() if option.mark(EngineFlag)]
+    known = {*engine.other_flags, *options_by_name(engine.options), *shared}
+    for flag, word in task.engine_flags.passed_on.items():
+        name, written = flag.partition(".")[0], word.text.partition("=")[0]
+        if {name, name.removeprefix("no_")} & known:
+            continue
+        if name in own:
+            message = f"{written} is an option of the {task.step_name}, but goes to {engine.name}"
+            yield Finding.warning("suspicious-flag", message, word.at, "move it after `--`")
+        elif match := closest(name.removeprefix("no_"), sorted(known), _NEARLY):
+            spelt = match if "_" in written else match.replace("_", "-")
+            message = f"{written} goes to {engine.name} as it is, but is nearly a known flag"
+            yield Finding.warning("suspicious-flag", message, word.at, f"did you mean --{spelt}?")
+        else:
+            yield Unchecked(f"whether {engine.name} has the flag {written}")
+
+
+def variables_are_meant(task: PlannedTask, _: Plan) -> Iterator[Finding]:
+    marks = (o.mark(FromEnvironment) for o in (options_of(task.step.options) if task.step else ()))
+    unset = [mark.name for mark in marks if mark and mark.name not in task.environment]
+    for name, word in task.environment.items():
+        if match := closest(name, unset, _NEARLY):
+            message = f"no step reads the variable {name}"
+            yield Finding.warning("suspicious-variable", message, word.at, f"did you mean {match}?")
+
+
+def step_can_run(task: PlannedTask, _: Plan) -> Iterator[Unchecked]:
+    for what in task.unsupported.values():
+        yield Unchecked(f"{cannot_run(what)}; a launch is refused")
+
+
+def refusals(task: PlannedTask) -> Iterator[Finding]:
+    """For a launch only: a dry run accepts what a later version will run."""
+    for option, what in task.unsupported.items():
+        at = task.source_of(option)
+        fix = "leave it out; docs/options.md lists what runs"
+        if option == "engine":
+            fix = (
+                "use transformers: pipeline.global_vars.engine=hf in a recipe that extends eagle3; "
+                "else common/hf/query.sh, common/eagle3/dump_offline_data_hf.sh and --engine HF"
             )
-            yield Finding.error(
-                problem.code, f"{engine.name} engine: {problem.message}", at, problem.fix
-            )
+        yield Finding.error("not-supported", cannot_run(what), at, fix)
 
 
 def requirements_exist(task: PlannedTask, plan: Plan) -> Iterator[Finding]:

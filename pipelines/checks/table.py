@@ -1,30 +1,88 @@
 """Every check, in the order in which it runs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
-from ..findings import Finding
+from ..findings import Result
+from ..recipe.target import Target
 from ..runs.plan import Plan
 from ..runs.tasks import PlannedTask
-from . import machine, scheduling, steps
+from . import (
+    agreement,
+    chain,
+    containers,
+    disk,
+    hardware,
+    machine,
+    memory,
+    model,
+    scheduling,
+    steps,
+    text,
+)
 
-TASK_CHECKS: tuple[Callable[[PlannedTask, Plan], Iterable[Finding]], ...] = (
+TASK_CHECKS: tuple[Callable[[PlannedTask, Plan], Iterable[Result]], ...] = (
     steps.script_or_inline,
+    steps.inline_values_stay_values,
     steps.script_exists,
     steps.arguments_parse,
     steps.engine_flags_parse,
+    steps.passed_flags_are_meant,
+    steps.variables_are_meant,
+    steps.step_can_run,
     steps.requirements_exist,
     scheduling.array_is_allowed,
+    scheduling.segment_divides_nodes,
+    scheduling.units_are_meant,
     scheduling.mounts_can_be_written,
+    chain.scratch_inputs_are_written,
+    chain.inputs_are_of_their_kind,
+    chain.outputs_are_apart,
+    agreement.same_model,
+    agreement.same_algorithm,
+    agreement.layers_exist,
+    agreement.same_layers,
+    agreement.same_length,
+    agreement.length_fits_engine,
+    agreement.same_trust,
+    hardware.ranks_fit_gpus,
+    hardware.node_has_the_gpus,
+    hardware.nodes_are_used,
+    hardware.sizes_go_together,
+    containers.image_holds_engine,
+    containers.image_is_pinned,
     machine.inputs_exist,
     machine.one_node_suffices,
 )
-PLAN_CHECKS: tuple[Callable[[Plan], Iterable[Finding]], ...] = (
+# For each task whose model is known.
+TARGET_CHECKS: tuple[Callable[[PlannedTask, Target, Plan], Iterable[Result]], ...] = (
+    model.checkpoint_is_readable,
+    model.block_agrees,
+    model.chats_can_be_rendered,
+    model.engine_gives_states,
+    model.vocabulary_is_offline,
+    hardware.heads_divide,
+    hardware.gpu_has_the_format,
+    memory.weights_fit_gpus,
+    memory.draft_fits_gpu,
+    disk.dump_fits_disk,
+    machine.weights_fit_here,
+)
+PLAN_CHECKS: tuple[Callable[[Plan], Iterable[Result]], ...] = (
+    text.no_secret_is_written,
+    text.secrets_are_set,
+    text.silenced_codes_exist,
+    model.block_names_a_target,
     scheduling.folder_can_be_carried,
     scheduling.one_host,
-    machine.weights_fit_here,
+    scheduling.site_accepts_jobs,
 )
 
 
-def run_checks(plan: Plan) -> list[Finding]:
-    findings = [f for task in plan.active for check in TASK_CHECKS for f in check(task, plan)]
-    return findings + [finding for check in PLAN_CHECKS for finding in check(plan)]
+def run_checks(plan: Plan) -> Iterator[tuple[str | None, Result]]:
+    """Each result, with the name of the task that it is about."""
+    for task in plan.active:
+        results = [result for check in TASK_CHECKS for result in check(task, plan)]
+        if target := plan.targets.get(task.name):
+            results += [result for check in TARGET_CHECKS for result in check(task, target, plan)]
+        yield from ((task.name, result) for result in results)
+    yield from ((None, result) for check in PLAN_CHECKS for result in check(plan))

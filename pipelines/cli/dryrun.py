@@ -1,17 +1,32 @@
 """Show a recipe's findings and its chain, as text or as JSON."""
 
+import os
 import shlex
+from dataclasses import asdict
 from typing import Any
 
 from slurm_factory.jobs import Job
-from slurm_factory.sbatch import sbatch_text
-from slurm_factory.scripts import job_script
 
-from ..findings import Finding
+from ..findings import Estimate, Finding
 from ..review import Review
 from ..runs.plan import Plan
 from ..runs.tasks import PlannedTask
 from .output import Output
+
+
+def _escaped(text: str, also: str = "") -> str:
+    return "".join(f"%{ord(c):02X}" if c in f"%\r\n{also}" else c for c in text)
+
+
+def _annotate(findings: list[Finding], output: Output) -> None:
+    """GitHub Actions shows such a line beside the recipe's own."""
+    for finding in findings if os.environ.get("GITHUB_ACTIONS") == "true" else ():
+        where = ""
+        if os.path.isfile(finding.at.file):
+            file = os.path.relpath(finding.at.file, os.environ.get("GITHUB_WORKSPACE") or ".")
+            where = f"file={_escaped(file, ':,')},line={finding.at.line},"
+        said = _escaped(output.masked(f"{finding.message}\nfix: {finding.fix}"))
+        output.say(f"::{finding.severity} {where}title={finding.code}::{said}")
 
 
 def show_findings(findings: list[Finding], output: Output) -> None:
@@ -20,10 +35,37 @@ def show_findings(findings: list[Finding], output: Output) -> None:
         output.say(f"{finding.severity}[{finding.code}]: {finding.message}", f"bold {colour}")
         output.say(f"  {finding.at.file}:{finding.at.line}", "cyan")
         if finding.at.source:
-            output.say(f"  {finding.at.line:3} │ {finding.at.source[:200]}")
+            output.say(f"  {finding.at.line:3} │ {output.masked(finding.at.source)[:200]}")
         if finding.fix:
             output.say(f"  fix: {finding.fix}")
         output.say()
+    _annotate(findings, output)
+
+
+def _amount(estimate: Estimate) -> str:
+    room = f" of {estimate.available_gb:,.0f}" if estimate.available_gb is not None else ""
+    return f"{estimate.gb:,.{1 if estimate.gb < 10 else 0}f}{room} GB"
+
+
+def _show_limits(review: Review, output: Output) -> None:
+    if review.estimates:
+        output.say("estimates", "bold")
+        for each in review.estimates:
+            output.say(f"  {each.task}, {each.what}: {_amount(each)}\n    {each.assumptions}")
+        output.say()
+    if review.unchecked:
+        output.say("not checked", "bold")
+        for what, tasks in review.unchecked.items():
+            output.say(f"  {what}" + f" ({', '.join(dict.fromkeys(tasks))})" * bool(tasks))
+        output.say()
+
+
+def _scripts(plan: Plan, job: Job) -> tuple[str | None, str]:
+    """The job's sbatch text and its script. Only -v and --json pay for submitit and jinja2."""
+    from slurm_factory.sbatch import sbatch_text
+    from slurm_factory.scripts import job_script
+
+    return sbatch_text(job) if plan.destination.executor == "slurm" else None, job_script(job)
 
 
 def _dependency(job: Job) -> str | None:
@@ -53,22 +95,23 @@ def show_chain(plan: Plan, jobs: list[Job], output: Output, verbose: bool = Fals
             command = [task.script, *plan.argv(task)] if task.script else []
             said = shlex.join(command) or "".join(task.inline or ())
             output.say("".join(f"  {line}\n" for line in [*variables, said]).rstrip())
-        if verbose and place.executor == "slurm":
-            output.say(f"\n--- {job.paths.sbatch}\n{sbatch_text(job)}")
         if verbose:
-            output.say(f"\n--- {job.paths.script}\n{job_script(job)}")
+            sbatch, script = _scripts(plan, job)
+            output.say(f"\n--- {job.paths.sbatch}\n{sbatch}\n" * bool(sbatch))
+            output.say(f"--- {job.paths.script}\n{script}")
     if skipped := [task.name for task in plan.tasks if task.skipped]:
         output.say(f"\nskipped: {', '.join(skipped)}")
     output.say()
 
 
 def _job_json(plan: Plan, job: Job) -> dict[str, Any]:
+    sbatch, script = _scripts(plan, job)
     return {
         "name": job.name,
         "array": str(job.elements),
         "dependency": _dependency(job),
-        "sbatch": sbatch_text(job) if plan.destination.executor == "slurm" else None,
-        "job_script": job_script(job),
+        "sbatch": sbatch,
+        "job_script": script,
     }
 
 
@@ -105,17 +148,31 @@ def review_json(review: Review) -> dict[str, Any]:
         "tasks": tasks,
         "preflight": [_job_json(plan, job) for job in jobs.values()],
         "executor": plan.destination.executor,
+        "estimates": [asdict(estimate) for estimate in review.estimates],
+        "not_checked": [{"what": what, "tasks": tasks} for what, tasks in review.unchecked.items()],
+        "silenced": [finding.code for finding in review.silenced],
     }
 
 
+def _summary(review: Review) -> str:
+    errors = sum(finding.severity == "error" for finding in review.findings)
+    counts = (("error", errors), ("warning", len(review.findings) - errors))
+    said = [f"{count} {name}{'s' * (count != 1)}" for name, count in counts if count]
+    others = (("silenced", len(review.silenced)), ("not checked", len(review.unchecked)))
+    said = [*(said or ["no findings"]), *(f"{count} {name}" for name, count in others if count)]
+    if review.plan and any(task.unsupported for task in review.plan.active):
+        said.append("cannot be launched in this version")
+    return ", ".join(said)
+
+
 def show_review(review: Review, output: Output, chain: bool, verbose: bool = False) -> None:
+    output.secrets |= review.secrets
     if output.as_json:
         output.data(review_json(review))
+        _annotate(review.findings, output)
         return
     if review.plan and chain:
         show_chain(review.plan, review.plan.chain(), output, verbose)
+        _show_limits(review, output)
     show_findings(review.findings, output)
-    errors = sum(finding.severity == "error" for finding in review.findings)
-    counts = (("error", errors), ("warning", len(review.findings) - errors))
-    said = ", ".join(f"{count} {name}{'s' * (count != 1)}" for name, count in counts if count)
-    output.say(f"{review.file}: {said or 'no findings'}", "bold green" if review.ok else "bold red")
+    output.say(f"{review.file}: {_summary(review)}", "bold green" if review.ok else "bold red")

@@ -34,6 +34,7 @@ def _dry_run(files: list[str], arguments: Namespace, output: Output) -> int:
             arguments.cluster,
             lambda recipe: destination_of(recipe, arguments.executor or "slurm"),
         )
+        review.strict = arguments.strict
         if arguments.to_yaml and review.plan:
             Path(arguments.to_yaml).write_text(to_yaml(review.plan.recipe.layers.root), "utf-8")
         chain = arguments.verbose or (len(files) == 1 and arguments.dryrun)

@@ -32,6 +32,7 @@ def command_line(*words: str) -> str:
 class Output:
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
+        self.secrets: set[str] = set()
         self.stream: TextIO = sys.stderr if as_json else sys.stdout
         for stream in (sys.stdout, sys.stderr):
             if reconfigure := getattr(stream, "reconfigure", None):
@@ -47,8 +48,14 @@ class Output:
     def is_terminal(self) -> bool:
         return self.stream.isatty()
 
+    def masked(self, text: str) -> str:
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(secret, "***").replace(json.dumps(secret)[1:-1], "***")
+        return text
+
     def say(self, text: str = "", style: str = "") -> None:
         """Lines are never wrapped, so that paths and commands can be copied."""
+        text = self.masked(text)
         if style and self.is_terminal:
             self.console.print(printable(text), style=style, soft_wrap=True)
         else:
@@ -56,10 +63,10 @@ class Output:
 
     def data(self, value: object) -> None:
         if self.as_json:
-            print(json.dumps(value), flush=True)
+            print(self.masked(json.dumps(value)), flush=True)
 
     def error(self, message: str) -> None:
-        print(f"error: {printable(message)}", file=sys.stderr)
+        print(f"error: {printable(self.masked(message))}", file=sys.stderr)
         self.data({"error": message})
 
     def confirm(self, question: str) -> None:

@@ -56,6 +56,8 @@ def _launch_parser() -> _Parser:
         help="the recipe; with --dryrun, also several or a folder",
     )
     parser.flag("--dryrun", "--dry-run", help="check the recipe and print its chain; run nothing")
+    parser.flag("--strict", help="let warnings fail too")
+    parser.flag("--force", help="launch in spite of findings")
     parser.flag("-v", "--verbose", help="also print the job scripts")
     parser.flag("-y", "--yes", help="submit to a cluster without asking")
     parser.add_argument(

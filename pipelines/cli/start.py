@@ -6,7 +6,7 @@ from dataclasses import replace
 from slurm_factory.slurm import controller_answers
 
 from ..recipe.recipe import Recipe
-from ..review import Review, destination_of, missing_secrets, review_file
+from ..review import Review, destination_of, obstacles, review_file
 from ..runs.destination import Destination, ExecutorName, ssh_site
 from ..runs.plan import Plan
 from ..runs.run import remember_as_latest
@@ -28,10 +28,12 @@ def _executor(recipe: Recipe, arguments: Namespace) -> tuple[ExecutorName, str]:
     )
 
 
-def launchable(review: Review, output: Output) -> Plan | None:
+def launchable(review: Review, output: Output, force: bool = False) -> Plan | None:
     """Shows the findings, and gives the plan if none of them stands in its way."""
-    review.findings += missing_secrets(review.plan) if review.plan else []
-    if not review.ok:
+    output.secrets |= review.secrets
+    in_the_way = obstacles(review.plan) if review.plan else []
+    review.findings += in_the_way
+    if in_the_way or review.plan is None or not (review.ok or force):
         show_review(review, output, chain=False)
         return None
     show_findings(review.findings, output)
@@ -44,7 +46,9 @@ def start(file: str, arguments: Namespace, output: Output) -> int:
         output.say(f"executor: {executor} ({reason})")
         return destination_of(recipe, executor, new_run_id())
 
-    plan = launchable(review_file(file, arguments.overrides, arguments.cluster, place), output)
+    review = review_file(file, arguments.overrides, arguments.cluster, place)
+    review.strict = arguments.strict
+    plan = launchable(review, output, arguments.force)
     if plan is None:
         return 2
     where = plan.destination

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from common.errors import did_you_mean
@@ -13,6 +14,7 @@ from .layers import Layers
 from .merge import merge
 from .nodes import Node
 from .schema import TASK_KEY, Pipeline, Task, Top
+from .secrets import Secret, written_secrets
 from .validation import validate
 from .variables import Variables
 
@@ -29,6 +31,8 @@ class RecipeTask:
     environment: dict[str, Node]
     engine_args: list[Node]
     """Those of the pipeline, then the task's own."""
+    slurm_is_sound: bool
+    """If not, `slurm` holds defaults in place of the values at fault."""
 
     def place_of(self, *path: str) -> Place:
         """Where the user wrote a key, or the nearest thing to it."""
@@ -49,6 +53,13 @@ class Recipe:
     profile: Profile
     tasks: list[RecipeTask]
     variables: Variables
+
+    @cached_property
+    def secrets(self) -> list[tuple[Secret, Place]]:
+        """Written out, or reached through a variable. One that has a name is reported by it."""
+        found = [*written_secrets(self.layers.root), *written_secrets(self.resolved)]
+        found.sort(key=lambda pair: bool(pair[0].name))
+        return list({(secret.value, at): (secret, at) for secret, at in found}.values())
 
 
 def _environment(nodes: list[Node], findings: list[Finding]) -> dict[str, Node]:
@@ -91,6 +102,7 @@ def _task(name: str, pipeline: Node, site: Node, findings: list[Finding]) -> Rec
         slurm_node,
         _environment(scopes("environment"), findings),
         scopes("engine_args"),
+        slurm_is_sound=not own,
     )
 
 

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from slurm_factory.settings import Directive, Name, Settings, Words
 
 TASK_KEY = re.compile(r"task_(0|[1-9][0-9]{0,3})")
+_LARGEST = 2**31
 
 
 def _names_a_folder(name: str) -> str:
@@ -24,12 +25,14 @@ class Weights(Settings):
 class ModelFacts(Settings):
     id: str | None = Field(None, description="The Hub id. Jobs get it as `MLM_MODEL_CFG`.")
     type: str | None = Field(None, description="`model_type` of its `config.json`.")
-    layers: int | None = Field(None, ge=1, description="Decoder layers of the text model.")
-    hidden_size: int | None = Field(None, ge=1, description="Its hidden size.")
-    attention_heads: int | None = Field(None, ge=1, description="Its query heads.")
-    kv_heads: int | None = Field(None, ge=1, description="Its KV heads.")
-    head_size: int | None = Field(None, ge=1, description="The size of one head.")
-    vocab_size: int | None = Field(None, ge=1, description="Its vocabulary.")
+    layers: int | None = Field(
+        None, ge=1, le=_LARGEST, description="Decoder layers of the text model."
+    )
+    hidden_size: int | None = Field(None, ge=1, le=_LARGEST, description="Its hidden size.")
+    attention_heads: int | None = Field(None, ge=1, le=_LARGEST, description="Its query heads.")
+    kv_heads: int | None = Field(None, ge=1, le=_LARGEST, description="Its KV heads.")
+    head_size: int | None = Field(None, ge=1, le=_LARGEST, description="The size of one head.")
+    vocab_size: int | None = Field(None, ge=1, le=_LARGEST, description="Its vocabulary.")
     weights: Weights | None = Field(None, description="Jobs get the format as `QUANT_CFG`.")
 
 
@@ -68,4 +71,5 @@ class Top(Settings):
     hf_local: str | None = Field(None, description="The model mirror that jobs see as `/hf-local`.")
     user: Name | None = Field(None, description="The ssh user.")
     identity: str | None = Field(None, description="The ssh key file.")
+    silence: Words = Field([], description="Codes of findings to leave out.")
     detach: bool = Field(False, description="Return once the run has started.")

@@ -120,7 +120,13 @@ class Variables:
             found = self._lookup(whole[1], node.at, keep)
             return node if found is None else found.moved(node.at) if found.at.built_in else found
         text = _ATTEMPT.sub(lambda match: self._as_text(match[0], node.at, keep), node.value)
-        return Node.string(text, node.at)
+        return Node.string(text, self._origin(node))
+
+    def _origin(self, node: Node) -> Place:
+        """Text that a template builds from a user's variable comes from that variable's line."""
+        names = REFERENCE.findall(node.text) if node.at.built_in else []
+        used = (self._resolved.get(name.removeprefix("global_vars.")) for name in names)
+        return next((found.at for found in used if found and not found.at.built_in), node.at)
 
     def _words(self, item: Node) -> list[Node]:
         """Split first and fill in after, so that a value stays one word."""

@@ -15,6 +15,7 @@ from ..recipe.recipe import Recipe
 
 MIRROR = "/hf-local"
 DEFAULT_JOB_DIR = "runs"
+PLACEHOLDER_ID = "RUN_ID"
 
 ExecutorName = Literal["local", "slurm"]
 
@@ -38,6 +39,11 @@ class Destination:
     @property
     def scratch(self) -> str:
         return f"{self.folder}/{paths.SCRATCH}"
+
+    @property
+    def is_placeholder(self) -> bool:
+        """No run will be made here: it stands in a dry run."""
+        return os.path.basename(self.folder) == PLACEHOLDER_ID
 
     def real(self, text: str, in_container: bool = False) -> str:
         """`text` as a job gets it. With no mirror, `/hf-local/org/model` is that Hub id."""

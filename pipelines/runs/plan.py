@@ -5,18 +5,23 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
+from common.engines.table import ENGINES
 from common.options.declaration import SCRATCH, SCRATCH_VARIABLE, Reads, Writes
 from slurm_factory import paths
 from slurm_factory.arrays import Array
 from slurm_factory.jobs import Container, Edge, Job, Layout
 
 from ..bundled import find_file
+from ..recipe.image import Image
 from ..recipe.inline import inline_command
 from ..recipe.recipe import Recipe
+from ..recipe.target import Target
 from .destination import MIRROR, Destination, is_under
 from .preflight import preflight_jobs
+from .targets import find_targets
 from .tasks import PlannedTask, plan_task
 
 _LAYOUTS: dict[str, Layout] = {
@@ -38,7 +43,7 @@ class Plan:
         remote = destination.ssh is not None
         return cls(recipe, destination, [plan_task(task, recipe, remote) for task in recipe.tasks])
 
-    @property
+    @cached_property
     def active(self) -> list[PlannedTask]:
         return [task for task in self.tasks if not task.skipped]
 
@@ -95,6 +100,41 @@ class Plan:
         mounts = tuple(dict.fromkeys(self._mounts(task)))
         return Container(profile.container_runtime, image, mounts, tuple(profile.container_args))
 
+    def engine(self, task: PlannedTask) -> str | None:
+        """The engine that would run: a script may fall back on the one in its container."""
+        fallback, container = task.step.fallback if task.step else "", self.container(task)
+        if fallback and container and Image.parse(container.image).engine == fallback:
+            return fallback
+        return task.engine
+
+    def _layout(self, task: PlannedTask) -> Layout:
+        if engine := self.engine(task):
+            return _LAYOUTS[ENGINES[engine].layout]
+        return _LAYOUTS[task.step.options.layout] if task.step else "per-task"
+
+    def before(self, task: PlannedTask) -> list[PlannedTask]:
+        return list(takewhile(lambda other: other is not task, self.active))
+
+    def writer_of(self, path: str, reader: PlannedTask) -> PlannedTask | None:
+        """The last of our steps that writes the folder `path` before `reader` starts."""
+        writers = (
+            task
+            for task in reversed(self.before(reader))
+            for _, written in task.paths(Writes)
+            if os.path.normpath(written) == os.path.normpath(path)
+        )
+        return next(writers, None)
+
+    def feeder(self, task: PlannedTask, step: str) -> PlannedTask | None:
+        """The earlier task of this step whose output `task` reads."""
+        writers = (self.writer_of(path, task) for _, path in task.paths(Reads))
+        return next((w for w in writers if w and w.step_name == step), None)
+
+    @cached_property
+    def targets(self) -> dict[str, Target]:
+        """By task, for those whose model is known."""
+        return find_targets(self)
+
     def argv(self, task: PlannedTask) -> list[str]:
         in_container = self.container(task) is not None
         return [self.as_given(word.text, in_container) for word in task.words]
@@ -137,7 +177,7 @@ class Plan:
             command=command,
             environment=scratch | self.environment(task) | values,
             config=task.source.slurm,
-            layout=_LAYOUTS[task.step.options.layout] if task.step else "per-task",
+            layout=self._layout(task),
             workdir=place.scratch if elsewhere else self.recipe.layers.bases[0],
             python=python,
             elements=Array.parse(task.source.slurm.array),

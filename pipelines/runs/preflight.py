@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from common.data.sources import is_hub_name
+from common.engines.table import ENGINES
 from common.options.declaration import SCRATCH, Reads, Writes
 from slurm_factory import paths
 from slurm_factory.arrays import Array
@@ -23,8 +24,10 @@ PREFIX = "preflight_"
 _MINUTES = 30
 
 
-def _packages(task: PlannedTask) -> Iterator[str]:
+def _packages(plan: "Plan", task: PlannedTask) -> Iterator[str]:
     yield from task.step.options.packages if task.step else ()
+    if engine := plan.engine(task):
+        yield ENGINES[engine].package
     for option, path in task.paths(Reads):
         reads = option.mark(Reads)
         if reads and "prompts" in reads.kinds and path.lower().endswith(".parquet"):
@@ -35,7 +38,7 @@ def _packages(task: PlannedTask) -> Iterator[str]:
 
 def _inputs(plan: "Plan", task: PlannedTask) -> Iterator[str]:
     """Those that must exist already. A user's own script may make any path."""
-    earlier = plan.active[: plan.active.index(task)]
+    earlier = plan.before(task)
     if all(other.step for other in earlier):
         made = [SCRATCH, *(path for other in earlier for _, path in other.paths(Writes))]
         for _, path in task.paths(Reads):
@@ -58,7 +61,7 @@ def _preflight(plan: "Plan", name: str, group: list[tuple[PlannedTask, Job]]) ->
     assert first.container
     mounts = [mount for _, job in group if job.container for mount in job.container.mounts]
     inputs = [path for task, _ in group for path in _inputs(plan, task)]
-    packages = [package for task, _ in group for package in _packages(task)]
+    packages = [package for task, _ in group for package in _packages(plan, task)]
     limit = min(_MINUTES * 60, seconds_of(first.config.time) or _MINUTES * 60)
     small = {
         "nodes": 1,

@@ -2,11 +2,23 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from common.options.declaration import Option, Reads, Writes, options_of
-from common.options.parser import Parsed, parse
+from common.engines.table import ENGINES
+from common.options.declaration import (
+    FromEnvironment,
+    Length,
+    Option,
+    Options,
+    Reads,
+    Writes,
+    canonical,
+    find_option,
+    options_of,
+)
+from common.options.parser import Parsed, is_flag, parse
 from common.steps.declaration import StepOptions
 from common.steps.table import SCRIPTS, Script
 
@@ -14,6 +26,20 @@ from ..bundled import find_file
 from ..findings import Place
 from ..recipe.arguments import Word, build_words
 from ..recipe.recipe import Recipe, RecipeTask
+from ..recipe.variables import REFERENCE
+
+MODEL = Reads(("model",))
+REMOTE_CODE = FromEnvironment("TRUST_REMOTE_CODE")
+LENGTH = Length()
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    """The engine's own flags: those whose values are checked, and the others by name."""
+
+    words: list[Word]
+    parsed: Parsed[Options]
+    passed_on: dict[str, Word]
 
 
 @dataclass
@@ -36,6 +62,10 @@ class PlannedTask:
         return self.source.name
 
     @property
+    def step_name(self) -> str:
+        return self.step.step if self.step else ""
+
+    @property
     def options(self) -> StepOptions | None:
         return self.parsed.options
 
@@ -50,7 +80,46 @@ class PlannedTask:
 
     @property
     def engine(self) -> str | None:
-        return self.step.engine(self.options) if self.step and self.options else None
+        return self.step.options.engine_of(self.parsed.settled) if self.step else None
+
+    @property
+    def algorithm(self) -> str | None:
+        return self.step.options.algorithm_of(self.parsed.settled) if self.step else None
+
+    @property
+    def unsupported(self) -> dict[str, str]:
+        """What it asks for that this version cannot run, by option."""
+        return self.step.options.unsupported(self.parsed.settled) if self.step else {}
+
+    @cached_property
+    def engine_flags(self) -> EngineFlags:
+        if self.engine is None:
+            return EngineFlags([], Parsed(), {})
+        engine = ENGINES[self.engine]
+        words: list[Word] = []
+        passed_on: dict[str, Word] = {}
+        checked = True
+        for word in (self.words[at] for at in self.parsed.engine_words):
+            if is_flag(name := word.text.partition("=")[0]):
+                checked = not engine.other_flags or find_option(engine.options, name) is not None
+                if not checked:
+                    passed_on[canonical(name)] = word
+            if checked:
+                words.append(word)
+        return EngineFlags(words, parse(engine.options, [w.text for w in words], {}), passed_on)
+
+    def option_with(self, mark: object) -> str:
+        """The name of the step's option that carries this mark. Empty if none does."""
+        declared = options_of(self.step.options) if self.step else ()
+        return next((option.name for option in declared if mark in option.field.metadata), "")
+
+    def value(self, option: str) -> Any:
+        """Of an option of the step or of its engine. None if it is unknown or at fault."""
+        value = self.parsed.settled.get(option, self.engine_flags.parsed.settled.get(option))
+        return None if isinstance(value, str) and REFERENCE.search(value) else value
+
+    def gives(self, option: str) -> bool:
+        return option in self.parsed.sources or option in self.engine_flags.parsed.sources
 
     def place_of(self, source: int | str | None, otherwise: str = "args") -> Place:
         if isinstance(source, int):
@@ -58,6 +127,10 @@ class PlannedTask:
         return self.environment[source].at if source else self.source.place_of(otherwise)
 
     def source_of(self, option: str) -> Place:
+        if isinstance(at := self.engine_flags.parsed.sources.get(option), int):
+            return self.engine_flags.words[at].at
+        if option == "engine" and option not in self.parsed.sources:
+            return self.source.place_of("script")
         return self.place_of(self.parsed.sources.get(option))
 
     def paths(self, mark: type[Reads] | type[Writes]) -> list[tuple[Option, str]]:
@@ -82,6 +155,7 @@ class PlannedTask:
 
     def anchor_paths(self, bases: list[str], remote: bool) -> None:
         """Make relative paths absolute: a job may start in another folder, days later."""
+        before = list(self.words), dict(self.environment)
         for option, path in self.paths(Reads):
             if not os.path.isabs(path) and (found := find_file(path, bases)):
                 self.local_inputs.append(os.path.abspath(found))
@@ -89,7 +163,8 @@ class PlannedTask:
         for option, path in self.paths(Writes):
             if not os.path.isabs(path) and not remote:
                 self._replace(option, path, os.path.join(bases[0], os.path.expanduser(path)))
-        self.parse()
+        if before != (self.words, self.environment):
+            self.parse()
 
 
 def _environment(task: RecipeTask, recipe: Recipe) -> dict[str, Word]:

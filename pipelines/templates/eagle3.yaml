@@ -1,8 +1,12 @@
 # Query, dump, train and bench for an EAGLE3 draft.
-# A recipe that extends this sets hf_model and data. docs/recipes.md explains each variable.
+# A recipe that extends this sets hf_model. docs/recipes.md explains each variable.
 pipeline:
   global_vars:
-    engine: hf
+    engine: vllm
+    dump_engine: <<global_vars.engine>>
+    bench_engine: <<global_vars.engine>>
+    train_model: <<global_vars.hf_model>>
+    data: Magpie-Align/Magpie-Llama-3.1-Pro-300K-Filtered
     trust_remote_code: null
     num_samples: null
     max_tokens: 2048
@@ -51,18 +55,20 @@ pipeline:
       array: <<global_vars.array>>
 
   task_1:
-    script: common/eagle3/dump_offline_data_<<global_vars.engine>>.sh
+    script: common/eagle3/dump_offline_data_<<global_vars.dump_engine>>.sh
     args:
       input-data: /scratchspace/data
       output-dir: /scratchspace/offline_hidden_states
       max-seq-len: <<global_vars.max_seq_len>>
+    environment:
+      HF_MODEL_CKPT: <<global_vars.train_model>>
     slurm_config:
       array: <<global_vars.array>>
 
   task_2:
     script: common/eagle3/train_eagle.sh
     args:
-      model.model_name_or_path: <<global_vars.hf_model>>
+      model.model_name_or_path: <<global_vars.train_model>>
       model.trust_remote_code: <<global_vars.trust_remote_code>>
       data.offline_data_path: /scratchspace/offline_hidden_states
       training.output_dir: /scratchspace/eagle3
@@ -76,7 +82,7 @@ pipeline:
   task_3:
     script: common/specdec_bench/quick_check.sh
     args:
-      engine: <<global_vars.engine>>
+      engine: <<global_vars.bench_engine>>
       draft-model-dir: /scratchspace/export
       data: <<global_vars.bench_data>>
       draft-length: <<global_vars.draft_length>>

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ...options.declaration import AlsoCalled, Content, Options
+from ...options.declaration import AlsoCalled, Content, Options, Planned
 
 _GEOMETRY = "eagle.eagle_architecture_config"
 
@@ -20,8 +20,8 @@ Size = Annotated[int | None, Content(), Field(ge=1)]
 
 
 class Geometry(Options):
-    num_hidden_layers: Annotated[int, Field(ge=1, le=1)] = Field(
-        1, description="Decoder layers of the draft. Only one is supported."
+    num_hidden_layers: Annotated[int, Planned("(?!1$).*")] = Field(
+        1, ge=1, description="Decoder layers of the draft. More than one cannot run yet."
     )
     intermediate_size: Size = Field(None, description="Width of the MLP. Default: the target's.")
     num_attention_heads: Size = Field(None, description="Query heads. Default: the target's.")
@@ -38,6 +38,18 @@ class Geometry(Options):
     ] = Field(None, description="Rope scaling, as in `config.json`. Default: the target's.")
     partial_rotary_factor: Annotated[float | None, Content()] = Field(
         None, gt=0, le=1, description="Share of a head that is rotated. Default: the target's."
+    )
+    hidden_size: Annotated[int | None, Planned()] = Field(
+        None, ge=1, description="A hidden size other than the target's."
+    )
+    hidden_act: Annotated[str, Planned("(?!silu$).*")] = Field(
+        "silu", description="The MLP's activation. Others cannot run yet."
+    )
+    rms_norm_eps: Annotated[float | None, Planned()] = Field(
+        None, gt=0, description="A norm epsilon other than the target's."
+    )
+    eagle_aux_hidden_state_layer_ids: Annotated[str | None, Planned()] = Field(
+        None, description="Layer ids. Leave it out: training takes them from the dump."
     )
 
 

@@ -1,16 +1,35 @@
 """The options of the dump."""
 
 import re
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field
 
 from ...drafts.table import ALGORITHMS
-from ...options.declaration import AlsoCalled, Content, Reads, Writes
+from ...errors import did_you_mean
+from ...options.declaration import AlsoCalled, Content, Length, Planned, Reads, Writes
 from ..declaration import EngineStepOptions
 
 _BY_GROUP = {name: a for a in ALGORITHMS.values() for name in (a.option_group, a.name)}
 _LIST = re.compile(r"\[?\s*\d{1,4}([\s,]+\d{1,4})*\s*\]?")
+_DFLASH = "dflash"
+
+
+def _names_layers(text: str) -> str:
+    names = [*_BY_GROUP, _DFLASH]
+    if text not in names and not _LIST.fullmatch(text):
+        advice = f"it must be one of {', '.join(names)}, or a list such as 1,14,26"
+        raise ValueError(did_you_mean(text, names, advice))
+    return text
+
+
+def stored_layers(aux_layers: str, depth: int | None) -> list[int] | None:
+    """The layers whose inputs are stored. None where that takes a depth, and none is known."""
+    if _LIST.fullmatch(aux_layers):
+        return sorted({int(number) + 1 for number in re.findall(r"\d+", aux_layers)})
+    algorithm = _BY_GROUP.get(aux_layers)
+    return list(algorithm.default_layers(depth)) if algorithm and depth else None
 
 
 class DumpOptions(EngineStepOptions):
@@ -25,13 +44,14 @@ class DumpOptions(EngineStepOptions):
     output_dir: Annotated[str, Writes("hidden-states")] = Field(
         min_length=1, description="The folder for the hidden states."
     )
-    max_seq_len: Annotated[int, Content()] = Field(
+    max_seq_len: Annotated[int, Content(), Length()] = Field(
         8192, ge=3, description="Cut each sample to this many tokens."
     )
-    aux_layers: Annotated[str, Content()] = Field(
+    aux_layers: Annotated[str, Content(), Planned(_DFLASH), AfterValidator(_names_layers)] = Field(
         "eagle",
         description="`eagle`, or layers such as `1,14,26`, counted by their outputs as "
-        "Model-Optimizer does. Manifests and exports count by inputs, which is one more.",
+        "Model-Optimizer does. Manifests and exports count by inputs, which is one more. "
+        "`dflash` cannot run yet.",
     )
     debug_max_num_conversations: Annotated[int | None, Content(), AlsoCalled(("num_samples",))] = (
         Field(None, ge=1, description="Use only the first so many conversations.")
@@ -47,15 +67,23 @@ class DumpOptions(EngineStepOptions):
         1, ge=1, description="GPUs that share an expert. No effect on transformers."
     )
 
-    @field_validator("aux_layers")
     @classmethod
-    def _names_layers(cls, text: str) -> str:
-        if text not in _BY_GROUP and not _LIST.fullmatch(text):
-            raise ValueError(f"it must be one of {', '.join(_BY_GROUP)}, or a list such as 1,14,26")
-        return text
+    def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:
+        name = values.get("aux_layers", "")
+        return _BY_GROUP[name].name if name in _BY_GROUP else name if name == _DFLASH else None
 
     def layers(self, depth: int) -> list[int]:
         """The layers whose inputs are stored."""
-        if self.aux_layers in _BY_GROUP:
-            return list(_BY_GROUP[self.aux_layers].default_layers(depth))
-        return sorted({int(number) + 1 for number in re.findall(r"\d+", self.aux_layers)})
+        return stored_layers(self.aux_layers, depth) or []
+
+
+class VllmDumpOptions(DumpOptions):
+    """Store the target's hidden states, as vLLM extracts them."""
+
+    script_engine = "vllm"
+
+
+class TrtllmDumpOptions(DumpOptions):
+    """Store the target's hidden states, as TensorRT-LLM extracts them."""
+
+    script_engine = "trtllm"

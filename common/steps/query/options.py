@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ...options.declaration import AlsoCalled, Content, Reads, Writes
+from ...options.declaration import AlsoCalled, Content, Length, Reads, Writes
 from ..declaration import EngineStepOptions, SamplingOptions
 
 
@@ -26,7 +26,7 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
     max_tokens: Annotated[int, Content()] = Field(
         4096, ge=1, description="The longest answer, in tokens."
     )
-    max_total_length: Annotated[int, Content()] = Field(
+    max_total_length: Annotated[int, Content(), Length()] = Field(
         8192, ge=2, description="The longest conversation, in tokens. Prompts are never cut."
     )
     batch_size: Annotated[int, AlsoCalled(("num_proc",))] = Field(
@@ -45,3 +45,21 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
         0, ge=0, description="Leave out the parts before this one."
     )
     shard_id_step: Annotated[int, Content()] = Field(1, ge=1, description="Make every n-th part.")
+
+
+class VllmQueryOptions(QueryOptions):
+    """Regenerate every assistant turn with a vLLM server."""
+
+    script_engine = "vllm"
+
+
+class SglangQueryOptions(QueryOptions):
+    """Regenerate every assistant turn with an SGLang server."""
+
+    script_engine = "sglang"
+
+
+class TrtllmQueryOptions(QueryOptions):
+    """Regenerate every assistant turn with a TensorRT-LLM server."""
+
+    script_engine = "trtllm"

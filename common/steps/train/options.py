@@ -1,8 +1,10 @@
 """The options of training, under Model-Optimizer's dotted names."""
 
-from typing import Annotated, Literal
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from ...drafts.eagle3.options import Eagle3Options
 from ...options.declaration import (
@@ -10,11 +12,15 @@ from ...options.declaration import (
     AlsoCalled,
     Content,
     FromEnvironment,
+    Length,
     Options,
+    Planned,
     Reads,
     Writes,
 )
 from ..declaration import StepOptions
+
+_DEFAULTS = re.compile(r"(?:^|/)speculative_decoding/(eagle3|dflash)\.yaml$")
 
 
 class ModelGroup(Options):
@@ -28,7 +34,10 @@ class ModelGroup(Options):
 
 class DataGroup(Options):
     offline_data_path: Annotated[str, Reads(("hidden-states",))] = Field(
-        min_length=1, description="The dump's folder."
+        "", description="The dump's folder. Required."
+    )
+    data_path: Annotated[str | None, Planned(), Reads(("conversations", "prompts"))] = Field(
+        None, description="Conversations, to train on a live target in place of a dump."
     )
     held_out_share: Annotated[float, Content()] = Field(
         0.05,
@@ -36,6 +45,12 @@ class DataGroup(Options):
         lt=1,
         description="Share of the conversations kept out of training: at least 1, at most 512.",
     )
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if not (self.offline_data_path or self.data_path):
+            raise ValueError("data.offline_data_path is required")
+        return self
 
 
 class TrainingGroup(Options):
@@ -61,7 +76,7 @@ class TrainingGroup(Options):
     max_grad_norm: Annotated[float, Content()] = Field(
         1.0, gt=0, description="Clip gradients here."
     )
-    training_seq_len: Annotated[int, Content()] = Field(
+    training_seq_len: Annotated[int, Content(), Length()] = Field(
         2048, ge=3, description="Tokens in a packed row. A longer sample is cut."
     )
     per_device_train_batch_size: Annotated[int, Content(), AlsoCalled(("training.train_bs",))] = (
@@ -103,24 +118,49 @@ class TrainingGroup(Options):
         return None if steps == -1 else steps
 
 
+class DflashGroup(Options):
+    dflash_block_size: Annotated[int | None, Planned()] = Field(
+        None, ge=1, description="Tokens in a block."
+    )
+    dflash_num_anchors: Annotated[int | None, Planned()] = Field(
+        None, ge=1, description="Blocks trained in each sample."
+    )
+    dflash_loss_decay_factor: Annotated[float | None, Planned()] = Field(
+        None, ge=0, description="How fast the loss falls along a block."
+    )
+    dflash_mask_token_id: Annotated[int | None, Planned()] = Field(
+        None, ge=0, description="The token that stands for an undrafted position."
+    )
+    dflash_architecture_config: Annotated[dict[str, Any] | None, Planned()] = Field(
+        None, description="The draft's geometry, such as `num_hidden_layers`."
+    )
+
+
+def _names_the_defaults(path: str | None) -> str | None:
+    if path and not _DEFAULTS.search(path):
+        raise ValueError("config files are not read; write their settings as group.name=value")
+    return path
+
+
 class TrainOptions(StepOptions):
     """Train a draft on dumped hidden states, and export the best checkpoint."""
 
     layout = "per-gpu"
 
-    config: str | None = Field(
+    config: Annotated[
+        str | None, Planned(r".*/dflash\.yaml"), AfterValidator(_names_the_defaults)
+    ] = Field(
         None,
         description="Model-Optimizer's `…/speculative_decoding/eagle3.yaml`, which stands for "
-        "the defaults. The file need not exist.",
+        "the defaults. The file need not exist. `dflash.yaml` cannot run yet.",
     )
     model: ModelGroup
     data: DataGroup
     training: TrainingGroup
     eagle: Eagle3Options
+    dflash: DflashGroup
 
-    @field_validator("config")
     @classmethod
-    def _names_the_defaults(cls, path: str | None) -> str | None:
-        if path and not path.endswith("speculative_decoding/eagle3.yaml"):
-            raise ValueError("config files are not read; write their settings as group.name=value")
-        return path
+    def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:
+        named = _DEFAULTS.search(values.get("config") or "")
+        return named[1] if named else "eagle3"

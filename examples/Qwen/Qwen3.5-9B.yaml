@@ -1,0 +1,24 @@
+# Qwen3.5 mixes linear and full attention inside a vision model; the draft sees only text.
+# It thinks before it answers, so its answers get more room.
+extends: eagle3
+job_name: Qwen3.5-9B_EAGLE3
+model:
+  id: Qwen/Qwen3.5-9B
+  type: qwen3_5
+  layers: 32
+  hidden_size: 4096
+  attention_heads: 16
+  kv_heads: 4
+  head_size: 256
+  vocab_size: 248320
+  weights: {format: bf16, gb: 18}
+pipeline:
+  global_vars:
+    hf_model: /hf-local/Qwen/Qwen3.5-9B
+    max_tokens: 3072
+    gpus_per_node: 1
+    container: vllm/vllm-openai:v0.33.0
+    array: 0-7
+    num_samples: 50000
+    bench_data: HuggingFaceH4/mt_bench_prompts/raw/question.jsonl
+  task_0: {reqs: [datasets]} # To read the template's Hub data set; the image may lack it.

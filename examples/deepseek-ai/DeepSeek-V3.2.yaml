@@ -1,0 +1,24 @@
+# DeepSeek-V3.2 ships no Jinja chat template, so vLLM must use its built-in encoder.
+# Its 685 GB leave one node almost no room for a KV cache, so each engine spans two.
+extends: eagle3
+job_name: DeepSeek-V3.2_EAGLE3
+model:
+  id: deepseek-ai/DeepSeek-V3.2
+  type: deepseek_v32
+  layers: 61
+  hidden_size: 7168
+  attention_heads: 128
+  vocab_size: 129280
+  weights: {format: fp8, gb: 685}
+pipeline:
+  global_vars:
+    hf_model: /hf-local/deepseek-ai/DeepSeek-V3.2
+    nodes: 2
+    gpus_per_node: 4
+    tensor_parallel: 8
+    container: vllm/vllm-openai:v0.33.0
+    array: 0-3
+    num_samples: 50000
+    bench_data: HuggingFaceH4/mt_bench_prompts/raw/question.jsonl
+  engine_args: {tokenizer-mode: deepseek_v32}
+  task_0: {reqs: [datasets]} # To read the template's Hub data set; the image may lack it.

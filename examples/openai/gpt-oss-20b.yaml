@@ -1,0 +1,24 @@
+# gpt-oss is an MXFP4 mixture of experts. vLLM downloads its vocabulary as it starts, so on
+# nodes without internet, fill the cache below from a machine that has it.
+extends: eagle3
+job_name: gpt-oss-20b_EAGLE3
+model:
+  id: openai/gpt-oss-20b
+  type: gpt_oss
+  layers: 24
+  hidden_size: 2880
+  attention_heads: 64
+  kv_heads: 8
+  head_size: 64
+  vocab_size: 201088
+  weights: {format: mxfp4, gb: 14}
+pipeline:
+  global_vars:
+    hf_model: /hf-local/openai/gpt-oss-20b
+    gpus_per_node: 1
+    container: vllm/vllm-openai:v0.33.0
+    array: 0-7
+    num_samples: 50000
+    bench_data: HuggingFaceH4/mt_bench_prompts/raw/question.jsonl
+  environment: {TIKTOKEN_RS_CACHE_DIR: /hf-local/tiktoken_cache}
+  task_0: {reqs: [datasets]} # To read the template's Hub data set; the image may lack it.

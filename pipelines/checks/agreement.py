@@ -1,0 +1,166 @@
+"""Settings on which tasks must agree: model, algorithm, layers, lengths and remote code."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from common.steps.dump.options import stored_layers
+from common.targets.families import base_name, short_name
+
+from ..findings import Finding, Result, Unchecked
+from ..recipe.target import SHAPE, Target
+from ..runs.plan import Plan
+from ..runs.tasks import LENGTH, MODEL, REMOTE_CODE, PlannedTask
+
+_TRAINED_LAYERS = "eagle.eagle_architecture_config.eagle_aux_hidden_state_layer_ids"
+
+
+def _source(task: PlannedTask, plan: Plan) -> PlannedTask | None:
+    """The task whose output ties this one to a model. Prompts tie it to none."""
+    step = {"dump": "query", "train": "dump", "bench": "train"}.get(task.step_name)
+    return plan.feeder(task, step) if step else None
+
+
+def _relation(one: Target, other: Target) -> str:
+    """`same`, `variant` (quantised), `alike` (only the names differ) or `different`."""
+    if one.name == other.name or (
+        one.folder and other.folder and one.folder.samefile(other.folder)
+    ):
+        return "same"
+    if one.read and other.read:
+        if any(getattr(one.read, key) != getattr(other.read, key) for key in SHAPE):
+            return "different"
+        if one.read.format != other.read.format:
+            return "variant"
+    if short_name(one.name) == short_name(other.name):
+        return "same"
+    if base_name(one.name) == base_name(other.name):
+        return "variant"
+    return "alike" if one.read and other.read else "different"
+
+
+def same_model(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    source = _source(task, plan)
+    ours, theirs = plan.targets.get(task.name), plan.targets.get(source.name if source else "")
+    if not (source and ours and theirs):
+        return
+    relation = _relation(ours, theirs)
+    # Training rebuilds the target's logits from the states, so it needs the very same head.
+    if relation != "same" and (relation != "variant" or task.step_name == "train"):
+        yield Finding.of(
+            relation == "different",
+            "model-mismatch",
+            f"{task.name} uses the model {ours.name}, but {source.name} made its input "
+            f"with {theirs.name}",
+            task.source_of(task.option_with(MODEL)),
+            f"use {os.path.basename(theirs.name)} in both",
+        )
+
+
+def same_algorithm(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    source = _source(task, plan)
+    if source and source.algorithm and task.algorithm not in (None, source.algorithm):
+        ends = ((task, "speculative_algorithm"), (task, "config"), (source, "aux_layers"))
+        said = [end for end in ends if end[0].gives(end[1])] or [(source, "config")]
+        yield Finding.error(
+            "algorithm-mismatch",
+            f"{task.name} uses the algorithm {task.algorithm}, but {source.name} made its input "
+            f"for {source.algorithm}",
+            said[0][0].source_of(said[0][1]),
+            "name one algorithm in --aux-layers, --config and --speculative_algorithm",
+        )
+
+
+def _depth(task: PlannedTask, plan: Plan) -> int | None:
+    return plan.targets[task.name].facts.layers if task.name in plan.targets else None
+
+
+def layers_exist(task: PlannedTask, plan: Plan) -> Iterator[Result]:
+    listed, depth = stored_layers(task.value("aux_layers") or "", None), _depth(task, plan)
+    if listed and not depth:
+        yield Unchecked("the ids of --aux-layers: the target's number of layers is not known")
+    elif listed and depth and listed[-1] > depth:
+        yield Finding.error(
+            "bad-layers",
+            f"--aux-layers names layer {listed[-1] - 1}, but the target has {depth} layers",
+            task.source_of("aux_layers"),
+            f"use ids from 0 to {depth - 1}, or `eagle`",
+        )
+
+
+def same_layers(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    dump, asked = plan.feeder(task, "dump"), task.value(_TRAINED_LAYERS)
+    stored = stored_layers(dump.value("aux_layers") or "", _depth(dump, plan)) if dump else None
+    if dump and asked and stored:
+        outputs = [layer - 1 for layer in stored]
+        if sorted(map(int, re.findall(r"[0-9]{1,9}", asked))) != outputs:
+            yield Finding.error(
+                "bad-layers",
+                f"{task.name} trains on the layers {asked}, but {dump.name} stores {outputs}",
+                task.source_of(_TRAINED_LAYERS),
+                "remove it: training takes the layer ids from the dump",
+            )
+
+
+def same_length(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    """A default is no statement of intent, so only a limit that the earlier task gives counts."""
+    source = _source(task, plan)
+    if source is None or task.step_name == "bench" or not source.gives(source.option_with(LENGTH)):
+        return
+    option = task.option_with(LENGTH)
+    ours, theirs = task.value(option), source.value(source.option_with(LENGTH))
+    if ours and theirs and ours < theirs:
+        message = f"{task.name} cuts samples at {ours} tokens, but {source.name} keeps {theirs}"
+    elif ours and theirs and ours > theirs and task.step_name == "train" and task.gives(option):
+        message = (
+            f"{task.name} has rows of {ours} tokens, but {source.name} cuts samples at {theirs}, "
+            "so the draft never sees a longer context"
+        )
+    else:
+        return
+    fix = f"set {option} to {theirs}, or {source.option_with(LENGTH)} of {source.name} to {ours}"
+    yield Finding.warning("length-mismatch", message, task.source_of(option), fix)
+
+
+def length_fits_engine(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    option, served = task.option_with(LENGTH), task.value("max_model_len")
+    if served and task.gives(option) and (task.value(option) or 0) > served:
+        message = f"{task.name} allows {task.value(option)} tokens, but its engine only {served}"
+        fix = f"raise --max-model-len, or lower {option}"
+        yield Finding.warning("length-mismatch", message, task.source_of("max_model_len"), fix)
+    target = plan.targets.get(task.name)
+    limit = target.facts.max_positions if target else None
+    if served and limit and served > limit:
+        message = f"--max-model-len is {served}, but the target has {limit} positions"
+        fix = f"lower it to {limit}, unless you stretch the target's rope"
+        yield Finding.warning("length-mismatch", message, task.source_of("max_model_len"), fix)
+
+
+def same_trust(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    option, target = task.option_with(REMOTE_CODE), plan.targets.get(task.name)
+    if task.value(option) is not False or target is None:
+        return
+    trusting = [
+        other.name
+        for other in plan.active
+        if other.value(other.option_with(REMOTE_CODE))
+        and other.name in plan.targets
+        and _relation(target, plan.targets[other.name]) != "different"
+    ]
+    needed = target.family.remote_code
+    if needed:
+        reason = "the target loads only with its own code"
+    elif trusting:
+        reason = f"{', '.join(trusting)} {'do' if trusting[1:] else 'does'}"
+    elif target.facts.ships_code and needed is None:
+        reason = "the checkpoint ships code, which it may need"
+    else:
+        return
+    flag = f"{option}=true" if "." in option else "--trust-remote-code"
+    yield Finding.of(
+        bool(needed and target.facts.type),
+        "remote-code",
+        f"{task.name} does not trust remote code, but {reason}",
+        task.source_of(option),
+        f"add {flag}, or set pipeline.environment.TRUST_REMOTE_CODE=true for all tasks",
+    )

@@ -1,0 +1,84 @@
+"""An estimate of the dump's size, held against the space that is free."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from common.steps.dump.options import stored_layers
+
+from ..findings import Estimate, Finding, Result, Unchecked
+from ..recipe.target import Target
+from ..runs.plan import Plan
+from ..runs.tasks import PlannedTask
+
+_PROMPT_TOKENS = 256
+_SAMPLED_BYTES = 2**20
+
+
+def _free_gb(folder: str, plan: Plan) -> float | None:
+    """A dry run for Slurm may be made anywhere. It trusts this disk only for a named folder."""
+    place, recipe = plan.destination, plan.recipe
+    named = recipe.top.job_dir or recipe.profile.job_dir or not folder.startswith(place.scratch)
+    surely_here = place.executor == "local" or not place.is_placeholder
+    existing = next((p for p in (Path(folder), *Path(folder).parents) if os.path.isdir(p)), None)
+    if place.ssh or not existing or not (surely_here or (named and len(existing.parts) > 1)):
+        return None
+    disk = os.statvfs(existing)
+    return disk.f_bavail * disk.f_frsize / 1e9
+
+
+def _rows_of(path: str) -> int | None:
+    """The lines of a JSONL file, judged by its first megabyte."""
+    if not (path.endswith(".jsonl") and os.path.isfile(path) and os.access(path, os.R_OK)):
+        return None
+    with open(path, "rb") as stream:
+        start = stream.read(_SAMPLED_BYTES)
+    return round(start.count(b"\n") * os.path.getsize(path) / max(len(start), 1)) or None
+
+
+def _samples(task: PlannedTask, query: PlannedTask | None, plan: Plan) -> int | None:
+    source = query.value("data") if query else task.value("input_data")
+    limits = (
+        task.value("debug_max_num_conversations"),
+        query.value("num_samples") if query else None,
+        _rows_of(plan.host_path(source)) if source and not plan.destination.ssh else None,
+    )
+    return min(filter(None, limits), default=None)
+
+
+def _tokens(task: PlannedTask, query: PlannedTask | None) -> int:
+    limits = [task.value("max_seq_len"), 2**31]
+    if query and (answer := query.value("max_tokens")):
+        limits += [query.value("max_total_length"), _PROMPT_TOKENS + answer]
+    return int(min(filter(None, limits)))
+
+
+def dump_fits_disk(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
+    if task.step_name != "dump" or not (task.value("output_dir") and task.value("max_seq_len")):
+        return
+    query, hidden = plan.feeder(task, "query"), target.facts.hidden_size
+    layers = stored_layers(task.value("aux_layers") or "", target.facts.layers)
+    if not (hidden and layers):
+        yield Unchecked("disk for the dump: the target's hidden size or its layers are not known")
+        return
+    samples, tokens = _samples(task, query, plan), _tokens(task, query)
+    counted = min(samples or 1000, 2**40)
+    needed = counted * tokens * (len(layers) + 1) * hidden * 2 / 1e9
+    free = _free_gb(plan.host_path(task.value("output_dir")), plan)
+    assumptions = (
+        f"{'' if samples else 'for every '}{counted:,} samples, if each has {tokens} tokens; "
+        f"a token has {len(layers) + 1} states of {hidden} values in 16 bits"
+    )
+    yield Estimate(task.name, "disk", needed, free, assumptions)
+    if samples is None:
+        yield Unchecked("disk for the dump: the number of samples is not known; set num_samples")
+    elif free is None:
+        yield Unchecked("disk for the dump: the free space on the cluster is not known here")
+    elif needed > free:
+        limited = query is not None and query.gives("num_samples")
+        yield Finding.warning(
+            "disk-space",
+            f"{task.name} may write {needed:,.0f} GB, and the disk has {free:,.0f} GB free",
+            query.source_of("num_samples") if query and limited else task.source_of("output_dir"),
+            f"choose another job_dir, or use at most {int(counted * free / needed):,} samples",
+        )

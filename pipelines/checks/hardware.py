@@ -1,0 +1,127 @@
+"""The engine on the hardware: ranks, nodes, heads and weight formats."""
+
+from collections.abc import Iterator
+
+from common.engines.table import ENGINES
+
+from ..findings import Finding, Result, Unchecked
+from ..recipe.target import Target
+from ..runs.plan import Plan
+from ..runs.tasks import MODEL, PlannedTask
+from .gpus import Gpu, Ranks
+
+# The compute capability that a format needs, its name, and whether older GPUs fail without it.
+_FORMATS = {
+    "nvfp4": (10.0, "Blackwell", True),
+    "fp8": (8.9, "Ada or Hopper", False),
+    "mxfp4": (8.0, "Ampere", False),
+    "bf16": (8.0, "Ampere", False),
+}
+_TENSOR = "tensor_parallel_size"
+
+
+def ranks_fit_gpus(task: PlannedTask, plan: Plan) -> Iterator[Result]:
+    """An engine given more ranks than GPUs waits forever rather than failing."""
+    ranks = Ranks.of(task, plan)
+    if ranks is None or ranks.count <= max(ranks.gpus, 1):
+        return
+    each = ranks.gpus_per_node
+    if each is None or not (each or ranks.is_server):
+        yield Unchecked(f"{ranks} against the GPUs: the task asks Slurm for none")
+        return
+    more = f"gpus_per_node={ranks.count}"
+    if each > 1 and ranks.is_server:
+        more = f"nodes={-(-ranks.count // each)}"
+    nodes = f"{ranks.nodes} node{'s' * (ranks.nodes > 1)}"
+    verb = "asks for" if ranks.nodes == task.source.slurm.nodes else "can use only"
+    sizes = (_TENSOR, "pipeline_parallel_size", "data_parallel_size")
+    yield Finding.error(
+        "gpus-too-few",
+        f"{ranks} needs {ranks.count} GPUs, but {task.name} {verb} {ranks.gpus} ({nodes} × {each})",
+        task.source_of(next(size for size in sizes if (task.value(size) or 1) > 1)),
+        f"set pipeline.{task.name}.slurm_config.{more}, or lower the size to {max(ranks.gpus, 1)}",
+    )
+
+
+def node_has_the_gpus(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    asked, there = task.source.slurm.gpus_per_node or 0, plan.recipe.profile.gpus_per_node
+    if plan.destination.executor == "slurm" and there is not None and asked > there:
+        yield Finding.error(
+            "gpus-too-few",
+            f"{task.name} asks for {asked} GPUs in a node, but the cluster's nodes have {there}",
+            task.source.place_of("slurm_config", "gpus_per_node"),
+            f"set gpus_per_node to {there or 'null'}" + ", and raise nodes" * bool(there),
+        )
+
+
+def nodes_are_used(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    ranks, nodes = Ranks.of(task, plan), task.source.slurm.nodes
+    if ranks is None or nodes == 1:
+        return
+    at = task.source.place_of("slurm_config", "nodes")
+    if not ranks.is_server:
+        message = f"{task.name} asks for {nodes} nodes, but transformers runs on one"
+        fix = "set nodes to 1; an array spreads query and dump over several"
+        yield Finding.warning("one-node-engine", message, at, fix)
+    elif ranks.gpus_per_node and (used := -(-ranks.count // ranks.gpus_per_node)) < nodes:
+        message = f"{task.name} asks for {nodes} nodes, but {ranks} fills only {used}"
+        fix = f"set nodes to {used}, or raise the size to {ranks.gpus}"
+        yield Finding.warning("idle-nodes", message, at, fix)
+
+
+def sizes_go_together(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    ranks, slurm = Ranks.of(task, plan), task.source.slurm
+    if ranks is None or not ranks.is_server:
+        return
+    experts = (task.value("expert_parallel_size") or 1) * (task.value("moe_tp") or 1)
+    if (ranks.tensor * ranks.data) % experts:
+        message = f"{task.name} spreads experts over {experts} GPUs, which does not divide {ranks}"
+        at = task.source_of(
+            "expert_parallel_size" if task.gives("expert_parallel_size") else "moe_tp"
+        )
+        yield Finding.error("bad-parallel-size", message, at, "make it a divisor of that size")
+    processes = slurm.nodes * slurm.ntasks_per_node
+    if ENGINES[str(plan.engine(task))].layout == "mpi" and processes not in (1, ranks.count):
+        message = f"{ranks} needs {ranks.count} MPI tasks, but {task.name} starts {processes}"
+        at = task.source.place_of("slurm_config", "ntasks_per_node")
+        yield Finding.error("bad-parallel-size", message, at, "start one task for each rank")
+
+
+def _splits(size: int, heads: int, kv_heads: int | None) -> bool:
+    """With fewer KV heads than ranks, each is copied to an equal number of them."""
+    return heads % size == 0 and (not kv_heads or kv_heads % size == 0 or size % kv_heads == 0)
+
+
+def heads_divide(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Finding]:
+    ranks, heads = Ranks.of(task, plan), target.facts.attention_heads
+    kv_heads = target.facts.kv_heads
+    if ranks and ranks.is_server and heads and not _splits(ranks.tensor, heads, kv_heads):
+        fitting = [str(size) for size in range(1, 33) if _splits(size, heads, kv_heads)]
+        what = f"{heads} attention heads" if heads % ranks.tensor else f"{kv_heads} KV heads"
+        yield Finding.error(
+            "bad-parallel-size",
+            f"the target's {what} are not divisible by tensor parallel size {ranks.tensor}",
+            task.source_of(_TENSOR),
+            f"use one of {', '.join(fitting)}",
+        )
+
+
+def gpu_has_the_format(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
+    stored_as, profile = target.facts.format, plan.recipe.profile
+    on_cluster = plan.destination.executor == "slurm" and task.source.slurm.gpus_per_node != 0
+    if not (task.engine and on_cluster and stored_as in _FORMATS):
+        return
+    needed, generation, fails = _FORMATS[stored_as]
+    capability = Gpu.of(profile).capability
+    if capability is None:
+        yield Unchecked(f"whether the GPUs have {stored_as}: no profile names a known gpu_type")
+    elif capability < needed:
+        outcome = "" if fails else "; an engine converts the weights as it runs, or refuses them"
+        yield Finding.of(
+            fails,
+            "weight-format",
+            f"{target.name} has {stored_as.upper()} weights, which {profile.gpu_type} GPUs "
+            f"lack{outcome}",
+            task.source_of(task.option_with(MODEL)),
+            f"use {generation} GPUs or newer, or a checkpoint in another format",
+        )
