@@ -63,6 +63,7 @@ VLLM_FLAGS = _names(
     disable-log-requests disable-log-stats disable-sliding-window disable-uvicorn-access-log
     distributed-executor-backend download-dir dtype enable-auto-tool-choice enable-chunked-prefill
     enable-eplb enable-expert-parallel enable-log-outputs enable-log-requests enable-lora
+    enable-flashinfer-autotune
     enable-prefix-caching enable-sleep-mode enforce-eager generation-config headless hf-config-path
     hf-overrides hf-token host kv-cache-dtype kv-cache-memory-bytes kv-events-config
     kv-transfer-config language-model-only limit-mm-per-prompt load-format logprobs-mode

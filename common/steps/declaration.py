@@ -70,7 +70,10 @@ class EngineStepOptions(StepOptions):
         False, description="Run the Python code that the checkpoint ships."
     )
     tensor_parallel_size: Annotated[int, EngineFlag(), AlsoCalled(("tp", "tp_size"))] = Field(
-        1, ge=1, description="GPUs of one engine. transformers spreads layers over all it sees."
+        1,
+        ge=1,
+        le=2**16,
+        description="GPUs of one engine. transformers spreads layers over all it sees.",
     )
     expert_parallel_size: Annotated[int, EngineFlag(), AlsoCalled(("ep_size", "moe_ep"))] = Field(
         1, ge=1, description="GPUs that share the experts. No effect on transformers."

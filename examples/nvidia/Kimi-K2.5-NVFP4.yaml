@@ -20,5 +20,5 @@ pipeline:
     container: vllm/vllm-openai:v0.33.0
     array: 0-7
     num_samples: 50000
-    bench_data: HuggingFaceH4/mt_bench_prompts/raw/question.jsonl
+    bench_data: philschmid/mt-bench/question.jsonl
   task_0: {reqs: [datasets]} # To read the template's Hub data set; the image may lack it.

@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Iterator
 
+from common.options.declaration import SCRATCH
 from common.steps.dump.options import stored_layers
 from common.targets.families import base_name, short_name
 
 from ..findings import Finding, Result, Unchecked
 from ..recipe.target import SHAPE, Target
+from ..runs.destination import MIRROR, is_under
 from ..runs.plan import Plan
 from ..runs.tasks import LENGTH, MODEL, REMOTE_CODE, PlannedTask
 
@@ -22,7 +24,7 @@ def _source(task: PlannedTask, plan: Plan) -> PlannedTask | None:
 
 
 def _relation(one: Target, other: Target) -> str:
-    """`same`, `variant` (quantised), `alike` (only the names differ) or `different`."""
+    """`same`, `variant` (quantised), `alike` (they may be the same) or `different`."""
     if one.name == other.name or (
         one.folder and other.folder and one.folder.samefile(other.folder)
     ):
@@ -32,11 +34,19 @@ def _relation(one: Target, other: Target) -> str:
             return "different"
         if one.read.format != other.read.format:
             return "variant"
-    if short_name(one.name) == short_name(other.name):
-        return "same"
-    if base_name(one.name) == base_name(other.name):
+    return _relation_by_name(one.name, other.name, same_shape=bool(one.read and other.read))
+
+
+def _relation_by_name(one: str, other: str, same_shape: bool) -> str:
+    ids = [name.removeprefix(f"{MIRROR}/") for name in (one, other)]
+    if short_name(one) == short_name(other):
+        # A folder that is named after a Hub model is its copy. Two owners may share a name.
+        is_copy = os.path.isabs(ids[0]) != os.path.isabs(ids[1])
+        return "same" if is_copy or ids[0].lower() == ids[1].lower() else "alike"
+    if base_name(one) == base_name(other):
         return "variant"
-    return "alike" if one.read and other.read else "different"
+    made_by_the_run = is_under(one, SCRATCH) or is_under(other, SCRATCH)
+    return "alike" if same_shape or made_by_the_run else "different"
 
 
 def same_model(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
@@ -53,7 +63,7 @@ def same_model(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
             f"{task.name} uses the model {ours.name}, but {source.name} made its input "
             f"with {theirs.name}",
             task.source_of(task.option_with(MODEL)),
-            f"use {os.path.basename(theirs.name)} in both",
+            f"use {theirs.name} in both",
         )
 
 

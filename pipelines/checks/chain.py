@@ -79,6 +79,20 @@ def inputs_are_of_their_kind(task: PlannedTask, plan: Plan) -> Iterator[Finding]
             )
 
 
+def earlier_output_is_used(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    """A task that looks elsewhere, or at a mistyped `/scratchspace`, wastes the one before it."""
+    earlier = plan.before(task)
+    read = [path for other in plan.active for _, path in other.paths(Reads)]
+    for option, path in task.paths(Reads) if all(other.step for other in plan.active) else ():
+        if is_under(path, SCRATCH) or plan.writer_of(path, task):
+            continue
+        for writer, folder, kind in _outputs(earlier):
+            if kind == _kinds(option)[0] and not any(is_under(each, folder) for each in read):
+                message = f"{task.name} reads {path}, and nothing reads what {writer.name} writes"
+                fix = f"read {folder}, or skip {writer.name}"
+                yield Finding.warning("unused-output", message, task.source_of(option.name), fix)
+
+
 def outputs_are_apart(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     """A folder has one manifest, so its second writer would be refused."""
     taken = {os.path.normpath(path): "it also reads" for _, path in task.paths(Reads)}

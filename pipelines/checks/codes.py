@@ -33,6 +33,7 @@ SILENCEABLE = {
     "missing-input": "An input of a local run does not exist.",
     "input-not-written": "No earlier task writes an input under `/scratchspace`.",
     "wrong-input-kind": "A task reads a folder that holds another kind of data.",
+    "unused-output": "A task reads from elsewhere what an earlier task writes for nobody.",
     "output-clash": "Two outputs, or a task's input and output, share a folder.",
     "model-mismatch": "A task uses another model than the task that wrote its input.",
     "algorithm-mismatch": "Dump, training and benchmark differ in their algorithm.",

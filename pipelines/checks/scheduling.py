@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from slurm_factory.arrays import Array
 
-from ..findings import Finding, Unchecked
+from ..findings import Finding, Place, Unchecked
 from ..runs.plan import Plan
 from ..runs.tasks import PlannedTask
 
@@ -42,6 +42,14 @@ def units_are_meant(task: PlannedTask, _: Plan) -> Iterator[Finding]:
         yield Finding.warning("suspicious-value", message, at("slurm_config", "mem"), fix)
 
 
+def _origin_of(mount: str, task: PlannedTask, plan: Plan) -> Place:
+    """The key that brings the comma into a mount, if one of the site's folders does."""
+    trees = (plan.recipe.resolved, plan.recipe.site)
+    nodes = (tree.get(key) for key in ("job_name", "job_dir", "hf_local") for tree in trees)
+    found = (n.at for n in nodes if n and re.search("[,:]", n.text) and n.text in mount)
+    return next(found, task.source.place_of("slurm_config", "container"))
+
+
 def mounts_can_be_written(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     container = plan.container(task)
     for mount in container.mounts if container else ():
@@ -49,7 +57,7 @@ def mounts_can_be_written(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
             yield Finding.error(
                 "bad-value",
                 f"{mount} cannot be mounted: a container runtime splits paths at , and :",
-                task.source.place_of("slurm_config", "container"),
+                _origin_of(mount, task, plan),
                 "use a path without them",
             )
             return

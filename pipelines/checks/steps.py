@@ -75,7 +75,7 @@ def _advice(problem: Problem, task: PlannedTask) -> str:
 
 def arguments_parse(task: PlannedTask, _: Plan) -> Iterator[Finding]:
     for problem in task.parsed.problems:
-        message, at = f"{task.name}: {problem.message}", task.place_of(problem.source)
+        message, at = f"{task.name}: {problem.message}", task.place_of_problem(problem, task.words)
         yield Finding.error(problem.code, message, at, _advice(problem, task))
     for word, option in task.parsed.repeats.items():
         message = f"{task.name}: {option} is given twice, and this later value wins"
@@ -85,11 +85,8 @@ def arguments_parse(task: PlannedTask, _: Plan) -> Iterator[Finding]:
 def engine_flags_parse(task: PlannedTask, _: Plan) -> Iterator[Finding]:
     flags = task.engine_flags
     for problem in flags.parsed.problems:
-        source, message = (
-            problem.source,
-            f"{ENGINES[str(task.engine)].name} engine: {problem.message}",
-        )
-        at = flags.words[source].at if isinstance(source, int) else task.place_of(None)
+        message = f"{ENGINES[str(task.engine)].name} engine: {problem.message}"
+        at = task.place_of_problem(problem, flags.words)
         yield Finding.error(problem.code, message, at, problem.fix)
 
 
@@ -102,15 +99,16 @@ def passed_flags_are_meant(task: PlannedTask, _: Plan) -> Iterator[Result]:
     known = {*engine.other_flags, *options_by_name(engine.options), *shared}
     for flag, word in task.engine_flags.passed_on.items():
         name, written = flag.partition(".")[0], word.text.partition("=")[0]
+        at = word.key_at or word.at
         if {name, name.removeprefix("no_")} & known:
             continue
         if name in own:
             message = f"{written} is an option of the {task.step_name}, but goes to {engine.name}"
-            yield Finding.warning("suspicious-flag", message, word.at, "move it after `--`")
+            yield Finding.warning("suspicious-flag", message, at, "move it after `--`")
         elif match := closest(name.removeprefix("no_"), sorted(known), _NEARLY):
             spelt = match if "_" in written else match.replace("_", "-")
             message = f"{written} goes to {engine.name} as it is, but is nearly a known flag"
-            yield Finding.warning("suspicious-flag", message, word.at, f"did you mean --{spelt}?")
+            yield Finding.warning("suspicious-flag", message, at, f"did you mean --{spelt}?")
         else:
             yield Unchecked(f"whether {engine.name} has the flag {written}")
 
@@ -118,10 +116,10 @@ def passed_flags_are_meant(task: PlannedTask, _: Plan) -> Iterator[Result]:
 def variables_are_meant(task: PlannedTask, _: Plan) -> Iterator[Finding]:
     marks = (o.mark(FromEnvironment) for o in (options_of(task.step.options) if task.step else ()))
     unset = [mark.name for mark in marks if mark and mark.name not in task.environment]
-    for name, word in task.environment.items():
+    for name, node in task.source.environment.items():
         if match := closest(name, unset, _NEARLY):
-            message = f"no step reads the variable {name}"
-            yield Finding.warning("suspicious-variable", message, word.at, f"did you mean {match}?")
+            message, at = f"no step reads the variable {name}", node.named_at
+            yield Finding.warning("suspicious-variable", message, at, f"did you mean {match}?")
 
 
 def step_can_run(task: PlannedTask, _: Plan) -> Iterator[Unchecked]:

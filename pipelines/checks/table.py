@@ -36,6 +36,7 @@ TASK_CHECKS: tuple[Callable[[PlannedTask, Plan], Iterable[Result]], ...] = (
     scheduling.mounts_can_be_written,
     chain.scratch_inputs_are_written,
     chain.inputs_are_of_their_kind,
+    chain.earlier_output_is_used,
     chain.outputs_are_apart,
     agreement.same_model,
     agreement.same_algorithm,

@@ -23,6 +23,8 @@ from .nodes import Node
 class Word:
     text: str
     at: Place
+    key_at: Place | None = None
+    """Where its option is named, if the value stands on another line."""
 
 
 def _items(node: Node | None) -> list[Node]:
@@ -108,7 +110,9 @@ class _Arguments:
             if option or not engine:
                 self._remove(self.own, name)
             if node.value is not None:
-                words = [Word(text, node.at) for text in self._spell(name, node, before)]
+                words = [
+                    Word(text, node.at, node.key_at) for text in self._spell(name, node, before)
+                ]
                 (self.engine if before else self.own).extend(words)
 
     @property

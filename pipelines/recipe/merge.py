@@ -1,6 +1,7 @@
 """Lay one recipe over another: mappings merge, lists replace, and null removes."""
 
 from common.options.declaration import canonical
+from slurm_factory.settings import SlurmConfig
 
 from .nodes import Node
 
@@ -41,8 +42,18 @@ def _edit_list(items: list[Node], edits: Node, path: tuple[str, ...]) -> Node | 
     return None
 
 
-def _null_is_a_value(path: tuple[str, ...]) -> bool:
-    return path[-1] == "gpus_per_node" or bool({"global_vars", "environment"} & set(path[:-1]))
+def _null_stays(null: Node, path: tuple[str, ...], removes: bool) -> bool:
+    """It stays where it is a value, and where it may yet remove what a wider scope gives."""
+    if path[-1] == "gpus_per_node" or {"global_vars", "environment"} & set(path[:-1]):
+        return True
+    if path[-2:-1] != ("slurm_config",) or removes:
+        return False
+    # A misspelt key stays too, to be reported. A key that is merely left empty says nothing.
+    return path[-1] not in SlurmConfig.model_fields or (bool(null.text) and len(path) > 2)
+
+
+def _is_set(entries: dict[str, Node], key: str) -> bool:
+    return key in entries and entries[key].value is not None
 
 
 def merge(base: Node | None, over: Node, path: tuple[str, ...] = ()) -> Node:
@@ -54,7 +65,7 @@ def merge(base: Node | None, over: Node, path: tuple[str, ...] = ()) -> Node:
     if path and path[-1] in ARGUMENTS and "global_vars" not in path:
         return Node(merge_arguments(entries, over.value), over.at)
     for key, node in over.value.items():
-        if node.value is None and not _null_is_a_value((*path, key)):
+        if node.value is None and not _null_stays(node, (*path, key), _is_set(entries, key)):
             entries.pop(key, None)
         else:
             entries[key] = merge(entries.get(key), node, (*path, key))

@@ -38,6 +38,8 @@ class Node:
     value: "dict[str, Node] | list[Node] | bool | int | float | str | None"
     at: Place
     text: str = ""
+    key_at: Place | None = None
+    """The line of its key, where the value comes from a variable on another line."""
 
     @classmethod
     def string(cls, text: str, at: Place) -> "Node":
@@ -53,6 +55,10 @@ class Node:
 
     def moved(self, at: Place) -> "Node":
         return replace(self, at=at)
+
+    @property
+    def named_at(self) -> Place:
+        return self.key_at or self.at
 
     @property
     def entries(self) -> "dict[str, Node]":

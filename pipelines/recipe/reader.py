@@ -94,23 +94,29 @@ class _Builder:
                 raise self._syntax("a value holds a NUL character", at, "remove it")
             quoted = bool(event.style) or str(event.tag).endswith("str")
             return Node(event.value if quoted else typed(event.value), at, event.value)
-        children = []
+        children: list[Node] = []
+        merge_keys = set()
         while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
+            if isinstance(child, yaml.ScalarEvent) and child.value == "<<" and not child.style:
+                merge_keys.add(len(children))
             children.append(self._node(child, depth + 1))
         if isinstance(event, yaml.SequenceStartEvent):
             return Node(children, at)
-        return Node(self._mapping(children), at)
+        return Node(self._mapping(children, merge_keys), at)
 
-    def _mapping(self, children: list[Node]) -> dict[str, Node]:
+    def _mapping(self, children: list[Node], merge_keys: set[int]) -> dict[str, Node]:
         entries: dict[str, Node] = {}
         inherited: dict[str, Node] = {}
-        for key, value in zip(children[::2], children[1::2], strict=True):
+        for number in range(0, len(children), 2):
+            key, value = children[number : number + 2]
             if not key.is_scalar:
                 raise self._syntax(
                     "a key must be plain text", key.at, "quote text with { or [ in it"
                 )
-            if key.text == "<<":
+            if number in merge_keys:
                 for source in value.value if isinstance(value.value, list) else [value]:
+                    if not isinstance(source.value, dict):
+                        raise self._syntax("<< merges only mappings", key.at, "write <<: *anchor")
                     inherited = source.entries | inherited
             elif key.text in entries:
                 message = f"{key.text} is given twice; first on line {entries[key.text].at.line}"
@@ -139,8 +145,12 @@ def parse_yaml(text: str, origin: Place, findings: list[Finding]) -> Node:
             begun if re.search("quoted|simple key|flow", str(error.context)) else line
         )
         fix = "check the indentation, and quote a value that holds `: ` or ` #`"
+        if "\xa0" in builder.place(max(line - 1, 0)).source:
+            at = builder.place(max(line - 1, 0))
         if "\t" in at.source or "\xa0" in at.source:
-            fix = "indent with plain spaces, not tabs or no-break spaces"
+            fix = "use plain spaces, not tabs or no-break spaces"
+        elif at.source.startswith("```"):
+            fix = "remove the Markdown fence around the recipe"
         message = ", ".join(filter(None, (error.problem, error.context)))
         raise RecipeError(Finding.error("syntax", f"not valid YAML: {message}", at, fix)) from None
     except (yaml.YAMLError, UnicodeError) as error:

@@ -73,7 +73,7 @@ def _environment(nodes: list[Node], findings: list[Finding]) -> dict[str, Node]:
         if not _VARIABLE_NAME.fullmatch(name) or not node.is_scalar:
             fix = "use letters, digits and _ for its name, and a single value"
             findings.append(
-                Finding.error("bad-value", f"{name} is no valid variable", node.at, fix)
+                Finding.error("bad-value", f"{name} is no valid variable", node.named_at, fix)
             )
             del variables[name]
     return {name: node for name, node in variables.items() if node.value is not None}

@@ -6,9 +6,11 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from common.errors import did_you_mean
+from slurm_factory.settings import Profile, SlurmConfig
 
 from ..findings import Finding
 from .nodes import Node
+from .schema import TASK_KEY, Pipeline, Task, Top
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -22,6 +24,13 @@ _KINDS = {
     "float_parsing": "it must be a number",
     "bool_parsing": "it must be true or false",
 }
+_HOMES: dict[str, type[BaseModel]] = {
+    "at the top level": Top,
+    "under a task": Task,
+    "under pipeline": Pipeline,
+    "under a task's slurm_config": SlurmConfig,
+    "in a cluster profile": Profile,
+}
 
 
 def keys_of(model: type[BaseModel], path: Sequence[str | int] = ()) -> list[str]:
@@ -34,6 +43,14 @@ def keys_of(model: type[BaseModel], path: Sequence[str | int] = ()) -> list[str]
     return [field.alias or name for name, field in model.model_fields.items()]
 
 
+def _home_of(key: str) -> str:
+    """A real key in the wrong place comes from a slip in indentation, or in an override's path."""
+    if TASK_KEY.fullmatch(key):
+        return "it belongs directly under pipeline"
+    home = next((home for home, model in _HOMES.items() if key in model.model_fields), None)
+    return f"it belongs {home}" if home else ""
+
+
 def _finding(
     error: Any, model: type[BaseModel], node: Node, where: str, others: Collection[str]
 ) -> Finding:
@@ -42,8 +59,9 @@ def _finding(
     at = node.nearest(path).at
     if error["type"] == "extra_forbidden":
         known = [*keys_of(model, path[:-1]), *others]
-        fix = did_you_mean(path[-1], known, f"the keys here are {', '.join(known)}")
-        return Finding.error("unknown-key", f"unknown key {name}", at, fix)
+        listed = f"the keys here are {', '.join(known)}"
+        fix = _home_of(path[-1]) or did_you_mean(path[-1], known, listed)
+        return Finding.error("unknown-key", f"unknown key {name}", node.nearest(path).named_at, fix)
     if error["type"] == "missing":
         return Finding.error(
             "missing-key", f"{name} is missing", at, "add it, or extend a template"

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 
 from common.errors import did_you_mean
 
@@ -170,7 +171,8 @@ class Variables:
         for key, written in node.entries.items():
             filled = self._tree(written, (*path, key))
             if filled.value is not None or written.value is None or key == "gpus_per_node":
-                entries[key] = filled
+                elsewhere = filled.at != written.at and not written.at.built_in
+                entries[key] = replace(filled, key_at=written.at) if elsewhere else filled
         return Node(entries, node.at)
 
     def _tree(self, node: Node, path: tuple[str, ...]) -> Node:

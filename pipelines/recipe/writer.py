@@ -11,7 +11,7 @@ def _events(node: Node) -> Iterator[yaml.Event]:
     if isinstance(node.value, dict):
         yield yaml.MappingStartEvent(None, None, True)
         for key, child in node.value.items():
-            yield yaml.ScalarEvent(None, None, (True, True), key)
+            yield yaml.ScalarEvent(None, None, (key != "<<", True), key)
             yield from _events(child)
         yield yaml.MappingEndEvent()
     elif isinstance(node.value, list):

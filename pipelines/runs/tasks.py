@@ -18,7 +18,7 @@ from common.options.declaration import (
     find_option,
     options_of,
 )
-from common.options.parser import Parsed, is_flag, parse
+from common.options.parser import Parsed, Problem, is_flag, parse
 from common.steps.declaration import StepOptions
 from common.steps.table import SCRIPTS, Script
 
@@ -125,6 +125,13 @@ class PlannedTask:
         if isinstance(source, int):
             return self.words[source].at
         return self.environment[source].at if source else self.source.place_of(otherwise)
+
+    def place_of_problem(self, problem: Problem, words: list[Word]) -> Place:
+        """`words` are those that were parsed. A wrong name is blamed on its key."""
+        if not isinstance(problem.source, int):
+            return self.place_of(problem.source)
+        word = words[problem.source]
+        return word.key_at if word.key_at and problem.code == "unknown-argument" else word.at
 
     def source_of(self, option: str) -> Place:
         if isinstance(at := self.engine_flags.parsed.sources.get(option), int):

@@ -1,0 +1,127 @@
+"""Findings on the command line: strict, force, silence, annotations, and what a launch refuses."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from common.steps.table import SCRIPTS
+from pipelines.review import destination_of, obstacles, review_file
+from tests.support.commands import ROOT
+from tests.support.recipes import EAGLE3, LISTS, codes, dry_run, not_checked, only_error
+
+TOKEN = "hf_" + "a1B2" * 9
+WARNED = "pipeline:\n  global_vars: {spare: 1}\n  task_0: {inline: 'true'}\n"
+
+
+def test_strict_fails_a_warning_in_a_dry_run_and_at_launch(launcher):
+    recipe = launcher.recipe(WARNED)
+    assert launcher.json("--yaml", recipe, "--dryrun")["ok"]
+    assert not launcher.json("--yaml", recipe, "--dryrun", "--strict", expect=2)["ok"]
+    assert not launcher.local(recipe, "--strict", expect=2)["ok"]
+    assert [path.name for path in launcher.folder.iterdir()] == [recipe]
+
+
+def test_force_launches_in_spite_of_an_error(launcher):
+    recipe = launcher.recipe(WARNED + "  nte: a\n")
+    launcher.local(recipe, expect=2)
+    assert launcher.local(recipe, "--force")["state"] == "succeeded"
+
+
+def test_a_recipe_can_silence_a_code_but_not_a_misreading(tmp_path):
+    said = dry_run(tmp_path, WARNED + "silence: [unused-variable]")
+    assert (said["findings"], said["silenced"]) == ([], ["unused-variable"])
+    assert "unused-variable" in only_error(dry_run(tmp_path, WARNED, "silence=unused-var"))["fix"]
+    said = dry_run(tmp_path, WARNED, "silence=unknown-key", "nte=a")
+    assert {("error", "bad-value"), ("error", "unknown-key")} <= set(codes(said))
+
+
+def test_github_gets_annotations_and_json_stays_json(launcher):
+    launcher.environment |= {"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": str(launcher.folder)}
+    recipe = launcher.recipe(WARNED, "a,b.yaml")
+    said = launcher.text("--yaml", recipe, "--dryrun")
+    assert "\n::warning file=a%2Cb.yaml,line=2,title=unused-variable::nothing uses" in said
+    assert "spare%0Afix: " in said
+    assert launcher.json("--yaml", recipe, "--dryrun")["ok"]
+
+
+@pytest.mark.parametrize(
+    ("tail", "flag"), [("}", "-v"), ("}", "--json"), (",", "-v")], ids=["text", "json", "broken"]
+)
+def test_a_secret_that_is_written_out_is_never_shown(launcher, tail, flag):
+    recipe = launcher.recipe(f"{EAGLE3}  environment: {{HF_TOKEN: {TOKEN}{tail}")
+    said = launcher.text("--yaml", recipe, "--dryrun", flag, expect=2)
+    assert "HF_TOKEN" in said
+    assert TOKEN not in said
+
+
+def test_a_launch_refuses_an_engine_that_cannot_run_even_by_force(launcher):
+    recipe = launcher.recipe(LISTS)
+    assert "cannot be launched" in launcher.text("--yaml", recipe, "--dryrun", "--strict")
+    said = launcher.json("--yaml", recipe, "--executor", "slurm", "--yes", "--force", expect=2)
+    assert [(f["code"], f["line"]) for f in said["findings"]] == [
+        ("not-supported", line) for line in (10, 17, 31)
+    ]
+    assert not (launcher.folder / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "task_1.args.aux-layers=dflash",
+        "task_2.args.data={data_path: /scratchspace/data, offline_data_path: null}",
+        "task_2.args.config=x/speculative_decoding/dflash.yaml",
+        "task_2.args.dflash.dflash_block_size=8",
+        "task_2.args.dflash.dflash_architecture_config.num_hidden_layers=5",
+        "task_2.args.eagle.eagle_architecture_config.num_hidden_layers=2",
+        "task_3.args.block_size=8",
+        "task_3.args.speculative_algorithm=DFLASH",
+        "task_3.args={speculative_algorithm: MTP, draft_model_dir: null}",
+        "task_3.args.engine=SGLANG",
+        "task_3.args.engine=TRTLLM",
+    ],
+)
+def test_an_option_that_cannot_run_yet_loads_and_is_refused_at_launch(tmp_path, override):
+    def refused(*overrides):
+        file = str(tmp_path / "recipe.yaml")
+        plan = review_file(file, overrides, None, lambda r: destination_of(r, "slurm")).plan
+        return [(finding.code, finding.at.file) for finding in obstacles(plan)]
+
+    said = dry_run(tmp_path, EAGLE3, f"pipeline.{override}")
+    assert set(codes(said)) <= {("error", "algorithm-mismatch")}
+    assert "a launch is refused" in not_checked(said)
+    assert refused(f"pipeline.{override}") == [("not-supported", "command line")]
+    assert refused() == []
+
+
+@pytest.mark.parametrize("name", [n for n, s in SCRIPTS.items() if s.options.unsupported({})])
+def test_the_script_of_an_engine_that_cannot_run_says_so(name):
+    words = {"query": "-- --data a --save b", "dump": "--input-data a --output-dir b"}
+    ended = subprocess.run(
+        ["bash", ROOT / name, *words[SCRIPTS[name].step].split()],
+        env={"DRAFTLINE_PYTHON": sys.executable, "HF_MODEL_CKPT": "m", "PATH": "/usr/bin:/bin"},
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 2
+    assert "error[not-supported]" in ended.stderr
+
+
+def test_the_examples_pass_strictly_with_no_environment_socket_write_or_torch(tmp_path):
+    watched = f"""
+import os, runpy, sys
+def watch(event, details):
+    writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR) or event == "os.mkdir"
+    heavy = event == "import" and details[0] in ("torch", "transformers", "numpy")
+    if writes or heavy or event in ("socket.connect", "socket.getaddrinfo", "subprocess.Popen"):
+        os._exit(9)
+sys.addaudithook(watch)
+sys.path.insert(0, {str(ROOT)!r})
+runpy.run_path({str(ROOT / "launch.py")!r}, run_name="__main__")
+"""
+    words = ["--yaml", "examples", "--dryrun", "--strict", "--json"]
+    said = subprocess.check_output([sys.executable, "-Bc", watched, *words], cwd=tmp_path, env={})
+    reviews = [json.loads(line) for line in said.splitlines()]
+    assert len(reviews) == len(list(ROOT.glob("examples/*/*.yaml")))
+    assert [review["findings"] for review in reviews] == [[]] * len(reviews)
