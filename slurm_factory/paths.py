@@ -11,6 +11,7 @@ JOBS = "jobs"
 LOGS = "logs"
 SCRATCH = "scratch"
 STATE = "state"
+TWIN = "twin"
 FOLDERS = (CODE, JOBS, LOGS, SCRATCH, STATE)
 
 

@@ -10,7 +10,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
-      - run: uv run --only-group launcher launch.py --yaml examples --dryrun
+      - run: uv run --only-group launcher launch.py --yaml examples --dryrun --strict
   tests:
     runs-on: ubuntu-latest
     timeout-minutes: 30

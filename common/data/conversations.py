@@ -1,5 +1,6 @@
 """Conversations as the target saw them: token ids and loss masks, one JSON object a line."""
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterable
@@ -29,6 +30,9 @@ class Conversation:
     key: int
     messages: list[Message] = field(default_factory=list)
     samples: list[Tokens] = field(default_factory=list)
+
+    def supervised_ids(self) -> list[int]:
+        return [t for s in self.samples for t in itertools.compress(s.input_ids, s.loss_mask)]
 
     def add_turn(self, prompt: list[int], answer: list[int]) -> None:
         """A turn extends the last sample only if the target saw exactly that sample before it.

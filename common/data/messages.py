@@ -111,7 +111,8 @@ def _turns(fields: dict[str, object]) -> list[Message]:
         found = ", ".join(map(ascii, list(fields)[:10])) or "nothing"
         raise BrokenRowError(f"no prompt: expected one of {', '.join(_COLUMNS)}, found {found}")
     value = fields[column]
-    if column == "turns":
+    # The Hub's copy of MT-Bench keeps its turns under `prompt`.
+    if column == "turns" or (isinstance(value, list) and all(type(turn) is str for turn in value)):
         return [
             _message(turn if isinstance(turn, dict) else {"role": "user", "content": turn})
             for turn in _list(value, column)

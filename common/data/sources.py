@@ -1,5 +1,6 @@
 """Find the rows behind a name: a file, a folder or a Hub data set."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ _NOT_DATA = re.compile(
 def is_hub_name(name: str) -> bool:
     """`org/set`, `org/set:subset` or `org/set/path/file.jsonl`. A path never goes to the Hub."""
     match = _HUB_NAME.fullmatch(name)
-    if not match or Path(name).exists():
+    if not match or os.path.exists(name):
         return False
     return is_data_file(Path(name)) == bool(match["file"])
 

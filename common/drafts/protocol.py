@@ -28,6 +28,10 @@ class Draft(nn.Module, ABC):
         """[2, positions]: drafts that are right up to each position, and drafts that reach it."""
 
     @abstractmethod
+    def fingerprint(self) -> dict[str, Tensor]:
+        """What an export must preserve, under names fit for a message. Its logits come last."""
+
+    @abstractmethod
     def proposer(self) -> Proposer: ...
 
     @abstractmethod

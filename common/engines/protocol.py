@@ -64,5 +64,6 @@ class Engine(Protocol):
     ) -> Iterator[tuple[int, dict[str, Tensor]]]:
         """In any order: a sample's number, and its layer and final states [tokens, hidden]."""
 
-    def log_probabilities(self, tokens: list[int]) -> Tensor:
-        """[vocabulary]: the target's own distribution over the token after `tokens`."""
+    def reference(self, tokens: list[int]) -> tuple[Tensor, list[Tensor]]:
+        """For the last token, by another route than `extract`: the target's log-probabilities of
+        the next [vocabulary], and each layer's input [hidden], if the engine can tell them."""

@@ -23,9 +23,9 @@ def _run(job: Job, name: str, words: list[str]) -> None:
     # Progress bars fill a log with carriage returns.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     job.progress.begin("loading")
-    job.progress.watchdog.start()
     if options.layout == "per-gpu":
         become_ranks(job, [name, *words])
+    job.progress.watchdog.start()
     if "DRAFTLINE_UNDER_SRUN" in os.environ:
         # Slurm announces a preemption with TERM, to the step alone.
         signal.signal(signal.SIGTERM, lambda *_: job.request_stop())

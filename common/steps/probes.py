@@ -1,4 +1,4 @@
-"""A few of the target's own log-probabilities, which training must be able to rebuild.
+"""A few of the target's own log-probabilities, which the stored states must be able to rebuild.
 
 A skipped norm, a wrong head or another model raises no error by itself. It only makes a poor draft.
 """
@@ -6,61 +6,120 @@ A skipped norm, a wrong head or another model raises no error by itself. It only
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..data.names import FINAL
+from ..data.names import FINAL, layer_name
 from ..data.parts import PartFolder
 from ..data.states import open_part
 from ..engines.protocol import Engine
 from ..errors import StepError
-from ..targets.weights import TargetWeights, target_logits
+from ..targets import teacher
+from ..targets.weights import TargetWeights
 
 _PER_PART = 3
 _CHECKED = 12
 _TOKENS = 8
 _LONGEST_PREFIX = 96
 # In nats. In half precision, a prefix computed alone differs from the same one in a batch.
-_TOLERANCE = {torch.float32: 0.02}
+_TOLERANCE = {torch.float32: 0.005}
 _HALF_TOLERANCE = 0.3
 
 
-def take_probes(engine: Engine, samples: Sequence[list[int]]) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class Probe:
+    """`final` [1, hidden] is a stored state, and the rest is what the target made of it."""
+
+    final: Tensor
+    tokens: list[int]
+    log_probabilities: list[float]
+
+
+def _stored(path: Path, place: dict[str, Any], name: str) -> Tensor:
+    file = open_part(path)
+    row = int(file.get_tensor("offsets")[place["sample"]]) + place["position"]
+    state: Tensor = file.get_slice(name)[row : row + 1]
+    return state
+
+
+def _check_layer(layer: int, stored: Tensor, reference: Sequence[Tensor]) -> None:
+    """By which layer is nearest, not by a tolerance, so that it holds in any precision."""
+    distances = [float((state.float() - stored.float()).norm()) for state in reference]
+    nearest = distances.index(min(distances)) if distances else layer
+    if layer < len(distances) and distances[nearest] < distances[layer] / 2:
+        raise StepError(
+            "wrong-layer",
+            f"the states stored as the input of layer {layer} are those of layer {nearest} in a "
+            "reference forward pass: the engine counts its layer ids differently",
+        )
+
+
+def take_probes(
+    engine: Engine, part: Path, samples: Sequence[list[int]], layers: Sequence[int]
+) -> list[dict[str, Any]]:
+    """For the receipt of a part that has just been written."""
     probes = []
     for number, ids in enumerate(samples[:_PER_PART]):
         prefix = ids[:-1][:_LONGEST_PREFIX]
-        values, tokens = engine.log_probabilities(prefix).topk(_TOKENS)
         place = {"sample": number, "position": len(prefix) - 1}
+        log_probabilities, layer_inputs = engine.reference(prefix)
+        for layer in layers:
+            _check_layer(layer, _stored(part, place, layer_name(layer)), layer_inputs)
+        values, tokens = log_probabilities.topk(_TOKENS)
         probes.append(place | {"tokens": tokens.tolist(), "log_probabilities": values.tolist()})
     return probes
 
 
-def _differences(
-    dump: PartFolder, parts: Sequence[int], target: TargetWeights
-) -> Iterator[tuple[float, float]]:
-    """Per probe: its mean difference, and the tolerance for its type."""
-    for part in parts:
-        file = open_part(dump.path(part))
-        for probe in dump.receipt(part)["probes"]:
-            row = int(file.get_tensor("offsets")[probe["sample"]]) + probe["position"]
-            final = file.get_slice(FINAL)[row : row + 1]
-            rebuilt = target_logits(final, target.tensors["head"], target.shape).log_softmax(-1)
-            difference = rebuilt[0, probe["tokens"]] - torch.tensor(probe["log_probabilities"])
-            yield float(difference.abs().mean()), _TOLERANCE.get(final.dtype, _HALF_TOLERANCE)
+def probes_of(part: Path, receipt: dict[str, Any]) -> Iterator[Probe]:
+    for probe in receipt["probes"]:
+        yield Probe(_stored(part, probe, FINAL), probe["tokens"], probe["log_probabilities"])
 
 
-def verify_probes(dump: PartFolder, parts: Sequence[int], target: TargetWeights) -> None:
-    made_by = dump.manifest.settings["model"]
-    if dump.manifest.facts["hidden_size"] != target.shape.hidden_size:
-        raise StepError("wrong-input", f"{dump.root} holds states of another model, {made_by}")
-    found = list(itertools.islice(_differences(dump, parts, target), _CHECKED))
+def first_probes(dump: PartFolder, parts: Sequence[int]) -> list[Probe]:
+    every = (probe for part in parts for probe in probes_of(dump.path(part), dump.receipt(part)))
+    return list(itertools.islice(every, _CHECKED))
+
+
+def _difference(probes: Sequence[Probe], target: TargetWeights, norm: str | None) -> float:
+    final = torch.cat([probe.final.float() for probe in probes])
+    final = teacher.normalised(final, target, norm) if norm else final
+    rebuilt = teacher.TargetHead(target)(final).log_softmax(-1)
     # The median, because in a mixture of experts one near-tie in the router moves a lot.
-    if found and not statistics.median(d / tolerance for d, tolerance in found) <= 1:
-        raise StepError(
-            "teacher-mismatch",
-            f"the head that training loaded does not reproduce the target's probabilities from "
-            f"the states in {dump.root}: they differ by "
-            f"{statistics.median(d for d, _ in found):.2f} nats. The dump was made with {made_by}; "
-            "train with that same checkpoint.",
-        )
+    return statistics.median(
+        float((row[probe.tokens] - torch.tensor(probe.log_probabilities)).abs().mean())
+        for row, probe in zip(rebuilt, probes, strict=True)
+    )
+
+
+def verify_teacher(
+    probes: Sequence[Probe], target: TargetWeights, settings: dict[str, Any]
+) -> str | None:
+    """Gives the kind of final norm that the states still need, if any.
+
+    No config says reliably which kind a model uses, so the target's own figures choose it.
+    """
+    if not probes:
+        return None
+    made_by, before = settings["model"], settings["final_state"] == "before_norm"
+    if probes[0].final.shape[1] != target.shape.hidden_size:
+        raise StepError("wrong-input", f"the dump holds states of another model, {made_by}")
+    tolerance = _TOLERANCE.get(probes[0].final.dtype, _HALF_TOLERANCE)
+    differences = {kind: _difference(probes, target, kind) for kind in teacher.NORM_KINDS}
+    best = min(differences, key=lambda kind: differences[kind])
+    difference = differences[best] if before else _difference(probes, target, None)
+    if difference <= tolerance:
+        return best if before else None
+    cause = f"Is the head that of {made_by}, which made the dump?"
+    if before:
+        cause = f"No known kind of final norm fits. {cause}"
+    elif differences[best] <= tolerance:
+        cause = "The final norm was skipped: the states are from before it."
+    raise StepError(
+        "teacher-mismatch",
+        "the loaded head does not reproduce the target's probabilities from the stored states: "
+        f"they differ by {difference:.3f} nats. {cause}",
+    )

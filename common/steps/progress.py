@@ -20,7 +20,8 @@ class Progress:
         self._total = self._share = 0
         self._done = self._done_before = 0.0
         self._figures: dict[str, float] = {}
-        self._began = self._written = self._logged = time.monotonic()
+        self._born = self._began = self._advanced = time.monotonic()
+        self._written = self._logged = self._born
 
     def begin(self, phase: str) -> None:
         """Start `loading`, which may be long and silent, or `working`."""
@@ -35,6 +36,8 @@ class Progress:
         self._write()
 
     def update(self, done: float | None = None, *, now: bool = False, **figures: float) -> None:
+        if done is not None and done > self._done:
+            self._advanced = time.monotonic()
         self._done = self._done if done is None else done
         self._figures |= figures
         self.watchdog.feed(self._phase)
@@ -60,6 +63,8 @@ class Progress:
             "done": int(self._done),
             "total": self._total,
             "seconds_left": self._seconds_left(),
+            "loading_seconds": self._began - self._born,
+            "working_seconds": max(self._advanced - self._began, 0),
             "figures": self._figures,
         }
         temporary = self._file.with_suffix(".tmp")

@@ -7,7 +7,7 @@ from .job import Job, is_rank
 
 
 def become_ranks(job: Job, argv: list[str]) -> None:
-    """Hand this process over to torchrun, unless it is a rank already or the only one."""
+    """Run the ranks with torchrun and exit. Returns only in a rank, or in the only process."""
     if is_rank(os.environ):
         return
     import torch
@@ -23,6 +23,17 @@ def become_ranks(job: Job, argv: list[str]) -> None:
             f"--master-addr={job.head}",
             f"--master-port={job.port}",
         ]
-    python = [sys.executable, "-P", "-m"]
-    torchrun = ["torch.distributed.run", f"--nproc-per-node={processes}", *meeting, "--no-python"]
-    os.execv(sys.executable, [*python, *torchrun, "--", *python, str(__package__), *argv])
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    step = [sys.executable, "-P", "-m", str(__package__), *argv]
+    try:
+        torchrun.main([f"--nproc-per-node={processes}", *meeting, "--no-python", "--", *step])
+    # The ranks have said what happened. torchrun's own traceback would only bury that.
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        sys.exit(f"rank {rank} ended first, with status {failure.exitcode}")
+    except SignalException as error:
+        sys.exit(128 + error.sigval)
+    sys.exit(0)

@@ -7,6 +7,7 @@ from .declaration import StepOptions
 from .dump.options import DumpOptions, TrtllmDumpOptions, VllmDumpOptions
 from .query.options import QueryOptions, SglangQueryOptions, TrtllmQueryOptions, VllmQueryOptions
 from .train.options import TrainOptions
+from .twin.options import TwinOptions
 
 
 @dataclass(frozen=True)
@@ -30,4 +31,5 @@ SCRIPTS = {
     "common/eagle3/dump_offline_data.sh": Script("dump", TrtllmDumpOptions, "trtllm", "vllm"),
     "common/eagle3/train_eagle.sh": Script("train", TrainOptions, "eagle3"),
     "common/specdec_bench/quick_check.sh": Script("bench", BenchOptions),
+    "common/hf/twin.sh": Script("twin", TwinOptions),
 }

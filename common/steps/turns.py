@@ -8,6 +8,7 @@ from ..data.conversations import Conversation
 from ..data.messages import BrokenRowError, Message
 from ..data.prompts import Prompt, Rejects
 from ..engines.protocol import Request, Sampling
+from ..errors import StepError
 from ..targets.chat import Chat
 from .declaration import SamplingOptions
 
@@ -32,6 +33,17 @@ class Turn:
     conversation: Conversation
     history: list[Message]
     request: Request
+
+
+def _check_stored(turn: Turn, answer: list[int], supervised_before: list[int]) -> None:
+    conversation = turn.conversation
+    if conversation.samples[-1].input_ids != turn.request.prompt + answer:
+        problem = "the stored token ids are not those that the target saw and generated"
+    elif conversation.supervised_ids() != supervised_before + answer:
+        problem = "the loss mask does not mark exactly the tokens that the target generated"
+    else:
+        return
+    raise StepError("tokens-changed", f"{turn.prompt.place}: {problem}")
 
 
 class Rounds:
@@ -96,7 +108,9 @@ class Rounds:
     def record(self, turn: Turn, answer: list[int]) -> None:
         reply = {"role": "assistant", "content": self._chat.text(answer)}
         turn.conversation.messages = [*turn.history, reply]
+        before = turn.conversation.supervised_ids()
         turn.conversation.add_turn(turn.request.prompt, answer)
+        _check_stored(turn, answer, before)
         cut = answer[-1] not in self._chat.stop_ids
         self.counts.update(answers=1, answers_cut_short=int(cut), turns_dropped=-1)
 

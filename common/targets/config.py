@@ -1,12 +1,15 @@
 """What a `config.json` says about a target's text model. No heavy import: the dry run uses it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import StepError
 
 _NESTING = ("thinker_config", "text_config", "llm_config", "language_config")
+
+
+_NORM_EPS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon")
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -20,14 +23,25 @@ def _first(config: Mapping[str, Any], *keys: str) -> Any:
     return next((config[key] for key in keys if config.get(key) is not None), None)
 
 
+def _anywhere(config: Mapping[str, Any], key: str) -> Iterator[Any]:
+    """The values under `key` at any depth, with lists spread out."""
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _anywhere(value, key)
+        elif name == key and value is not None:
+            yield from value if isinstance(value, list) else [value]
+
+
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """Rope settings in transformers 5's form. The base is absent if the config gives none."""
     rope = dict(_first(config, "rope_parameters", "rope_scaling") or {})
     if isinstance(rope.get("full_attention"), Mapping):
         rope = dict(rope["full_attention"])
     for key in ("rope_theta", "partial_rotary_factor"):
-        if isinstance(config.get(key), int | float):
-            rope.setdefault(key, config[key])
+        # Some give a value for each layer.
+        value = next(_anywhere({key: config.get(key)}, key), None)
+        if isinstance(value, int | float):
+            rope.setdefault(key, value)
     rope.setdefault("rope_type", rope.get("type", "default"))
     return {key: value for key, value in rope.items() if key != "type" and value is not None}
 
@@ -47,6 +61,12 @@ class TargetShape:
     tied_head: bool
     logit_scale: float
     logit_cap: float | None
+    latent_attention: bool
+    rope_bases: frozenset[float]
+    """Every base that the config states, anywhere: a second opinion on `rope`."""
+    first_clean_layer: int
+    """Deepstack models add image features to their first layers, and engines differ on whether
+    a captured state holds them. This is the first layer whose input they all agree on."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "TargetShape":
@@ -60,19 +80,28 @@ class TargetShape:
 
         hidden_size = required("hidden_size", "n_embd")
         heads = required("num_attention_heads", "n_head")
+        deepstack = len(list(_anywhere(config, "deepstack_visual_indexes")))
+        kinds = _first(text, "layer_types", "layers_block_type")
+        text = {"num_layers": len(kinds), **text} if isinstance(kinds, list) else text
         return cls(
-            layers=required("num_hidden_layers", "n_layer"),
+            layers=required("num_hidden_layers", "n_layer", "num_layers"),
             hidden_size=hidden_size,
             vocab_size=required("vocab_size"),
             attention_heads=heads,
-            kv_heads=text.get("num_key_value_heads") or heads,
+            kv_heads=_first(text, "num_key_value_heads", "num_attention_groups") or heads,
             head_size=text.get("head_dim") or hidden_size // heads,
             intermediate_size=_first(text, "intermediate_size", "n_inner"),
             max_positions=_first(text, "max_position_embeddings", "n_positions"),
-            norm_eps=text.get("rms_norm_eps") or 1e-6,
+            norm_eps=_first(text, *_NORM_EPS) or 1e-6,
             rope=_rope(text),
             tied_head=text.get("tie_word_embeddings") is not False
             or bool(config.get("tie_word_embeddings")),
-            logit_scale=(text.get("logit_scale") or 1.0) / (text.get("logits_scaling") or 1.0),
+            logit_scale=(_first(text, "logit_scale", "lm_head_multiplier") or 1.0)
+            / (text.get("logits_scaling") or 1.0),
             logit_cap=text.get("final_logit_softcapping"),
+            latent_attention=bool(text.get("kv_lora_rank")),
+            rope_bases=frozenset(
+                b for b in _anywhere(text, "rope_theta") if type(b) in (int, float)
+            ),
+            first_clean_layer=deepstack + 1 if deepstack else 0,
         )

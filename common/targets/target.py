@@ -8,16 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from torch import nn
 from transformers.utils import cached_file
 
 from ..errors import StepError
+from .classes import auto_classes, text_generator, without_speech
 from .config import TargetShape
 
-_AUTO_CLASSES = (
-    ("MODEL_FOR_CAUSAL_LM_MAPPING", "AutoModelForCausalLM"),
-    ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", "AutoModelForImageTextToText"),
-)
+TWIN_MARK = "draftline_twin"
 
 
 @dataclass(frozen=True)
@@ -61,15 +58,28 @@ class Target:
             path = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
         return Path(path) if path else None
 
+    @property
+    def is_twin(self) -> bool:
+        return TWIN_MARK in self.config.to_dict()
+
+    def stored_config(self) -> dict[str, Any]:
+        """`config.json` as it is, which needs no class and runs no code."""
+        with self._loading("the config"):
+            return dict(transformers.PreTrainedConfig.get_config_dict(self.name)[0])
+
+    def is_runnable(self) -> bool:
+        """Whether a model class for it is at hand."""
+        try:
+            native = type(self.config).__module__.startswith("transformers.")
+            return bool(auto_classes(self.config, remote=not native))
+        except StepError:
+            return False
+
     def load_model(self, **settings: Any) -> Any:
-        auto_class = next(
-            (
-                name
-                for table, name in _AUTO_CLASSES
-                if type(self.config) in getattr(transformers, table)
-            ),
-            "AutoModelForCausalLM",
-        )
+        """The part that generates text."""
+        auto_class = auto_classes(self.config, self.trust_remote_code)[0]
+        if self.config.to_dict().get("enable_audio_output"):
+            settings["config"] = without_speech(self.config)
         model, report = self._from_pretrained(
             auto_class, "the weights", output_loading_info=True, **settings
         )
@@ -79,20 +89,4 @@ class Target:
                 "model-not-loaded",
                 f"{self.name} lacks {len(missing)} tensors of its model, such as {missing[0]}",
             )
-        return model.eval()
-
-
-def decoder_layers(model: Any) -> nn.ModuleList:
-    return _decoder_part(model, "layers", "h")  # type: ignore[return-value]
-
-
-def final_norm(model: Any) -> nn.Module:
-    return _decoder_part(model, "norm", "final_layernorm", "final_layer_norm", "ln_f", "norm_f")
-
-
-def _decoder_part(model: Any, *names: str) -> nn.Module:
-    children: dict[str, nn.Module] = dict(model.get_decoder().named_children())
-    for name in names:
-        if name in children:
-            return children[name]
-    raise StepError("unsupported-model", f"the decoder of {type(model).__name__} has no {names[0]}")
+        return text_generator(model).eval()

@@ -1,6 +1,7 @@
 """The few target tensors that a draft needs, straight from the checkpoint's shards."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,76 +12,77 @@ from torch import Tensor
 from ..errors import StepError
 from .config import TargetShape
 from .target import Target
+from .tensor_names import tensor_names
 
-# Whole names, because an ending alone can also match a vision tower or a speech model.
-_LAYOUTS = (
-    ("thinker.model.embed_tokens", "thinker.model.norm", "thinker.lm_head"),
-    ("model.language_model.embed_tokens", "model.language_model.norm", "lm_head"),
-    ("language_model.model.embed_tokens", "language_model.model.norm", "language_model.lm_head"),
-    ("model.text_model.embed_tokens", "model.text_model.norm", "lm_head"),
-    ("model.embed_tokens", "model.norm", "lm_head"),
-)
-_ROLES = ("embedding", "final_norm", "head")
 _SINGLE_FILE = "model.safetensors"
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_SCALED_TYPES = (torch.float8_e4m3fn, torch.int8)
+_FP8_BLOCK = 128
 
 
-def _shards(target: Target) -> dict[str, str]:
-    """Each tensor's name, and the file that holds it."""
-    if index := target.file(f"{_SINGLE_FILE}.index.json"):
-        return dict(json.loads(index.read_bytes())["weight_map"])
-    if single := target.file(_SINGLE_FILE):
-        with safe_open(single, framework="pt") as file:
-            return dict.fromkeys(file.keys(), _SINGLE_FILE)
-    raise StepError("model-not-loaded", f"{target.name} has no safetensors weights")
+class _Shards:
+    """Opens, and on the Hub fetches, only the files that hold what is asked for."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        if index := target.file(f"{_SINGLE_FILE}.index.json"):
+            self.files: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+        elif single := target.file(_SINGLE_FILE):
+            with safe_open(single, framework="pt") as file:
+                self.files = dict.fromkeys(file.keys(), _SINGLE_FILE)
+        else:
+            raise StepError("model-not-loaded", f"{target.name} has no safetensors weights")
+
+    def _stored(self, name: str) -> Tensor:
+        path = self._target.file(self.files[name])
+        if path is None:
+            raise StepError("model-not-loaded", f"{self._target.name} lacks {self.files[name]}")
+        with safe_open(path, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def read(self, name: str) -> Tensor:
+        tensor = self._stored(name)
+        if tensor.dtype in _PLAIN_TYPES:
+            return tensor
+        scales = [scale for scale in (f"{name}_scale", f"{name}_scale_inv") if scale in self.files]
+        if tensor.dtype not in _SCALED_TYPES or not scales:
+            raise StepError(
+                "unsupported-model",
+                f"{name} of {self._target.name} is packed ({tensor.dtype}); use its base model",
+            )
+        return _dequantised(tensor, self._stored(scales[0]))
 
 
-def _names(target: Target, shards: dict[str, str]) -> dict[str, str]:
-    for layout in _LAYOUTS:
-        names = {role: f"{name}.weight" for role, name in zip(_ROLES, layout, strict=True)}
-        if names["embedding"] in shards:
-            if names["head"] not in shards and target.shape.tied_head:
-                names["head"] = names["embedding"]
-            return names
-    known = ", ".join(layout[0] for layout in _LAYOUTS)
-    raise StepError("unsupported-model", f"{target.name} has none of the embeddings {known}")
-
-
-def _read(target: Target, shards: dict[str, str], name: str) -> Tensor:
-    path = target.file(shards[name]) if name in shards else None
-    if path is None:
-        raise StepError("model-not-loaded", f"{target.name} lacks the tensor {name}")
-    with safe_open(path, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    if tensor.dtype not in _PLAIN_TYPES:
-        raise StepError(
-            "unsupported-model",
-            f"{name} of {target.name} is quantised ({tensor.dtype}); use the base checkpoint",
-        )
-    return tensor
+def _dequantised(weight: Tensor, scale: Tensor) -> Tensor:
+    """weight [rows, columns], with one scale, one a row, or one a block."""
+    scale = scale.float() if scale.dim() == 2 else scale.float().reshape(-1, 1)
+    for axis, (size, count) in enumerate(zip(weight.shape, scale.shape, strict=True)):
+        if count > 1:
+            block = _FP8_BLOCK if math.ceil(size / _FP8_BLOCK) == count else size // count
+            scale = scale.repeat_interleave(block, axis).narrow(axis, 0, size)
+    return (weight.float() * scale).bfloat16()
 
 
 @dataclass(frozen=True)
 class TargetWeights:
-    """By role: `embedding` and `head` are [vocabulary, hidden], `final_norm` is [hidden]."""
+    """By role: `embedding` and `head` are [vocabulary, hidden], `final_norm` is [hidden].
+
+    The embedding is as stored, without any scale: vLLM's drafts apply none.
+    """
 
     shape: TargetShape
     tensors: dict[str, Tensor]
 
     @classmethod
     def load(cls, target: Target, roles: Iterable[str]) -> "TargetWeights":
-        shards = _shards(target)
-        names = _names(target, shards)
-        wanted = {role: names[role] for role in roles}
-        read = {name: _read(target, shards, name) for name in set(wanted.values())}
+        """A role brings its bias. A final norm may have no weight, and is then left out."""
+        shards, roles = _Shards(target), set(roles)
+        names = tensor_names(shards.files, target.shape.tied_head)
+        if missing := sorted(roles - set(names) - {"final_norm"}):
+            raise StepError(
+                "unsupported-model", f"found no {missing[0]} among {target.name}'s tensors"
+            )
+        wanted = {role: name for role, name in names.items() if role.removesuffix("_bias") in roles}
+        read = {name: shards.read(name) for name in set(wanted.values())}
         return cls(target.shape, {role: read[name] for role, name in wanted.items()})
-
-
-def target_logits(final: Tensor, head: Tensor, shape: TargetShape) -> Tensor:
-    """final [tokens, hidden], after the final norm; head [rows, hidden] -> fp32 [tokens, rows]."""
-    logits = torch.nn.functional.linear(final, head.to(final.dtype)).float()
-    if shape.logit_scale != 1:
-        logits = logits * shape.logit_scale
-    if shape.logit_cap:
-        logits = torch.tanh(logits / shape.logit_cap) * shape.logit_cap
-    return logits

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Iterator
 
+from common.data.sources import is_hub_name
 from common.options.declaration import SCRATCH, Reads, Writes
 
 from ..findings import Finding, Result, Unchecked
 from ..recipe.target import Target
-from ..runs.destination import is_hub_data, is_under
+from ..runs.destination import is_under
 from ..runs.plan import Plan
 from ..runs.tasks import MODEL, PlannedTask
 
-_ELSEWHERE = "run it on a cluster, with --cluster NAME"
+_ELSEWHERE = "try it here with --rehearse, or run it on a cluster with --cluster NAME"
 
 
 def inputs_exist(task: PlannedTask, plan: Plan) -> Iterator[Result]:
@@ -23,7 +24,7 @@ def inputs_exist(task: PlannedTask, plan: Plan) -> Iterator[Result]:
         here = written in plan.sent_inputs or (not place.ssh and os.path.exists(path))
         if here or any(is_under(written, folder) for folder in made):
             continue
-        if path[:1] not in "/.~" if option.mark(Reads) == MODEL else is_hub_data(path):
+        if path[:1] not in "/.~" if option.mark(Reads) == MODEL else is_hub_name(path):
             yield Unchecked(f"whether the Hub has {path}")
         elif place.executor != "local" or not all(other.step for other in earlier):
             yield Unchecked(f"whether {path} exists when the task starts: it is not in reach here")

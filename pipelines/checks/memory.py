@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from common.targets.geometry import draft_width
+
 from ..findings import Estimate, Finding, Result, Unchecked
 from ..recipe.target import Target
 from ..runs.plan import Plan
@@ -86,7 +88,7 @@ def draft_fits_gpu(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Re
     if not (hidden and vocabulary and length and rows and drafted and steps):
         return
     drafted, tokens = min(drafted, vocabulary), length * rows
-    mlp = target.facts.intermediate_size or 4 * hidden
+    mlp = draft_width(hidden, target.facts.intermediate_size)
     trained = hidden * (10 * hidden + 3 * mlp + drafted)
     sharded = task.value("training.parallelism") == "fsdp"
     state = 16 * trained / (max(task.source.slurm.gpus, 1) if sharded else 1)

@@ -6,6 +6,7 @@ from typing import Any
 from slurm_factory import paths
 from slurm_factory.errors import SiteError
 
+from ..runs.notes import notes_on
 from ..runs.outcome import read_outcome, speed_in_words
 from ..runs.report import METHOD_NAMES, render_report
 from ..runs.status import RunStatus
@@ -45,19 +46,23 @@ def _show_failure(status: RunStatus, output: Output) -> None:
             tail = run.site.read_range(log, max(size - _TAIL_BYTES, 0), _TAIL_BYTES)
             for line in tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]:
                 output.say(f"  {line[:1000]}")
-    output.say(f"To go on: {command_line('resume', str(run.home))}")
+    if run.record.mode != "rehearsal":
+        output.say(f"To go on: {command_line('resume', str(run.home))}")
 
 
 def show_ending(status: RunStatus, output: Output) -> None:
     run, outcome = status.run, read_outcome(status.run)
     output.say(f"\n{run.record.job_name}: {status.state}", COLOURS.get(status.state, "bold"))
-    if outcome.results:
+    notes = notes_on(status, outcome)
+    for title, lines in notes.items():
+        output.say("\n  - ".join([f"{title}:", *lines]))
+    if outcome.results and run.record.mode == "run":
         _show_results(outcome.results, output)
     if outcome.serve:
         output.say(f"To serve it:\n  {outcome.serve}")
     # Someone else's run may be read-only.
     with suppress(OSError, SiteError):
-        run.write({paths.REPORT: render_report(status, outcome).encode(errors="replace")})
+        run.write({paths.REPORT: render_report(status, outcome, notes).encode(errors="replace")})
         output.say(f"Report: {run.home / paths.REPORT}")
     if status.exit_status:
         _show_failure(status, output)

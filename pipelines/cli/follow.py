@@ -9,6 +9,7 @@ from rich.live import Live
 
 from slurm_factory.errors import SiteError
 
+from ..runs.notes import status_json
 from ..runs.run import Run
 from ..runs.status import RunStatus, read_status
 from .ending import show_ending
@@ -71,7 +72,7 @@ def see_through(run: Run, output: Output, detach: bool) -> int:
         output.say(f"to follow it: {command_line('status', str(run.home), '--watch')}")
     else:
         show_ending(status, output)
-    output.data(status.to_json())
+    output.data(status_json(status))
     return 0 if detach else status.exit_status
 
 

@@ -44,11 +44,18 @@ def _dry_run(files: list[str], arguments: Namespace, output: Output) -> int:
 
 
 def run(arguments: Namespace, output: Output) -> int:
-    files = _recipes(arguments.words)
-    if not files or (len(files) > 1 and (arguments.to_yaml or not arguments.dryrun)):
-        raise CommandError(f"give one recipe, not {len(files)}; only --dryrun takes several")
-    if arguments.dryrun or arguments.to_yaml:
+    files, rehearses = _recipes(arguments.words), arguments.rehearse
+    plans_only = bool(arguments.dryrun or arguments.to_yaml)
+    if plans_only + rehearses + arguments.trial > 1:
+        raise CommandError("choose one of --dryrun, --rehearse and --trial")
+    if not files or (len(files) > 1 and (arguments.to_yaml or not (plans_only or rehearses))):
+        raise CommandError(
+            f"give one recipe, not {len(files)}; --dryrun and --rehearse take several"
+        )
+    if plans_only:
         return _dry_run(files, arguments, output)
-    from .start import start  # A dry run need not pay for these imports.
+    # A dry run need not pay for these imports.
+    from .rehearse import rehearse
+    from .start import start
 
-    return start(files[0], arguments, output)
+    return rehearse(files, arguments, output) if rehearses else start(files[0], arguments, output)

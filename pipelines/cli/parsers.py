@@ -16,6 +16,7 @@ _COMMANDS = {
     "logs": "print a run's logs",
     "resume": "submit what a run has not finished",
     "cancel": "end all of a run's jobs",
+    "new": "write a recipe for a model",
 }
 
 
@@ -37,6 +38,15 @@ class _Parser(argparse.ArgumentParser):
         raise CommandError(f"{message}. See {self.prog} --help")
 
 
+def _add_cluster(parser: _Parser) -> None:
+    parser.add_argument(
+        "--cluster",
+        default=os.environ.get("DRAFTLINE_CLUSTER"),
+        metavar="NAME|FILE",
+        help="the cluster profile (default: $DRAFTLINE_CLUSTER)",
+    )
+
+
 def _launch_parser() -> _Parser:
     commands = "\n".join(f"  {name:8}{text}" for name, text in _COMMANDS.items())
     parser = _Parser(
@@ -53,22 +63,19 @@ def _launch_parser() -> _Parser:
         nargs="+",
         action="extend",
         metavar="RECIPE",
-        help="the recipe; with --dryrun, also several or a folder",
+        help="the recipe; with --dryrun or --rehearse, also several or a folder",
     )
     parser.flag("--dryrun", "--dry-run", help="check the recipe and print its chain; run nothing")
     parser.flag("--strict", help="let warnings fail too")
     parser.flag("--force", help="launch in spite of findings")
+    parser.flag("--rehearse", help="run the recipe here, on a small random twin of its model")
+    parser.flag("--trial", help="run it with a few dozen samples, and forecast the full run")
     parser.flag("-v", "--verbose", help="also print the job scripts")
     parser.flag("-y", "--yes", help="submit to a cluster without asking")
     parser.add_argument(
         "--executor", choices=("local", "slurm"), help="default: Slurm if there is one"
     )
-    parser.add_argument(
-        "--cluster",
-        default=os.environ.get("DRAFTLINE_CLUSTER"),
-        metavar="NAME|FILE",
-        help="the cluster profile (default: $DRAFTLINE_CLUSTER)",
-    )
+    _add_cluster(parser)
     parser.add_argument("--to-yaml", metavar="FILE", help="write the merged recipe; run nothing")
     parser.add_argument("--version", action="version", version=f"draftline {__version__}")
     return parser
@@ -76,6 +83,11 @@ def _launch_parser() -> _Parser:
 
 def _command_parser(name: str) -> _Parser:
     parser = _Parser(f"draftline {name}", _COMMANDS[name].capitalize() + ".")
+    if name == "new":
+        parser.add_argument("words", nargs="*", metavar="MODEL", help="a Hub id or a folder")
+        parser.add_argument("-o", "--output", metavar="FILE", help="default: under examples/")
+        _add_cluster(parser)
+        return parser
     extra = {"logs": " [TASK]", "resume": " [KEY=VALUE ...]"}.get(name, "")
     parser.usage = f"%(prog)s [RUN]{extra} [options]"
     parser.add_argument(
@@ -88,6 +100,7 @@ def _command_parser(name: str) -> _Parser:
         parser.flag("--all", help="include earlier attempts")
     if name == "resume":
         parser.flag("--update-code", help="replace the run's code with this draftline's")
+        parser.flag("--force", help="submit in spite of errors in the recipe")
         parser.flag("--complete", help="finish a partial task, and redo what used it")
     if name in ("resume", "cancel"):
         parser.flag("-y", "--yes", help="ask nothing")

@@ -98,7 +98,7 @@ def run(arguments: Namespace, output: Output) -> int:
     with run.locked():
         run.reload()
         status = _settled_status(run, arguments, output)
-        plan = launchable(_review(run, arguments.overrides), output)
+        plan = launchable(_review(run, arguments.overrides), output, arguments.force)
         if plan is None:
             return 2
         resumption = plan_resume(status, plan, arguments.complete)

@@ -3,14 +3,16 @@
 from argparse import Namespace
 from dataclasses import replace
 
+from slurm_factory.jobs import Job
 from slurm_factory.slurm import controller_answers
 
 from ..recipe.recipe import Recipe
 from ..review import Review, destination_of, obstacles, review_file
 from ..runs.destination import Destination, ExecutorName, ssh_site
 from ..runs.plan import Plan
-from ..runs.run import remember_as_latest
+from ..runs.run import Run, remember_as_latest
 from ..runs.submit import create_folder, new_run, new_run_id, submit
+from ..runs.trial import full_run, plan_trial
 from .dryrun import show_chain, show_findings, show_review
 from .follow import see_through, stopping_on_interrupt
 from .output import Output
@@ -54,16 +56,23 @@ def start(file: str, arguments: Namespace, output: Output) -> int:
     where = plan.destination
     if where.ssh:
         plan = replace(plan, destination=replace(where, folder=where.ssh.absolute(where.folder)))
+    full, plan = plan, plan_trial(plan) if arguments.trial else plan
     run, jobs = new_run(plan), plan.chain()
+    if arguments.trial:
+        run.record.mode, run.record.full_run = "trial", full_run(full)
     asks = where.executor == "slurm" and jobs and not arguments.yes
     if asks or arguments.verbose:
         show_chain(plan, jobs, output, arguments.verbose)
     run.executor.verify(jobs)
     if asks:
         output.confirm(f"Submit {len(jobs)} jobs?")
+    return carry_out(run, plan, jobs, output, plan.recipe.top.detach)
+
+
+def carry_out(run: Run, plan: Plan, jobs: list[Job], output: Output, detach: bool) -> int:
     create_folder(run, plan)
     remember_as_latest(run)
-    output.say(f"run: {run.home}")
     with run.locked(), stopping_on_interrupt(run, output):
         submit(run, plan, jobs)
-        return see_through(run, output, plan.recipe.top.detach)
+        output.say(f"run: {run.home}")
+        return see_through(run, output, detach)

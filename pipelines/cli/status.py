@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from ..runs.notes import status_json
 from ..runs.run import find_run
 from ..runs.status import read_status
 from .ending import show_ending
@@ -22,5 +23,5 @@ def run(arguments: Namespace, output: Output) -> int:
         output.say("\n".join(map(task_line, status.preflight + status.tasks)))
     if status.ended:
         show_ending(status, output)
-    output.data(status.to_json())
+    output.data(status_json(status))
     return status.exit_status

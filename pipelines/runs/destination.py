@@ -7,7 +7,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from common.data.sources import is_hub_name
 from common.options.declaration import SCRATCH
 from slurm_factory import paths
 from slurm_factory.ssh import SshSite
@@ -25,13 +24,6 @@ _WELL_KNOWN = re.compile(rf"""(?<![^\s=:,"'\[])({SCRATCH}|{MIRROR})(/|(?![\w.-])
 
 def is_under(path: str, folder: str) -> bool:
     return f"{os.path.normpath(path)}/".startswith(f"{os.path.normpath(folder)}/")
-
-
-def is_hub_data(name: str) -> bool:
-    try:
-        return is_hub_name(name)
-    except OSError:  # Too long for a path, and so for a Hub name.
-        return False
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def read_outcome(run: Run) -> Outcome:
     found = {key: files[name] for key, name in names.items() if name in files}
     results = json.loads(found["results"]) if "results" in found else None
     serve = None
-    if "draft" in found:
+    if "draft" in found and run.record.mode == "run":
         length = results["draft_length"] if results else 3
         serve = _serve_command(run, folder_of("draft"), json.loads(found["draft"]), length)
     return Outcome(

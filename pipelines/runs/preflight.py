@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from common.data.sources import is_hub_name
 from common.engines.table import ENGINES
 from common.options.declaration import SCRATCH, Reads, Writes
 from slurm_factory import paths
@@ -12,7 +13,7 @@ from slurm_factory.arrays import Array
 from slurm_factory.jobs import Job
 from slurm_factory.settings import seconds_of
 
-from .destination import is_hub_data, is_under
+from .destination import is_under
 from .tasks import PlannedTask
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def _packages(plan: "Plan", task: PlannedTask) -> Iterator[str]:
         reads = option.mark(Reads)
         if reads and "prompts" in reads.kinds and path.lower().endswith(".parquet"):
             yield "pyarrow"
-        elif reads and "prompts" in reads.kinds and is_hub_data(path) and path.count("/") == 1:
+        elif reads and "prompts" in reads.kinds and is_hub_name(path) and path.count("/") == 1:
             yield "datasets"
 
 

@@ -1,7 +1,7 @@
 """`run.json`: what was planned, and each attempt's job ids."""
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -75,6 +75,9 @@ class RunRecord(BaseModel):
     executor: ExecutorName
     folder: str
     attempt: int = 1
+    mode: Literal["run", "rehearsal", "trial"] = "run"
+    full_run: dict[str, dict[str, Any]] = {}
+    """In a trial, by task: the sizes and limits that the recipe itself asks for."""
     versions: dict[str, str]
     recipe_file: str
     recipe: dict[str, Any]

@@ -36,7 +36,7 @@ def _charts(outcome: Outcome) -> Iterator[Chart | None]:
     yield line_chart("Held-out acceptance during training", "step", held_out, percent=True)
 
 
-def render_report(status: RunStatus, outcome: Outcome) -> str:
+def render_report(status: RunStatus, outcome: Outcome, notes: dict[str, list[str]]) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     template = environment.from_string(
         Path(__file__).with_name("report.html.j2").read_text("utf-8")
@@ -45,6 +45,7 @@ def render_report(status: RunStatus, outcome: Outcome) -> str:
         status=status,
         record=status.run.record,
         outcome=outcome,
+        notes=notes,
         results=outcome.results,
         plots=list(filter(None, _charts(outcome))),
         frame=charts,

@@ -51,7 +51,7 @@ def _stale_input(task: TaskRecord, rerun: list[TaskRecord], redone: set[str]) ->
 
 def plan_resume(status: RunStatus, plan: Plan, complete: bool) -> Resumption:
     run, before = status.run, {task.record.name: task for task in status.tasks}
-    kept = {"created", "versions", "recipe_file", "job_name"}
+    kept = {"created", "versions", "recipe_file", "job_name", "mode", "full_run"}
     record = run_record(plan).model_copy(update=run.record.model_dump(include=kept))
     resumption = Resumption(record)
     rerun: list[TaskRecord] = []

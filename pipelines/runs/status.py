@@ -99,6 +99,7 @@ class RunStatus:
             "state": self.state,
             "tasks": [task.to_json() for task in self.tasks],
             "preflight": [check.to_json() for check in self.preflight],
+            "mode": self.run.record.mode,
             "executor": self.run.record.executor,
             "host": self.run.ssh and self.run.ssh.host,
             "folder": self.run.folder,

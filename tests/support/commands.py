@@ -15,13 +15,13 @@ TRAIN = "common/eagle3/train_eagle.sh"
 BENCH = "common/specdec_bench/quick_check.sh"
 
 
-def run_step(name, *words, job=None):
+def run_step(name, *words, job=None, environment=None):
     from common.options.parser import parse_or_fail
     from common.steps.job import Job
     from common.steps.table import SCRIPTS
 
     script = SCRIPTS[name]
-    options = parse_or_fail(script.options, [str(word) for word in words], {})
+    options = parse_or_fail(script.options, [str(word) for word in words], environment or {})
     import_module(f"common.steps.{script.step}.main").run(options, job or Job(), script.variant)
 
 

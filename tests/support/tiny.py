@@ -3,8 +3,9 @@
 import json
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from common.targets.stand_in import stand_in_tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -39,14 +40,7 @@ def tiny_network(model_type="llama", seed=0, **changes):
 
 
 def save_tiny_model(folder, template=TEMPLATE, **changes):
-    tokens = ["<|start|>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<|start|>", eos_token="<|end|>", chat_template=template
-    )
-    tokenizer.save_pretrained(folder)
+    stand_in_tokenizer(template).save_pretrained(folder)
     tiny_network(**changes).save_pretrained(folder)
     return folder
 

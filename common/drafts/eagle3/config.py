@@ -9,12 +9,11 @@ from typing import Any
 
 from ...errors import StepError
 from ...targets.config import TargetShape
+from ...targets.geometry import ROPE_KEYS, draft_geometry
 from .options import Eagle3Options, Geometry
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 
-# Scalings whose frequencies do not depend on the length so far, as a KV cache needs.
-_STATIC_ROPES = ("default", "linear", "llama3", "yarn")
 # What vLLM can vary and this implementation does not, each at the value that we compute.
 _FIXED: dict[str, object] = {
     "num_hidden_layers": 1,
@@ -27,24 +26,28 @@ _FIXED: dict[str, object] = {
 }
 
 
-def _rope(target: dict[str, Any], geometry: Geometry) -> dict[str, Any]:
-    unscaled = {
-        key: target[key] for key in ("rope_theta", "partial_rotary_factor") if key in target
-    }
+def _rope(target: TargetShape, suited: dict[str, Any], geometry: Geometry) -> dict[str, Any]:
+    rope = dict(suited)
     if geometry.rope_scaling is not None:
+        unscaled = {
+            key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope
+        }
         rope = unscaled | geometry.rope_scaling
         rope.setdefault("rope_type", rope.pop("type", "default"))
-    elif target["rope_type"] in _STATIC_ROPES:
-        rope = {key: value for key, value in target.items() if not key.startswith("mrope")}
-    else:
-        rope = unscaled | {"rope_type": "default"}
-    rope |= geometry.model_dump(include={"rope_theta", "partial_rotary_factor"}, exclude_none=True)
-    if rope["rope_type"] not in _STATIC_ROPES:
-        raise StepError("bad-argument", f"a draft's rope_type must be one of {_STATIC_ROPES}")
-    if "rope_theta" not in rope:
+    elif (
+        target.rope_bases
+        and not geometry.rope_theta
+        and rope["rope_theta"] not in target.rope_bases
+    ):
         raise StepError(
-            "unsupported-model",
-            "the target has no rope base; set eagle.eagle_architecture_config.rope_theta",
+            "rope-mismatch",
+            f"the draft's rope base would be {rope['rope_theta']:g}, and the target's config has "
+            f"{sorted(target.rope_bases)}; set eagle.eagle_architecture_config.rope_theta",
+        )
+    rope |= geometry.model_dump(include={"rope_theta", "partial_rotary_factor"}, exclude_none=True)
+    if rope["rope_type"] not in ROPE_KEYS:
+        raise StepError(
+            "bad-argument", f"a draft's rope_type must be one of {', '.join(ROPE_KEYS)}"
         )
     return rope
 
@@ -67,24 +70,26 @@ class Eagle3Config:
     def for_target(
         cls, target: TargetShape, layers: Sequence[int], options: Eagle3Options
     ) -> "Eagle3Config":
-        geometry = options.eagle_architecture_config
-        heads = geometry.num_attention_heads or target.attention_heads
-        kv_heads = geometry.num_key_value_heads or math.gcd(heads, target.kv_heads)
-        if heads % kv_heads:
-            raise StepError("bad-argument", f"{kv_heads} KV heads do not divide {heads} heads")
+        geometry, suited = options.eagle_architecture_config, draft_geometry(target)
+        heads = geometry.num_attention_heads or suited.heads
+        kv_heads = geometry.num_key_value_heads or math.gcd(heads, suited.kv_heads)
+        if heads % kv_heads or target.hidden_size % heads:
+            raise StepError(
+                "bad-argument",
+                f"the draft's {heads} heads must divide the hidden size, {target.hidden_size}, "
+                f"and be a multiple of its {kv_heads} KV heads",
+            )
         return cls(
             hidden_size=target.hidden_size,
-            intermediate_size=geometry.intermediate_size
-            or target.intermediate_size
-            or 4 * target.hidden_size,
+            intermediate_size=geometry.intermediate_size or suited.intermediate_size,
             num_attention_heads=heads,
             num_key_value_heads=kv_heads,
-            head_dim=geometry.head_dim or target.head_size,
+            head_dim=geometry.head_dim or suited.head_size,
             rms_norm_eps=target.norm_eps,
             max_position_embeddings=geometry.max_position_embeddings
             or target.max_positions
             or 8192,
-            rope_parameters=_rope(target.rope, geometry),
+            rope_parameters=_rope(target, suited.rope, geometry),
             vocab_size=target.vocab_size,
             draft_vocab_size=min(options.draft_vocab_size, target.vocab_size),
             eagle_aux_hidden_state_layer_ids=sorted(layers),

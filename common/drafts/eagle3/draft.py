@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...data.names import FINAL, INPUT_IDS
+from ...data.names import FINAL, INPUT_IDS, layer_name
 from ...data.samples import Batch, send
-from ...targets.weights import TargetWeights, target_logits
+from ...targets.teacher import TargetHead
+from ...targets.weights import TargetWeights
 from ..protocol import Draft
 from ..vocabulary import most_frequent
 from .config import Eagle3Config
@@ -17,7 +18,7 @@ from .export import read_draft, write_draft
 from .model import Eagle3Model
 from .options import Eagle3Options
 from .proposer import Eagle3Proposer
-from .unroll import Anchors, unroll
+from .unroll import Anchors, check_alignment, unroll
 
 _OUTSIDE = -100
 _ROWS_AT_ONCE = 512
@@ -26,6 +27,7 @@ _ROWS_AT_ONCE = 512
 def create(
     options: Eagle3Options, target: TargetWeights, layers: Sequence[int], token_counts: Tensor
 ) -> "Eagle3Draft":
+    check_alignment()
     config = Eagle3Config.for_target(target.shape, layers, options)
     model = Eagle3Model(config, target.tensors["embedding"])
     kept = most_frequent(token_counts, config.draft_vocab_size)
@@ -50,22 +52,18 @@ def token_losses(logits: Tensor, teacher: Tensor, labels: Tensor, ce_share: floa
 
 
 class Eagle3Draft(Draft):
-    target_head: Tensor
-    reduced_head: Tensor
     draft_ids: Tensor
 
     def __init__(self, model: Eagle3Model, target: TargetWeights, options: Eagle3Options) -> None:
         super().__init__()
         self.model = model
         self._options = options
-        self._target = target.shape
         self._token_losses = token_losses
         kept = torch.arange(len(model.d2t)) + model.d2t
         draft_ids = torch.full((target.shape.vocab_size,), _OUTSIDE)
         draft_ids[kept] = torch.arange(len(kept))
         self.register_buffer("draft_ids", draft_ids, persistent=False)
-        self.register_buffer("target_head", target.tensors["head"], persistent=False)
-        self.register_buffer("reduced_head", target.tensors["head"][kept], persistent=False)
+        self.target_head, self.reduced_head = TargetHead(target), TargetHead(target, kept)
         if options.eagle_use_torch_compile and torch.cuda.is_available():
             model.midlayer.mlp.compile(dynamic=True)
             self._token_losses = torch.compile(token_losses, dynamic=True)
@@ -83,7 +81,7 @@ class Eagle3Draft(Draft):
         options, device = self._options, self.draft_ids.device
         anchors = Anchors.of(batch, options.eagle_ttt_steps)
         final, which = self._states_before(batch, anchors)
-        teacher = target_logits(final, self.reduced_head, self._target).log_softmax(-1)
+        teacher = self.reduced_head(final).log_softmax(-1)
         labels = self.draft_ids[batch.tensors[INPUT_IDS][send(anchors.predicted, device)]]
         decay = options.eagle_loss_decay_factor ** torch.arange(options.eagle_ttt_steps)
         weights = send(anchors.supervised * (decay / decay.sum())[:, None], device)
@@ -103,10 +101,7 @@ class Eagle3Draft(Draft):
         anchors = Anchors.of(batch, self._options.eagle_ttt_steps)
         final, which = self._states_before(batch, anchors)
         greedy = torch.cat(
-            [
-                target_logits(rows, self.target_head, self._target).argmax(-1)
-                for rows in final.split(_ROWS_AT_ONCE)
-            ]
+            [self.target_head(rows).argmax(-1) for rows in final.split(_ROWS_AT_ONCE)]
         )
         drafted = torch.stack(
             [self.model.best_tokens(h) for h in unroll(self.model, batch, anchors)]
@@ -116,6 +111,27 @@ class Eagle3Draft(Draft):
         reached = send(chains, drafted.device)
         right = (drafted == greedy[which]).cumprod(0) * reached
         return torch.stack([right.sum(1), reached.sum(1)])
+
+    def fingerprint(self) -> dict[str, Tensor]:
+        model, config = self.model, self.model.config
+        layers, draw = config.eagle_aux_hidden_state_layer_ids, torch.Generator().manual_seed(0)
+        # Far apart: attention sees only distances, and slow frequencies show only in long ones.
+        positions = torch.linspace(0, config.max_position_embeddings - 1, 8).long()
+        tokens = torch.randint(config.vocab_size, (8,), generator=draw)
+        states = {layer_name(i): torch.randn(8, config.hidden_size, generator=draw) for i in layers}
+        hidden = model.fuse(states)
+        inputs = model.attention_input(tokens, hidden)
+        queries = model.queries(inputs[-1:], positions[-1:])
+        attended = functional.scaled_dot_product_attention(
+            queries, *model.keys_and_values(inputs, positions), enable_gqa=True
+        )
+        return {
+            "its layer ids": torch.tensor(layers),
+            "its vocabulary map": model.d2t,
+            "its rope frequencies": model.rotary.frequencies.log() * model.rotary.scale,
+            "its embeddings": model.embedding[tokens].float(),
+            "its logits at a late position": model.logits(model.finish(hidden[-1:], attended)),
+        }
 
     def proposer(self) -> Eagle3Proposer:
         return Eagle3Proposer(self.model)

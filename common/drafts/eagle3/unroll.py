@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from ...data.names import INPUT_IDS
 from ...data.samples import Batch, send
+from ...errors import StepError
 from .model import Eagle3Model
 
 
@@ -38,6 +39,17 @@ class Anchors:
         per_sample = [int(part.sum()) for part in needed.split(batch.lengths)]
         rows = needed.nonzero()[:, 0]
         return cls(rows, per_sample, predicted[:, rows], supervised[:, rows])
+
+
+def check_alignment() -> None:
+    """A mask that is off by one keeps its count of tokens, and shows only as a weaker draft."""
+    mask = torch.tensor([False, False, False, True, True, False])
+    anchors = Anchors.of(Batch({}, [len(mask)], mask, [{}]), steps=2)
+    trained = [anchors.rows[step].tolist() for step in anchors.supervised]
+    if trained != [[1, 2], [0, 1]]:
+        raise StepError(
+            "mask-misaligned", f"the loss mask is not shifted with the labels: {trained}"
+        )
 
 
 def _attend(queries: Tensor, keys: list[Tensor], values: list[Tensor], positions: Tensor) -> Tensor:

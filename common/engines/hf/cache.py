@@ -1,5 +1,6 @@
 """The target's KV cache for one batch, with roll-back."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -7,8 +8,6 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
-
-from ...errors import StepError
 
 
 def allows_gaps(model: Any) -> bool:
@@ -25,10 +24,15 @@ class CachedTarget:
         # transformers renamed the argument within the versions that we support.
         named = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in named else "past_key_values"
+        # Where transformers cannot undo a recurrence, go back to a copy and feed the kept tokens.
+        self._replays = False
+        self._before: tuple[Any, Tensor] | None = None
         self.mask = torch.zeros(rows, 0, dtype=torch.bool, device=model.device)
 
     def feed(self, tokens: Tensor, real: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
         """tokens, real [batch, new] -> logits [batch, wanted, vocabulary], positions."""
+        if self._replays:
+            self._before = (copy.deepcopy(self._cache), tokens)
         self.mask = torch.cat([self.mask, real], dim=1)
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = self._model(
@@ -47,16 +51,19 @@ class CachedTarget:
         if inspect.signature(activate).parameters:
             activate(recurrent_states_to_keep=depth)
         elif any(hasattr(layer, "recurrent_states") for layer in self._cache.layers):
-            raise StepError(
-                "unsupported-model",
-                "this transformers cannot roll back a linear-attention cache; upgrade it",
-            )
+            self._replays = True
         else:
             activate()
 
     def roll_back(self, rejected: list[int]) -> None:
         """Undo each row's last columns: crop those that all rows lose, and mask the others."""
         columns, shared = self.mask.shape[1], min(rejected)
+        if self._before:
+            if shared:
+                self._cache, fed = self._before
+                self.mask = self.mask[:, : -fed.shape[1]]
+                self.feed(fed[:, :-shared], torch.ones_like(fed[:, :-shared], dtype=torch.bool), 1)
+            return
         ends = columns - torch.tensor(rejected, device=self.mask.device)
         kept = torch.arange(columns, device=self.mask.device) < ends[:, None]
         self.mask = (self.mask & kept)[:, : columns - shared]

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...data.names import layer_name
-from ...targets.target import decoder_layers, final_norm
+from ...targets.classes import decoder_layers, final_norm
 
 
 @contextmanager

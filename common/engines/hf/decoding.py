@@ -86,6 +86,8 @@ class BatchDecoder:
             for sequence, row in zip(live, picked.tolist(), strict=True)
         ]
         if self._proposer and not all(sequence.finished for sequence in live):
+            # A roll-back may run the target again, and capture anew.
+            states = dict(states)
             if not prefill:
                 self._target.roll_back([wanted - gain for gain in gains])
             following = torch.cat([tokens[:, 1:], picked], dim=1) if prefill else picked

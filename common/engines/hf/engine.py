@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...data.names import FINAL
 from ...errors import StepError
+from ...targets.classes import decoder
 from ...targets.target import Target
 from ..protocol import Answer, Request, Sampling, Speculation
 from .cache import allows_gaps
@@ -79,7 +80,7 @@ class HfEngine:
             # Padded, not packed: packing corrupts the states of sparse and linear attention.
             tokens, real = padded([samples[n] for n in numbers], self._model.device, left=False)
             with capturing(self._model, layers) as states:
-                output = self._model.get_decoder()(
+                output = decoder(self._model)(
                     input_ids=tokens, attention_mask=real.long(), use_cache=False
                 )
             states[FINAL] = output.last_hidden_state
@@ -88,7 +89,11 @@ class HfEngine:
                 yield number, {name: state[row, :length] for name, state in states.items()}
 
     @torch.no_grad()
-    def log_probabilities(self, tokens: list[int]) -> Tensor:
+    def reference(self, tokens: list[int]) -> tuple[Tensor, list[Tensor]]:
         ids = torch.tensor([tokens], device=self._model.device)
-        logits: Tensor = self._model(input_ids=ids, use_cache=False, logits_to_keep=1).logits
-        return logits[0, -1].float().log_softmax(-1).cpu()
+        output = self._model(
+            input_ids=ids, use_cache=False, logits_to_keep=1, output_hidden_states=True
+        )
+        # The last entry is after the final norm.
+        inputs = [state[0, -1].cpu() for state in (output.hidden_states or ())[:-1]]
+        return output.logits[0, -1].float().log_softmax(-1).cpu(), inputs

@@ -139,7 +139,7 @@ def _manifest(options: BenchOptions, prompts: list[Prompt], draft: Path | None) 
     return Manifest("benchmark", settings, all_parts(len(prompts), size), facts)
 
 
-def _results(options: BenchOptions, folder: PartFolder) -> dict[str, Any]:
+def _results(options: BenchOptions, folder: PartFolder, target: Target) -> dict[str, Any]:
     stored = [p for part in folder.published() for p in json.loads(folder.path(part).read_bytes())]
     if not stored:
         raise StepError("bad-data", "no prompt fits --max-seq-len and the chat template")
@@ -148,7 +148,7 @@ def _results(options: BenchOptions, folder: PartFolder) -> dict[str, Any]:
     return {
         "version": VERSION,
         "engine": ENGINES[options.engine].name,
-        "rehearsal": False,
+        "rehearsal": target.is_twin,
         "model": options.model,
         "algorithm": options.speculative_algorithm,
         "hardware": receipt["hardware"],
@@ -183,7 +183,7 @@ def run(options: BenchOptions, job: Job, _: str) -> None:
             with share.publishing(part, receipt) as path:
                 plain = [{name: asdict(m) for name, m in prompt.items()} for prompt in measured]
                 path.write_text(json.dumps(plain))
-    results = _results(options, folder)
+    results = _results(options, folder, target)
     results["trained_prompts_left_out"] = seen
     write_json(folder.root / "results.json", results)
     for name, figures in results["methods"].items():

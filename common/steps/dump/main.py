@@ -18,11 +18,14 @@ from ...engines.table import ENGINES
 from ...errors import StepError
 from ...options.declaration import Content
 from ...targets.target import Target
+from ...targets.weights import TargetWeights
 from ..job import Job
-from ..probes import take_probes
+from ..probes import probes_of, take_probes, verify_teacher
 from ..share import Share
 from .inputs import open_input
 from .options import DumpOptions
+
+FINAL_STATE = "after_norm"
 
 
 def check_states(states: Mapping[str, Tensor], names: Sequence[str], shape: tuple[int, int]) -> str:
@@ -71,13 +74,13 @@ def write_part(
     counts["supervised_tokens_truncated"] = (
         before["supervised_tokens"] - counts["supervised_tokens"]
     )
-    return {"counts": dict(counts), "probes": take_probes(engine, ids)}
+    return {"counts": dict(counts), "probes": take_probes(engine, path, ids, layers)}
 
 
 def run(options: DumpOptions, job: Job, engine_name: str) -> None:
     target = Target(options.model, options.trust_remote_code)
     source = open_input(options, target)
-    layers = options.layers(target.shape.layers)
+    layers = options.layers(target.shape.layers, target.shape.first_clean_layer)
     if layers[-1] > target.shape.layers:
         raise StepError(
             "bad-argument",
@@ -85,7 +88,7 @@ def run(options: DumpOptions, job: Job, engine_name: str) -> None:
             f"{target.shape.layers - 1}",
         )
     settings = options.marked(Content) | source.settings
-    settings |= {"model": options.model, "layers": layers, "final_state": "after_norm"}
+    settings |= {"model": options.model, "layers": layers, "final_state": FINAL_STATE}
     facts = {
         "rows": source.rows,
         "part_size": source.part_size,
@@ -101,6 +104,8 @@ def run(options: DumpOptions, job: Job, engine_name: str) -> None:
     if not share.left:
         return
     engine = ENGINES[engine_name].start(target, options.engine_flags)
+    head = TargetWeights.load(target, ("final_norm", "head"))
+    first = share.left[0]
     job.progress.begin("working")
     for part, conversations in source.read(list(share.left)):
         receipt: dict[str, Any] = {}
@@ -109,4 +114,7 @@ def run(options: DumpOptions, job: Job, engine_name: str) -> None:
             receipt |= write_part(
                 path, conversations, engine, manifest, options.batch_tokens, advance
             )
+            # Hours before training would notice.
+            if part == first:
+                verify_teacher(list(probes_of(path, receipt)), head, settings)
     print(share.summary())

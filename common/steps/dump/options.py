@@ -72,9 +72,13 @@ class DumpOptions(EngineStepOptions):
         name = values.get("aux_layers", "")
         return _BY_GROUP[name].name if name in _BY_GROUP else name if name == _DFLASH else None
 
-    def layers(self, depth: int) -> list[int]:
+    def layers(self, depth: int, first_clean: int) -> list[int]:
         """The layers whose inputs are stored."""
-        return stored_layers(self.aux_layers, depth) or []
+        layers = stored_layers(self.aux_layers, depth) or []
+        if _LIST.fullmatch(self.aux_layers):
+            return layers
+        # Default layers move up, past those that deepstack changes, and stay distinct.
+        return sorted({min(max(layer, first_clean + n), depth) for n, layer in enumerate(layers)})
 
 
 class VllmDumpOptions(DumpOptions):

@@ -1,6 +1,7 @@
 """The query: prompts in, the target's own conversations out."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -40,9 +41,15 @@ def _manifest(options: QueryOptions, survey: Survey, target: Target, chat: Chat)
 def run(options: QueryOptions, job: Job, engine_name: str) -> None:
     prompts = PromptSet(options.data, options.data_split, options.num_samples)
     survey = prompts.survey(options.max_broken_share)
+    available = survey.rows
+    if options.trial_samples:
+        prompts = replace(prompts, limit=min(options.trial_samples, available))
+        survey = prompts.survey(max_broken_share=1)
     target = Target(options.model, options.trust_remote_code)
     chat = Chat(target, options.chat_template, options.chat_template_kwargs)
-    folder = PartFolder.create(Path(options.save), _manifest(options, survey, target, chat))
+    manifest = _manifest(options, survey, target, chat)
+    manifest.facts["rows_available"] = available
+    folder = PartFolder.create(Path(options.save), manifest)
     share = Share(folder, job, "prompts")
     if not share.left:
         return

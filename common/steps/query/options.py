@@ -23,6 +23,11 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
     num_samples: Annotated[int | None, Content()] = Field(
         None, ge=1, description="Use only the first so many usable rows."
     )
+    trial_samples: Annotated[int | None, Content()] = Field(
+        None,
+        ge=1,
+        description="Read and count all rows, but answer only so many. `--trial` sets it.",
+    )
     max_tokens: Annotated[int, Content()] = Field(
         4096, ge=1, description="The longest answer, in tokens."
     )

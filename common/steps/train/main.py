@@ -1,27 +1,26 @@
 """Training: hidden states in, an exported draft out."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ...data import manifest as manifests
-from ...data.atomic import publishing, remove_leftovers
 from ...data.manifest import Manifest, claim, has_manifest
 from ...data.names import FINAL, layer_name
 from ...data.parts import PartFolder, finished_share
-from ...data.samples import Source
+from ...data.samples import Sample, Source
 from ...data.states import StoredSamples
-from ...data.trained import write_trained_keys
-from ...drafts.protocol import Draft
 from ...drafts.table import ALGORITHMS
 from ...errors import StepError
 from ...options.declaration import Content
 from ...targets.target import Target
+from ...targets.teacher import normalised
 from ...targets.weights import TargetWeights
 from ..job import Job
-from ..probes import verify_probes
+from ..probes import first_probes, verify_teacher
+from .export import check_export_is_free, export_draft
 from .options import TrainingGroup, TrainOptions
 from .order import split
 from .team import Team
@@ -50,27 +49,20 @@ def _token_counts(source: Source, samples: Sequence[int], vocab_size: int) -> Te
     return counts
 
 
-def _check_export_is_free(folder: Path, manifest: Manifest) -> None:
-    """Before training, not after it."""
-    if has_manifest(folder):
-        claim(folder, manifest)
-    elif folder.exists() and any(folder.iterdir()):
-        raise StepError("wrong-input", f"training.export_dir, {folder}, already holds other files")
+class _Normed:
+    """A source whose final states are from before the final norm, with that norm applied."""
 
+    def __init__(self, source: Source, target: TargetWeights, kind: str) -> None:
+        self._source, self._target, self._kind = source, target, kind
+        self.index = source.index
 
-def _export(
-    folder: Path, manifest: Manifest, draft: Draft, trainer: Trainer, team: Team, keys: list[int]
-) -> None:
-    best = trainer.position.best_step
-    figures = [line for line in trainer.position.history if "acceptance_length" in line]
-    manifest.facts["held_out"] = next(line for line in figures if line["step"] == best)
-    remove_leftovers(folder)
-    with publishing(folder) as temporary:
-        temporary.mkdir()
-        draft.export(temporary, trainer.checkpoints.weights(best), team.dtype)
-        write_trained_keys(temporary, keys)
-        (temporary / manifests.FILE).write_text(manifest.to_text())
-    print(f"exported step {best} to {folder}")
+    def supervised_ids(self, number: int) -> Tensor:
+        return self._source.supervised_ids(number)
+
+    def read(self, number: int) -> Sample:
+        sample = self._source.read(number)
+        final = normalised(sample.tensors[FINAL], self._target, self._kind)
+        return Sample(sample.tensors | {FINAL: final}, sample.extras)
 
 
 def run(options: TrainOptions, job: Job, algorithm_name: str) -> None:
@@ -83,12 +75,13 @@ def run(options: TrainOptions, job: Job, algorithm_name: str) -> None:
         options.model.model_name_or_path or made["model"], options.model.trust_remote_code
     )
     weights = TargetWeights.load(target, algorithm.target_weights)
-    verify_probes(dump, parts, weights)
+    norm = verify_teacher(first_probes(dump, parts), weights, made)
 
     torch.manual_seed(training.seed)
     counts = _token_counts(source, samples[0], target.shape.vocab_size)
     group = getattr(options, algorithm.option_group)
-    draft = algorithm.module().create(group, weights, made["layers"], counts)
+    create = partial(algorithm.module().create, group, weights, made["layers"], counts)
+    draft = create()
 
     settings = options.marked(Content) | {"algorithm": algorithm.name, "model": target.name}
     settings |= {"hidden_states": dump.manifest.digest, "parts_used": parts}
@@ -103,15 +96,29 @@ def run(options: TrainOptions, job: Job, algorithm_name: str) -> None:
     exported = Manifest(
         "draft", {"algorithm": algorithm.name, "model": target.name, "training": trained.digest}
     )
-    _check_export_is_free(export, exported)
+    check_export_is_free(export, exported)
 
     team = Team(training)
     team.say(", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in facts.items()))
     if (share := finished_share(dump.manifest, parts)) < 1:
         team.say(f"warning: the dump holds {share:.0%} of its planned conversations")
     team.accelerator.init_trackers("draftline")
-    trainer = Trainer(draft, source, samples, training, team, job)
+    normed = _Normed(source, weights, norm) if norm else source
+    trainer = Trainer(draft, normed, samples, training, team, job)
     trainer.run()
     if team.leads and not has_manifest(export):
-        _export(export, exported, draft, trainer, team, [source.index.keys[n] for n in samples[0]])
+        best = trainer.position.best_step
+        history = (line for line in trainer.position.history if line["step"] == best)
+        exported.facts["held_out"] = next(line for line in history if "acceptance_length" in line)
+        export_draft(
+            export,
+            exported,
+            module=algorithm.module(),
+            draft=create(),
+            weights=trainer.checkpoints.weights(best),
+            target=weights,
+            dtype=team.dtype,
+            keys=[source.index.keys[number] for number in samples[0]],
+        )
+        print(f"exported step {best} to {export}")
     team.accelerator.end_training()

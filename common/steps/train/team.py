@@ -1,5 +1,6 @@
 """The ranks that train together: precision, wrapping, and agreeing on what to do next."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,6 +41,8 @@ class Team:
         """The module to call, with its gradients averaged over the ranks."""
         model.to(self.device)
         if not self._shards:
+            # Accelerate does not offer the argument's new name.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             wrapped: nn.Module = self.accelerator.prepare(model)
             return wrapped
         # Directly, because Accelerate's plugin refuses a CPU, where the tests run this.

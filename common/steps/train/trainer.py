@@ -119,6 +119,7 @@ class Trainer:
 
     def _after_step(self) -> None:
         options = self._options
+        self._job.progress.update(self.position.step, tokens=self.position.tokens)
         late = time.monotonic() - self._saved_at > options.save_minutes * 60
         late, stop = self._team.any(late, self._job.told_to_stop)
         interval = options.ar_validate_steps
@@ -141,7 +142,6 @@ class Trainer:
             # A rank that left before the first has written would take that one down with it.
             self._team.any(False)
             self._saved_at = time.monotonic()
-        self._job.progress.update(self.position.step, tokens=self.position.tokens)
         if stop and self.position.step < self.steps:
             raise StopRequestedError
 

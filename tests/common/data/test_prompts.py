@@ -90,6 +90,7 @@ def test_a_folder_gives_its_train_split_unless_another_is_named(tmp_path):
         {"messages": json.dumps([{"role": "user", "content": "A\n\nB"}])},
         {"conversations": [{"from": "human", "value": "A\n\nB"}, {"from": "gpt", "value": "x"}]},
         {"turns": ["A\n\nB"], "messages": None},
+        {"prompt": ["A\n\nB"]},
         {"instruction": "A", "input": "B", "output": "x"},
         {"PROMPT ": "A\n\nB"},
     ],

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slurm
 
 ALL = ["succeeded"] * 4
 NO_BENCH = "pipeline.task_3.skip=true"
+NOT_HELD = "pipeline.task_0.slurm_config.sbatch_args=null"
 ONLY_QUERY = [f"pipeline.task_{number}.skip=true" for number in (1, 2, 3)]
 
 
@@ -118,12 +119,14 @@ def test_preempted_training_saves_requeues_and_goes_on(cluster, launch):
     train = "pipeline.task_2"
     long = [f"{train}.args.training.max_steps=700", f"{train}.args.training.save_steps=9999"]
     long += [f"{train}.args.training.ar_validate_steps=0", f"{train}.slurm_config.nodes=2"]
+    # Memory is what the two jobs compete for, so that other tests' jobs have no part in it.
+    long += [f"{train}.slurm_config.mem=600G"]
     _, scratch = launch(
         "detach=true", NO_BENCH, *long, f"{train}.slurm_config.partition=preemptible"
     )
     log = scratch.parent / "logs/task_2.1.0.log"
     wait_for(lambda: log.exists() and "loss" in log.read_text(), "training", pause=0.1)
-    slurm("sbatch", "-N2", "--gpus-per-node=8", "--mem=1G", "--output=/dev/null", "--wrap=true")
+    slurm("sbatch", "-N2", "--mem=600G", "--output=/dev/null", "--wrap=true")
     assert states(cluster.json("status", "--watch"))[:3] == ALL[:3]
     text = log.read_text()
     assert "preempted; requeue 1" in text
@@ -163,7 +166,7 @@ def test_a_query_that_ends_at_95_percent_is_partial_until_completed(cluster, lau
     obstacle.rmdir()
     assert "stays partial" in cluster.text("resume", "--yes")
     assert_each_sample_once(scratch, 38)
-    assert "task_2 must be redone" in cluster.text("resume", "--yes", "--complete")
+    assert "task_2 must be redone" in cluster.text("resume", "--yes", "--complete", NOT_HELD)
     assert_each_sample_once(scratch, 40)
     assert cluster.json("status")["state"] == "succeeded"
 

@@ -1,0 +1,57 @@
+"""Export the best checkpoint, and prove that what was written is the draft that was trained."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...data import manifest as manifests
+from ...data.atomic import publishing, remove_leftovers
+from ...data.manifest import Manifest, claim, has_manifest
+from ...data.trained import write_trained_keys
+from ...drafts.protocol import Draft, DraftModule
+from ...errors import StepError
+from ...targets.weights import TargetWeights
+
+
+def check_export_is_free(folder: Path, manifest: Manifest) -> None:
+    """Before training, not after it."""
+    if has_manifest(folder):
+        claim(folder, manifest)
+    elif folder.exists() and any(folder.iterdir()):
+        raise StepError("wrong-input", f"training.export_dir, {folder}, already holds other files")
+
+
+@torch.no_grad()
+def _verify(trained: Draft, loaded: Draft) -> None:
+    expected, found = trained.fingerprint(), loaded.fingerprint()
+    for name, value in expected.items():
+        slack = 1e-4 if value.is_floating_point() else 0
+        if value.shape != found[name].shape or not torch.allclose(value, found[name], slack, slack):
+            raise StepError(
+                "export-mismatch",
+                f"loaded back, the export differs from the trained draft in {name}",
+            )
+
+
+def export_draft(
+    folder: Path,
+    manifest: Manifest,
+    *,
+    module: DraftModule,
+    draft: Draft,
+    weights: dict[str, Tensor],
+    target: TargetWeights,
+    dtype: torch.dtype,
+    keys: list[int],
+) -> None:
+    """`draft` is a whole one on the host, made like the one in training. It takes `weights`."""
+    rounded = {k: w.to(dtype) if w.is_floating_point() else w for k, w in weights.items()}
+    draft.load_state_dict(rounded)
+    remove_leftovers(folder)
+    with publishing(folder) as temporary:
+        temporary.mkdir()
+        draft.export(temporary, rounded, dtype)
+        _verify(draft, module.load(temporary, target))
+        write_trained_keys(temporary, keys)
+        (temporary / manifests.FILE).write_text(manifest.to_text())

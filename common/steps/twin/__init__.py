@@ -1,0 +1,1 @@
+"""Build the twin and the prompts of a rehearsal."""

@@ -1,0 +1,22 @@
+"""The options of the twin."""
+
+from pydantic import Field
+
+from ..declaration import StepOptions
+
+MODEL = "model"
+PROMPTS = "prompts.jsonl"
+NOTES = "twin.json"
+MAX_LENGTH = 768
+
+
+class TwinOptions(StepOptions):
+    """Build a small random twin of a target, and a few prompts for it. `--rehearse` runs this."""
+
+    model: str = Field(min_length=1, description="The target. Only its small files are read.")
+    model_type: str | None = Field(None, description="Its type, in case it is out of reach.")
+    trust_remote_code: bool = Field(False, description="Run its code, if no native class exists.")
+    data: str | None = Field(None, description="The prompts to take the first rows of.")
+    data_split: str | None = Field(None, description="Their split.")
+    spare_data: str = Field(description="Prompts to use if those are out of reach.")
+    save: str = Field(min_length=1, description="The folder for the twin.")

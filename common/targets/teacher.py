@@ -1,0 +1,45 @@
+"""The end of the target, rebuilt from its weights: from a final state to its logits."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .weights import TargetWeights
+
+# The Qwen3.5, Step and older Gemma families store a gain of 1 + weight.
+NORM_KINDS = ("rms", "rms-offset", "layer", "layer-offset")
+
+
+def normalised(state: Tensor, target: TargetWeights, kind: str) -> Tensor:
+    """state [tokens, hidden], before the final norm -> after it, in the same type."""
+    values, weight = state.float(), target.tensors.get("final_norm")
+    if kind.startswith("layer"):
+        values = values - values.mean(-1, keepdim=True)
+    values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + target.shape.norm_eps)
+    if weight is not None:
+        values = values * (weight.float() + kind.endswith("-offset"))
+    return (values + target.tensors.get("final_norm_bias", 0)).to(state.dtype)
+
+
+class TargetHead(nn.Module):
+    """The target's head, or some of its rows. It is frozen, and stays out of checkpoints."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, target: TargetWeights, rows: Tensor | None = None) -> None:
+        super().__init__()
+        self._scale, self._cap = target.shape.logit_scale, target.shape.logit_cap
+        for name, role in (("weight", "head"), ("bias", "head_bias")):
+            tensor = target.tensors.get(role)
+            chosen = tensor if tensor is None or rows is None else tensor[rows]
+            self.register_buffer(name, chosen, persistent=False)
+
+    def forward(self, final: Tensor) -> Tensor:
+        """final [tokens, hidden], after the final norm -> fp32 [tokens, rows]."""
+        logits = functional.linear(final, self.weight.to(final.dtype)).float()
+        if self.bias is not None:
+            logits = logits + self.bias
+        if self._scale != 1:
+            logits = logits * self._scale
+        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits

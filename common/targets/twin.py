@@ -1,0 +1,141 @@
+"""A twin of a target: its class and features, shrunken, with random weights under its own names."""
+
+import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig
+
+from ..errors import StepError
+from .classes import auto_classes, without_speech
+from .shrink import shrink, with_vocabulary
+from .stand_in import TEMPLATE, stand_in_tokenizer
+from .target import TWIN_MARK, Target
+
+MAX_PARAMETERS = 300_000_000
+_STAND_IN_VOCABULARY = 512
+
+# Types whose model class lives in the checkpoint's repository, and the nearest native one.
+_NEAREST_NATIVE = {"step3p5": "step3p7", "kimi_k2": "deepseek_v3"}
+# Where a class's defaults differ from the checkpoints that are published under its type.
+_PUBLISHED: dict[str, dict[str, Any]] = {
+    "mistral3": {"text_config": {"model_type": "ministral3"}, "tie_word_embeddings": False},
+    "qwen2_5_vl": {"text_config": {"rope_parameters": {"mrope_section": [16, 24, 24]}}},
+    "step3p5": {
+        "text_config": {
+            "sliding_window": 512,
+            "num_hidden_layers": 8,
+            "layer_types": ["full_attention", *["sliding_attention"] * 3] * 2,
+        }
+    },
+    "qwen3_omni_moe": {"thinker_config": {"text_config": {"head_dim": 128}}},
+}
+
+
+@dataclass
+class Twin:
+    """`real` and `stand_ins` say, in words, what was taken from the target and what was not."""
+
+    model_class: str = ""
+    parameters: int = 0
+    real: list[str] = field(default_factory=list)
+    stand_ins: list[str] = field(default_factory=list)
+
+
+def _default_config(model_type: str, twin: Twin) -> Any:
+    if native := _NEAREST_NATIVE.get(model_type):
+        twin.stand_ins.append(f"the nearest native class, {native}, for code that is out of reach")
+    try:
+        return AutoConfig.for_model(
+            native or model_type, **copy.deepcopy(_PUBLISHED.get(model_type, {}))
+        )
+    except ValueError:
+        raise StepError(
+            "unsupported-model",
+            f"transformers {transformers.__version__} has no model type {model_type}. "
+            "Upgrade it, or put its config and code in reach, and set trust_remote_code.",
+        ) from None
+
+
+def _config(target: Target | None, model_type: str | None, twin: Twin) -> Any:
+    if target is not None:
+        # Native code first, so that a rehearsal runs no more of a stranger's than it must.
+        for candidate in dict.fromkeys([Target(target.name), target]):
+            if candidate.is_runnable():
+                twin.real.append("config")
+                return candidate.config
+        model_type = target.stored_config().get("model_type", model_type)
+    if not model_type:
+        raise StepError(
+            "model-not-found", "the checkpoint is out of reach, and the recipe gives no model.type"
+        )
+    twin.stand_ins.append(f"transformers' default config for {model_type}")
+    return _default_config(model_type, twin)
+
+
+def _tokenizer(target: Target | None, twin: Twin) -> Any:
+    """The real one, or None."""
+    try:
+        tokenizer = target.tokenizer if target and target.file("tokenizer_config.json") else None
+    except StepError:
+        tokenizer = None
+    # With its vocabulary file missing, transformers makes a tokenizer of special tokens alone.
+    if tokenizer is None or not tokenizer.encode("a b", add_special_tokens=False):
+        twin.stand_ins.append("a byte-level tokenizer and a plain chat template")
+        return None
+    twin.real.append("tokenizer")
+    if tokenizer.chat_template:
+        twin.real.append("chat template")
+    else:
+        twin.stand_ins.append("a plain chat template, as the checkpoint has none")
+        tokenizer.chat_template = TEMPLATE
+    return tokenizer
+
+
+def _small_config(config: Any, own_tokenizer: bool) -> Any:
+    small = shrink(config.to_dict())
+    if not own_tokenizer:
+        small = with_vocabulary(small, _STAND_IN_VOCABULARY, len(stand_in_tokenizer()))
+    if type(config).__module__.startswith("transformers."):
+        small.pop("auto_map", None)
+    return without_speech(type(config).from_dict(small))
+
+
+def _random_model(config: Any, remote: bool) -> Any:
+    # The last class holds the whole checkpoint, so its tensors get the real prefixes.
+    auto_class = getattr(transformers, auto_classes(config, remote)[-1])
+    with torch.device("meta"):
+        planned = auto_class.from_config(config, trust_remote_code=remote)
+    if planned.num_parameters() > MAX_PARAMETERS:
+        name, largest = max(planned.named_parameters(), key=lambda item: item[1].numel())
+        raise ValueError(f"it stays too large: {name} is {list(largest.shape)}")
+    torch.manual_seed(0)
+    model = auto_class.from_config(config, trust_remote_code=remote, dtype=torch.float32)
+    for name, weight in model.named_parameters():
+        # At its initial value, a norm that is skipped or misread would go unnoticed.
+        if weight.dim() == 1 and ("norm" in name or "ln_" in name or "lm_head" in name):
+            weight.data += torch.rand_like(weight) / 2
+    return model
+
+
+def build_twin(folder: Path, target: Target | None, model_type: str | None) -> Twin:
+    """`target` is None if it is out of reach. It needs only a config, and never weights."""
+    twin = Twin()
+    config, tokenizer = _config(target, model_type, twin), _tokenizer(target, twin)
+    remote = not type(config).__module__.startswith("transformers.")
+    try:
+        model = _random_model(_small_config(config, tokenizer is not None), remote)
+    except StepError:
+        raise
+    except Exception as error:  # Each model class refuses a config in its own way.
+        raise StepError(
+            "no-twin", f"cannot build a small {config.model_type}: {type(error).__name__}: {error}"
+        ) from error
+    setattr(model.config, TWIN_MARK, True)
+    model.save_pretrained(folder)
+    (tokenizer or stand_in_tokenizer()).save_pretrained(folder)
+    twin.model_class, twin.parameters = type(model).__name__, model.num_parameters()
+    return twin

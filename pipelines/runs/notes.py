@@ -1,0 +1,115 @@
+"""What a rehearsal proved, and what a trial forecasts, in words for the terminal and the report."""
+
+import json
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any
+
+from common.steps.twin.options import NOTES
+from slurm_factory import paths
+
+from .forecast import Forecast, forecasts
+from .outcome import Outcome
+from .status import RunStatus
+
+_PROVED = {
+    "query": "the prompts are read, rendered and answered",
+    "dump": "the model class gives a finite state per token, from the right layers",
+    "train": "training finds the target's tensors by name and rebuilds its logits, and the export "
+    "loads back unchanged",
+    "bench": "the draft decodes speculatively",
+}
+_UNPROVED = [
+    "memory, and the parallel sizes",
+    "GPU kernels and quantised weights",
+    "the serving engine, its flags, the container and Slurm",
+    "the draft's quality or speed: the twin's weights are random",
+]
+
+
+def _rehearsal(status: RunStatus, outcome: Outcome) -> dict[str, list[str]]:
+    name = f"{paths.TWIN}/{NOTES}"
+    stored = status.run.site.read(status.run.folder, [name]).get(name)
+    if stored is None:
+        return {}
+    twin = json.loads(stored)
+    proved = [_PROVED[str(task.record.step)] for task in status.tasks if task.state == "succeeded"]
+    if draft := (outcome.results or {}).get("methods", {}).get("draft"):
+        proved.append(
+            f"its output equals the target's on {draft['identical_to_target']:.0%} of the prompts"
+        )
+    skipped = [
+        f"{task.record.name}, which was not run" for task in status.tasks if task.record.skipped
+    ]
+    size = f"{twin['parameters'] / 1e6:.1f}M-parameter"
+    made_of = [f"the real {thing}" for thing in twin["real"]]
+    return {
+        f"Rehearsed on a random {size} {twin['model_class']}, with": made_of
+        + [f"a stand-in: {thing}" for thing in twin["stand_ins"]],
+        **({"It proved that": proved} if proved else {}),
+        "It cannot prove": _UNPROVED + skipped,
+    }
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def _forecast_line(forecast: Forecast) -> str:
+    said = f"{forecast.task} {forecast.step}: {_clock(forecast.seconds)}"
+    said += f" for each of {forecast.elements} elements" * (forecast.elements > 1)
+    said += f", {forecast.disk_gb:.3g} GB of disk" if forecast.disk_gb else ""
+    pieces, limit = forecast.pieces, forecast.limit_seconds
+    if limit is None:
+        return said
+    if pieces is None:
+        return f"{said}; loading alone nearly fills the limit of {_clock(limit)}"
+    if forecast.shardable:
+        array = f"0-{pieces - 1}" if pieces > 1 else "0"
+        return f"{said}; array={array} or larger fits the limit of {_clock(limit)}"
+    return (
+        f"{said}; it requeues {pieces - 1} times at its limit of {_clock(limit)}"
+        if pieces > 1
+        else said
+    )
+
+
+def _trial(status: RunStatus) -> dict[str, list[str]]:
+    found = list(forecasts(status))
+    if not found:
+        return {}
+    total = _clock(sum(forecast.seconds for forecast in found))
+    disk = sum(forecast.disk_gb or 0 for forecast in found)
+    return {
+        "At the trial's rates, the full run takes": [
+            *map(_forecast_line, found),
+            f"in all: {total} with no time in the queue, and {disk:.3g} GB beside the checkpoints",
+        ],
+        "This assumes that": [
+            "the first samples are typical of the rest",
+            "a few dozen requests fill the engine; if they do not, the query will be faster",
+            "the benchmark's answers run to their full length",
+        ],
+    }
+
+
+def notes_on(status: RunStatus, outcome: Outcome) -> dict[str, list[str]]:
+    """Lists under their headings. A full run has none."""
+    mode = status.run.record.mode
+    return (
+        _rehearsal(status, outcome)
+        if mode == "rehearsal"
+        else _trial(status)
+        if mode == "trial"
+        else {}
+    )
+
+
+def status_json(status: RunStatus) -> dict[str, Any]:
+    said = status.to_json() | {"rehearsal": status.run.record.mode == "rehearsal"}
+    if status.run.record.mode == "trial":
+        said["forecast"] = [
+            asdict(forecast) | {"seconds": forecast.seconds, "pieces": forecast.pieces}
+            for forecast in forecasts(status)
+        ]
+    return said

@@ -1,0 +1,161 @@
+"""A rehearsal: the recipe's own tasks, here, on transformers, with a twin and small sizes."""
+
+import json
+import os
+from dataclasses import replace
+from typing import Any
+
+from common.options.declaration import Reads
+from common.steps.dump.options import stored_layers
+from common.steps.table import SCRIPTS
+from common.steps.twin.options import MAX_LENGTH, MODEL, PROMPTS
+from slurm_factory import paths
+from slurm_factory.jobs import Job
+
+from ..bundled import EXAMPLES_ROOT
+from ..findings import CommandError, Finding
+from ..recipe.layers import Layers
+from ..recipe.nodes import Node
+from ..recipe.recipe import resolve
+from .destination import Destination
+from .plan import Plan
+from .relocation import Relocation
+from .tasks import PlannedTask
+
+TWIN = "twin"
+_ANSWER_TOKENS = 16
+_GEOMETRY = "eagle.eagle_architecture_config."
+_NO_ENGINE_SIZES = dict.fromkeys(("tensor_parallel_size", "expert_parallel_size"))
+
+# By step. None takes the recipe's value away.
+_SMALL: dict[str, dict[str, object]] = {
+    "query": {
+        **dict.fromkeys(
+            ("num_samples", "num_shards", "shard_id", "shard_id_begin", "shard_id_step")
+        ),
+        **_NO_ENGINE_SIZES,
+        "data_split": None,
+        "max_tokens": _ANSWER_TOKENS,
+        "max_total_length": MAX_LENGTH,
+        "part_size": 8,
+    },
+    "dump": {**_NO_ENGINE_SIZES, "data_split": None, "max_seq_len": MAX_LENGTH},
+    "train": {
+        **{_GEOMETRY + key: None for key in ("intermediate_size", "head_dim")},
+        **{_GEOMETRY + key: None for key in ("num_attention_heads", "num_key_value_heads")},
+        **{f"training.{key}": None for key in ("warmup_steps", "report_to", "logging_steps")},
+        "data.held_out_share": 0.25,
+        "training.max_steps": 20,
+        "training.ar_validate_steps": 10,
+        "training.training_seq_len": MAX_LENGTH,
+        "training.per_device_train_batch_size": 1,
+        "training.gradient_accumulation_steps": 1,
+        "eagle.draft_vocab_size": 256,
+    },
+    "bench": {
+        **dict.fromkeys(("min_acceptance_length", "data_split")),
+        **_NO_ENGINE_SIZES,
+        "engine": "hf",
+        "num_requests": 2,
+        "concurrency": 1,
+        "output_length": _ANSWER_TOKENS,
+        "max_seq_len": MAX_LENGTH,
+    },
+}
+
+
+def _inputs(task: PlannedTask, made: dict[str, str], twin: str) -> dict[str, object]:
+    replaced: dict[str, object] = {}
+    for option, path in task.paths(Reads):
+        kinds = (option.mark(Reads) or Reads(())).kinds
+        if "model" in kinds:
+            replaced[option.name] = f"{twin}/{MODEL}"
+        elif "prompts" in kinds:
+            replaced[option.name] = f"{twin}/{PROMPTS}"
+        elif "file" in kinds:
+            replaced[option.name] = path if os.path.isfile(path) else None
+        elif option.name not in made:
+            raise CommandError(
+                f"{task.name} reads {path}, which no task of this recipe makes, so it cannot be "
+                "rehearsed on a twin. Skip that task, or rehearse the whole chain"
+            )
+    return replaced | made
+
+
+def _small_task(task: PlannedTask, relocation: Relocation, twin: str) -> dict[str, object]:
+    """A user's own script may need the cluster, or change things on it. It is not run."""
+    if task.step is None or task.skipped or task.step_name not in _SMALL:
+        return {"inline": "true", "skip": True}
+    values = task.parsed.values | _SMALL[task.step_name] | _inputs(task, relocation.of(task), twin)
+    if listed := stored_layers(str(values.get("aux_layers", "")), None):
+        values["aux_layers"] = ",".join(map(str, range(min(len(listed), 5))))
+    on_hf = (name for name, s in SCRIPTS.items() if (s.step, s.variant) == (task.step_name, "hf"))
+    script = next(on_hf, str(task.script))
+    if unsupported := SCRIPTS[script].options.unsupported(values | {"engine": "hf"}):
+        raise CommandError(
+            f"{task.name}: this version cannot run {', '.join(unsupported.values())}"
+        )
+    args = {
+        k: json.dumps(v) if isinstance(v, dict) else v for k, v in values.items() if v is not None
+    }
+    return {"script": script, "args": args}
+
+
+def _plan(original: Plan, tasks: dict[str, Any], destination: Destination) -> Plan:
+    recipe = original.recipe
+    at, findings = recipe.resolved.at, list[Finding]()
+    root = Node.of({"job_name": recipe.name, "pipeline": tasks}, at)
+    small = resolve(
+        recipe.file, Layers(root, recipe.layers.bases), Node({}, at), os.environ, findings
+    )
+    if findings:
+        raise CommandError(f"the recipe cannot be rehearsed: {findings[0].message}")
+    return Plan.of(small, destination)
+
+
+def _twin_arguments(plan: Plan, folder: str) -> dict[str, object]:
+    """The twin is that of the model which training uses, if tasks name several variants."""
+    steps = [task for task in plan.active if task.name in plan.targets]
+    if not steps:
+        raise CommandError(
+            "the recipe has no task that runs a model, so there is nothing to rehearse"
+        )
+    target = plan.targets[
+        next((task for task in steps if task.step_name == "train"), steps[0]).name
+    ]
+    readers = (
+        (task, path)
+        for task in steps
+        for option, path in task.paths(Reads)
+        if "prompts" in (option.mark(Reads) or Reads(())).kinds
+    )
+    reader, data = next(readers, (steps[0], None))
+    block = plan.recipe.top.model
+    return {
+        "model": plan.host_path(target.name),
+        "model_type": target.facts.type or (block and block.type),
+        "trust_remote_code": any(
+            t.value("trust_remote_code") or t.value("model.trust_remote_code") for t in steps
+        ),
+        "data": data and plan.host_path(data),
+        "data_split": reader.value("data_split"),
+        "spare_data": EXAMPLES_ROOT / "examples/prompts/train.jsonl",
+        "save": folder,
+    }
+
+
+def plan_rehearsal(original: Plan, destination: Destination) -> tuple[Plan, list[Job]]:
+    """The small plan, and its jobs behind one that builds the twin."""
+    twin, relocation = f"{destination.folder}/{paths.TWIN}", Relocation(original)
+    tasks = {task.name: _small_task(task, relocation, twin) for task in original.tasks}
+    plan = _plan(original, tasks, destination)
+    arguments = {k: v for k, v in _twin_arguments(original, twin).items() if v is not None}
+    building = _plan(
+        original, {"task_0": {"script": "common/hf/twin.sh", "args": arguments}}, destination
+    )
+    first = replace(building.chain()[0], name=TWIN)
+    # Nothing is worth running after a failure, so every edge waits for success.
+    jobs = [
+        replace(job, after=dict.fromkeys((TWIN, *job.after), "afterok")) for job in plan.chain()
+    ]
+    return plan, [first, *jobs]
