@@ -12,7 +12,8 @@ import time
 from pathlib import Path
 
 LAUNCH = [sys.executable, str(Path(__file__).resolve().parents[1] / "launch.py")]
-ROUNDS = 5
+# Cancelled elements count against Slurm's MaxJobCount, 10,000 by default, for some minutes.
+ROUNDS = 3
 RECIPE = """\
 extends: eagle3
 pipeline:
