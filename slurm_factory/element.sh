@@ -78,7 +78,7 @@ run_node() {
 # requeue is still possible, but only if this start saved something: else it may as well go on.
 warn_step() {
     [[ ! $warned ]] || return 0
-    warned=yes
+    warned='time limit'
     say "the time limit is near; telling the step to stop"
     : >"$state.stop"
     sleep $((warning_seconds - 15)) &
@@ -99,10 +99,6 @@ await_step() {
     [[ -z $timer ]] || kill "$timer" 2>/dev/null || true
 }
 
-was_preempted() {
-    [[ $(scontrol show job "$element" 2>/dev/null) =~ [[:space:]]PreemptTime=[0-9] ]]
-}
-
 # requeue REASON: or give up, after max_requeues.
 requeue() {
     if ((restarts >= max_requeues)); then
@@ -115,7 +111,7 @@ requeue() {
 }
 
 run_batch() {
-    local status=0 step timer='' warned='' cut='' ended='' restarts=${SLURM_RESTART_COUNT:-0}
+    local status=0 step timer='' warned='' cut='' ended='' job='' restarts=${SLURM_RESTART_COUNT:-0}
     # Never SLURM_JOB_ID: for one element it is the array's id, and would requeue them all.
     local element=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
     trap warn_step USR2
@@ -131,9 +127,11 @@ run_batch() {
 
     # torchrun hides its ranks' exit statuses, so a step also asks for a retry by a file.
     [[ $status == 0 || ! -e $state.retry ]] || status=$RETRY_STATUS
-    if [[ $ended ]]; then
-        end_element $((status ? status : 143)) "${warned:+time limit}"
-    elif [[ $status != 0 ]] && was_preempted; then
+    [[ $status == 0 ]] || job=$(scontrol show job "$element" 2>/dev/null) || true
+    # Slurm may end the step a moment before it tells this shell.
+    if [[ $ended || $job =~ [[:space:]]JobState=(CANCELLED|COMPLETING) ]]; then
+        end_element $((status ? status : 143)) "${warned:-cancelled}"
+    elif [[ $job =~ [[:space:]]PreemptTime=[0-9] ]]; then
         requeue preempted
     elif [[ $status == 0 ]] || [[ $status != "$RETRY_STATUS" && ! $cut ]]; then
         end_element "$status"

@@ -1,10 +1,14 @@
 """The text that sbatch gets for a job, from submitit. It needs no Slurm."""
 
+import re
 import shlex
 
 from submitit import SlurmExecutor
 
 from .jobs import Job
+
+_VARIABLES = {"time": "TIMELIMIT", "array": "ARRAY_INX", "mem": "MEM_PER_NODE"}
+_VARIABLES |= {"requeue": "NO_REQUEUE", "no-requeue": "REQUEUE"}
 
 
 class _ScriptExecutor(SlurmExecutor):
@@ -21,6 +25,13 @@ class _ScriptExecutor(SlurmExecutor):
 
 def job_id_in(sbatch_output: str) -> str:
     return _ScriptExecutor._get_job_id_from_submission_command(sbatch_output)
+
+
+def sbatch_command(job: Job) -> list[str]:
+    """sbatch lets its input variables override a script, so unset those that would."""
+    directives = re.findall(r"^#SBATCH --([\w-]+)", sbatch_text(job), re.MULTILINE)
+    names = (_VARIABLES.get(name, name.upper().replace("-", "_")) for name in directives)
+    return ["env", *(word for name in names for word in ("-u", f"SBATCH_{name}")), "sbatch"]
 
 
 def sbatch_text(job: Job) -> str:

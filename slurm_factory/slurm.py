@@ -9,7 +9,7 @@ from .arrays import Array
 from .errors import RefusedError, SiteError
 from .executors import Seen, Sightings, State, Submitted
 from .jobs import Job
-from .sbatch import job_id_in, sbatch_text
+from .sbatch import job_id_in, sbatch_command, sbatch_text
 from .sites import Result, Site
 
 _STATES: dict[str, State] = {
@@ -73,7 +73,8 @@ class SlurmExecutor:
 
     def verify(self, jobs: Sequence[Job]) -> None:
         results = (
-            (job, self._site.run(["sbatch", "--test-only"], sbatch_text(job))) for job in jobs
+            (job, self._site.run([*sbatch_command(job), "--test-only"], sbatch_text(job)))
+            for job in jobs
         )
         if refusals := [_refusal(job, result) for job, result in results if result.status]:
             raise type(refusals[0])("\n".join(dict.fromkeys(map(str, refusals))))
@@ -85,7 +86,7 @@ class SlurmExecutor:
         try:
             for job in jobs:
                 edges = ",".join(f"{edge}:{ids[name]}" for name, edge in job.after.items())
-                command = ["sbatch", *([f"--dependency={edges}"] if edges else [])]
+                command = [*sbatch_command(job), *([f"--dependency={edges}"] if edges else [])]
                 result = self._site.run([*command, f"{job.folder}/{job.paths.sbatch}"], "", secrets)
                 if result.status:
                     raise _refusal(job, result)

@@ -48,6 +48,8 @@ class Answer:
 class Engine(Protocol):
     hardware: str
     dtype: str
+    device: str
+    """Where a proposer's weights belong."""
 
     def generate(
         self,

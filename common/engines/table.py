@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from ..options.declaration import Options
+from ..options.declaration import Content, Options
 from ..options.parser import parse_or_fail
 from . import serving
 from .hf.options import HfOptions
@@ -35,6 +35,10 @@ class EngineEntry:
     def is_server(self) -> bool:
         """A serving engine cuts each layer over its ranks, and may span nodes."""
         return self.layout != "one"
+
+    def settings(self, flags: Sequence[str]) -> dict[str, Any]:
+        """Those of its flags that decide a step's output."""
+        return parse_or_fail(self.options, flags, {}).marked(Content)
 
     def start(self, target: "Target", flags: Sequence[str]) -> "Engine":
         module = import_module(self.module, __package__)

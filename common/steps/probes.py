@@ -96,7 +96,7 @@ def _difference(probes: Sequence[Probe], target: TargetWeights, norm: str | None
 
 
 def verify_teacher(
-    probes: Sequence[Probe], target: TargetWeights, settings: dict[str, Any]
+    probes: Sequence[Probe], target: TargetWeights, settings: dict[str, Any], slack: float = 1
 ) -> str | None:
     """Gives the kind of final norm that the states still need, if any.
 
@@ -107,12 +107,15 @@ def verify_teacher(
     made_by, before = settings["model"], settings["final_state"] == "before_norm"
     if probes[0].final.shape[1] != target.shape.hidden_size:
         raise StepError("wrong-input", f"the dump holds states of another model, {made_by}")
-    tolerance = _TOLERANCE.get(probes[0].final.dtype, _HALF_TOLERANCE)
+    tolerance = slack * _TOLERANCE.get(probes[0].final.dtype, _HALF_TOLERANCE)
+    as_stored = _difference(probes, target, None)
+    if as_stored <= tolerance and not before:
+        return None
     differences = {kind: _difference(probes, target, kind) for kind in teacher.NORM_KINDS}
     best = min(differences, key=lambda kind: differences[kind])
-    difference = differences[best] if before else _difference(probes, target, None)
+    difference = differences[best] if before else as_stored
     if difference <= tolerance:
-        return best if before else None
+        return best
     cause = f"Is the head that of {made_by}, which made the dump?"
     if before:
         cause = f"No known kind of final norm fits. {cause}"

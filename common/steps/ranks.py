@@ -27,6 +27,8 @@ def become_ranks(job: Job, argv: list[str]) -> None:
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    # After a preemption's TERM, Slurm's grace time should decide how long a checkpoint may take.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
     step = [sys.executable, "-P", "-m", str(__package__), *argv]
     try:
         torchrun.main([f"--nproc-per-node={processes}", *meeting, "--no-python", "--", *step])

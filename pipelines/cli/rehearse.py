@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from slurm_factory.sites import LocalSite
 
+from ..findings import CommandError
 from ..review import destination_of, review_file
 from ..runs.destination import DEFAULT_JOB_DIR, Destination
 from ..runs.rehearsal import plan_rehearsal
@@ -43,7 +44,11 @@ def rehearse(files: list[str], arguments: Namespace, output: Output) -> int:
     statuses = {}
     for file in files:
         output.say(f"rehearsing {file}", "bold")
-        statuses[file] = _rehearse(file, arguments, output)
+        try:
+            statuses[file] = _rehearse(file, arguments, output)
+        except CommandError as error:
+            output.error(f"{file}: {error}")
+            statuses[file] = 2
         output.say()
     if len(files) > 1:
         output.say(f"{Counter(statuses.values())[0]} of {len(files)} recipes passed", "bold")

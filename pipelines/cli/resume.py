@@ -5,6 +5,7 @@ import time
 from argparse import Namespace
 from dataclasses import replace
 
+from common.steps.twin.options import NOTES
 from slurm_factory import paths
 
 from ..findings import COMMAND_LINE, CommandError, Finding, Place
@@ -33,6 +34,7 @@ def _review(run: Run, overrides: list[str]) -> Review:
 
     def load(findings: list[Finding]) -> Recipe:
         text = run.site.read(run.folder, [paths.RECIPE]).get(paths.RECIPE, b"").decode()
+        text = text.replace(f"{run.moved_from}/", f"{run.folder}/") if run.moved_from else text
         stored = parse_yaml(text, Place(file), findings)
         # Detaching was a wish for that launch alone.
         root = Node({k: v for k, v in stored.entries.items() if k != "detach"}, stored.at)
@@ -98,16 +100,18 @@ def run(arguments: Namespace, output: Output) -> int:
     with run.locked():
         run.reload()
         status = _settled_status(run, arguments, output)
+        if run.record.mode == "rehearsal" and not (run.home / paths.TWIN / NOTES).exists():
+            raise CommandError("this rehearsal never got its twin; start it again with --rehearse")
         plan = launchable(_review(run, arguments.overrides), output, arguments.force)
         if plan is None:
             return 2
         resumption = plan_resume(status, plan, arguments.complete)
         _explain(resumption, output)
         jobs = plan.chain(resumption.elements)
-        if not jobs:
+        if not (jobs or arguments.overrides or arguments.update_code):
             return see_through(run, output, detach=False)
         run.executor.verify(jobs)
-        if not arguments.yes and (resumption.obsolete or run.record.executor == "slurm"):
+        if not arguments.yes and (resumption.obsolete or (jobs and run.record.executor == "slurm")):
             aside = "Set that work aside and submit" if resumption.obsolete else "Submit"
             output.confirm(f"{aside} {len(jobs)} jobs?")
         _apply(run, plan, resumption, arguments.update_code, output)

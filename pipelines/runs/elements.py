@@ -24,6 +24,9 @@ def _ending(exit_file: bytes | None, started: bool, seen: Seen | None) -> Seen:
         return Seen("succeeded")
     if seen and (seen.state != "failed" or seen.reason or not status):
         return seen
+    # The batch shell cannot tell a cancel from a kill for memory. The scheduler can.
+    if reason == "cancelled":
+        return Seen("failed", "killed") if seen else Seen("cancelled")
     if status:
         return Seen("failed", reason or f"exit status {status}")
     return Seen("failed", "killed") if started else Seen("cancelled")

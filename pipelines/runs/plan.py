@@ -52,7 +52,7 @@ class Plan:
         """Inputs that must travel to a remote site, and their names in its run folder."""
         local = [path for task in self.tasks for path in task.local_inputs if self.destination.ssh]
         return {
-            path: f"{paths.INPUTS}/{number}/{os.path.basename(path)}"
+            path: f"{paths.INPUTS}/{self.destination.attempt}.{number}/{os.path.basename(path)}"
             for number, path in enumerate(dict.fromkeys(local))
         }
 
@@ -166,6 +166,7 @@ class Plan:
         elsewhere = container is not None or place.ssh is not None
         python = self.recipe.profile.python if place.executor == "slurm" else None
         python = python or ("python3" if elsewhere else sys.executable)
+        launched_in = self.recipe.layers.bases[0]
         command, values = self._command(task, python)
         scratch = {SCRATCH_VARIABLE: place.real(SCRATCH, container is not None)}
         listed = ["-r", f"{place.folder}/{self.requirements_copy(task)}"]
@@ -178,7 +179,7 @@ class Plan:
             environment=scratch | self.environment(task) | values,
             config=task.source.slurm,
             layout=self._layout(task),
-            workdir=place.scratch if elsewhere else self.recipe.layers.bases[0],
+            workdir=place.scratch if elsewhere or not os.path.isdir(launched_in) else launched_in,
             python=python,
             elements=Array.parse(task.source.slurm.array),
             secrets=frozenset(self.recipe.variables.kept),

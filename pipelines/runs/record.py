@@ -37,6 +37,8 @@ class TaskRecord(BaseModel):
     skipped: bool = False
     shardable: bool = False
     min_share: float | None = None
+    gate: float | None = None
+    """It decides whether the task succeeds, but not what it writes."""
     content: dict[str, Any] = {}
     """The settings that decide its output."""
     environment: dict[str, str] = {}

@@ -31,6 +31,7 @@ class Run:
     home: Path
     record: RunRecord
     ssh: SshSite | None = None
+    moved_from: str | None = None
 
     @property
     def folder(self) -> str:
@@ -84,7 +85,9 @@ def open_run(home: Path) -> Run:
     if not (home / _REMOTE).exists():
         record = RunRecord.from_bytes((home / paths.RECORD).read_bytes(), str(home / paths.RECORD))
         same = os.path.exists(record.folder) and os.path.samefile(record.folder, home)
-        return Run(home, record if same else _moved(record, str(home)))
+        return (
+            Run(home, record) if same else Run(home, _moved(record, str(home)), None, record.folder)
+        )
     pointer = json.loads((home / _REMOTE).read_bytes())
     if pointer["version"] != _REMOTE_VERSION:
         raise CommandError(f"{home / _REMOTE} is from a newer draftline; upgrade to open it")

@@ -1,6 +1,7 @@
 """The code and inputs that a run keeps, so that later edits cannot change a queued job."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from slurm_factory.scripts import LIBRARY
 
 from ..bundled import CODE_ROOT
 from ..findings import CommandError
+from ..recipe.nodes import Node
+from ..recipe.writer import to_yaml
 from .plan import Plan
 
 MAX_SENT_BYTES = 256 * 2**20
@@ -62,6 +65,31 @@ def task_files(plan: Plan) -> dict[str, bytes]:
             own["requirements.txt"] = requirements.read_bytes()
         files |= {f"{paths.CODE}/{task.name}/{name}": content for name, content in own.items()}
     return files
+
+
+def _repointed(node: Node, written: str, sent: str) -> Node:
+    if isinstance(node.value, dict):
+        return Node({k: _repointed(v, written, sent) for k, v in node.value.items()}, node.at)
+    if not isinstance(node.value, list):
+        return Node.string(sent, node.at) if node.text == written else node
+    # An item of a list may be several words.
+    word = re.compile(rf"(?<=[\s=]){re.escape(written)}(?!\S)")
+    items = (
+        Node.string(word.sub(lambda _: shlex.quote(sent), item.text), item.at)
+        if word.search(item.text)
+        else _repointed(item, written, sent)
+        for item in node.value
+    )
+    return Node(list(items), node.at)
+
+
+def recipe_text(plan: Plan) -> str:
+    """It names the run's own copies of sent inputs, so that a resume from anywhere uses those."""
+    root = plan.recipe.layers.root
+    for task in plan.tasks if plan.destination.ssh else ():
+        for path, written in task.local_inputs.items():
+            root = _repointed(root, written, plan.host_path(path))
+    return to_yaml(root)
 
 
 def input_files(plan: Plan) -> dict[str, bytes]:

@@ -16,12 +16,11 @@ from slurm_factory.sbatch import sbatch_text
 from slurm_factory.scripts import job_script
 
 from .. import __version__
-from ..recipe.writer import to_yaml
 from .destination import DEFAULT_JOB_DIR
 from .plan import Plan
 from .record import Attempt, Output, RunRecord, TaskRecord
 from .run import Run
-from .snapshot import code_files, input_files
+from .snapshot import code_files, input_files, recipe_text
 from .tasks import PlannedTask
 
 # It reaches the jobs even if the recipe does not name it.
@@ -58,9 +57,10 @@ def task_record(plan: Plan, task: PlannedTask) -> TaskRecord:
             "args": [word.text for word in task.words],
         }
     else:
-        content = (
-            task.options.marked(Content) | task.options.marked(Reads) | task.options.marked(Writes)
-        )
+        engine = task.engine_flags.parsed.options
+        paths_given = task.options.marked(Reads) | task.options.marked(Writes)
+        content = task.options.marked(Content) | (engine.marked(Content) if engine else {})
+        content |= {name: path and on_site(path) for name, path in paths_given.items()}
     return TaskRecord(
         name=task.name,
         step=task.step.step if task.step else None,
@@ -68,6 +68,7 @@ def task_record(plan: Plan, task: PlannedTask) -> TaskRecord:
         skipped=task.skipped,
         shardable=bool(task.step and task.step.options.shardable),
         min_share=getattr(task.options, "min_share", None),
+        gate=getattr(task.options, "min_acceptance_length", None),
         content=json.loads(json.dumps(content)),
         environment=plan.environment(task),
         reads=[on_site(path) for _, path in task.paths(Reads)],
@@ -112,13 +113,13 @@ def new_run(plan: Plan) -> Run:
 
 
 def create_folder(run: Run, plan: Plan) -> None:
-    recipe = {paths.RECIPE: to_yaml(plan.recipe.layers.root).encode()}
+    recipe = {paths.RECIPE: recipe_text(plan).encode()}
     run.site.write(run.folder, code_files(plan) | input_files(plan) | recipe, paths.FOLDERS)
     run.save()
 
 
 def submit(run: Run, plan: Plan, jobs: Sequence[Job]) -> None:
-    files = {paths.RECIPE: to_yaml(plan.recipe.layers.root)}
+    files = {paths.RECIPE: recipe_text(plan)}
     for job in jobs:
         files[job.paths.script] = job_script(job)
         if run.record.executor == "slurm":

@@ -54,8 +54,8 @@ class PlannedTask:
     environment: dict[str, Word]
     skipped: bool
     parsed: Parsed[StepOptions] = field(default_factory=Parsed)
-    local_inputs: list[str] = field(default_factory=list)
-    """Inputs that were named by a relative path, and found on this machine."""
+    local_inputs: dict[str, str] = field(default_factory=dict)
+    """Inputs that were found on this machine, each with the relative path that named it."""
 
     @property
     def name(self) -> str:
@@ -165,8 +165,8 @@ class PlannedTask:
         before = list(self.words), dict(self.environment)
         for option, path in self.paths(Reads):
             if not os.path.isabs(path) and (found := find_file(path, bases)):
-                self.local_inputs.append(os.path.abspath(found))
-                self._replace(option, path, self.local_inputs[-1])
+                self.local_inputs[os.path.abspath(found)] = path
+                self._replace(option, path, os.path.abspath(found))
         for option, path in self.paths(Writes):
             if not os.path.isabs(path) and not remote:
                 self._replace(option, path, os.path.join(bases[0], os.path.expanduser(path)))

@@ -62,6 +62,14 @@ def test_status_gives_reasons_resume_refuses_a_live_run_and_cancel_ends_the_chai
     assert "still alive" in cluster.text("resume", "--yes", expect=2)
     assert states(cluster.json("cancel")) == ["cancelled", "cancelled"]
     assert not list(run.glob("logs/task_1*"))
+    path = cluster.environment["PATH"]
+    for forgetful in ("squeue", "sacct"):
+        shadow(cluster, forgetful, "true")
+    assert states(cluster.json("status", expect=1)) == ["cancelled", "cancelled"]
+    cluster.environment |= {
+        "PATH": path.replace(f"{cluster.folder}/bin:", ""),
+        "SBATCH_TIMELIMIT": "5",
+    }
     (run / "scratch/gate").touch()
     said = cluster.json("resume", "--yes", "pipeline.task_0.slurm_config.time=7:00:00")
     assert said["state"] == "succeeded"

@@ -38,6 +38,7 @@ def _longest_first(rows: Sequence[list[int]]) -> list[int]:
 class HfEngine:
     def __init__(self, model: Any) -> None:
         self._model = model
+        self.device = str(model.device)
         self.dtype = str(model.dtype).removeprefix("torch.")
         if model.device.type == "cuda":
             self.hardware = f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}"

@@ -1,16 +1,16 @@
 """The `engine_args` of the transformers engine."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ...options.declaration import Options
+from ...options.declaration import Content, Options
 
 
 class HfOptions(Options):
     """Flags of the transformers engine."""
 
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Content()] = Field(
         "auto", description="Type of the weights. `auto` is bfloat16 on a GPU, float32 on a CPU."
     )
     device_map: str = Field("auto", description="How transformers spreads the model over devices.")

@@ -63,7 +63,7 @@ def _unseen_prompts(options: BenchOptions, draft: Path | None) -> tuple[list[Pro
     return prompts, seen
 
 
-def _methods(options: BenchOptions, target: Target, folder: Path | None, dtype: str) -> Methods:
+def _methods(options: BenchOptions, target: Target, folder: Path | None, engine: Engine) -> Methods:
     """`none` comes first: the others are held to its answers."""
     methods: Methods = {"none": None}
     if options.speculative_algorithm != "none":
@@ -75,8 +75,8 @@ def _methods(options: BenchOptions, target: Target, folder: Path | None, dtype: 
         )
         # Parameters only: rope frequencies must stay in full precision.
         for parameter in draft.parameters():
-            parameter.data = parameter.data.to(getattr(torch, dtype))
-        draft.to("cuda" if torch.cuda.is_available() else "cpu")
+            parameter.data = parameter.data.to(getattr(torch, engine.dtype))
+        draft.to(engine.device)
         methods["draft"] = Speculation(algorithm.name, options.draft_length, draft.proposer, folder)
     return methods
 
@@ -134,6 +134,7 @@ def _manifest(options: BenchOptions, prompts: list[Prompt], draft: Path | None) 
         "draft": read_manifest(draft, "draft").digest if draft and ours else str(draft),
         "prompts": hashlib.sha256(asked).hexdigest()[:16],
     }
+    settings |= ENGINES[options.engine].settings(options.engine_flags)
     size = max(options.concurrency, 4) // options.concurrency * options.concurrency
     facts = {"rows": len(prompts), "part_size": size}
     return Manifest("benchmark", settings, all_parts(len(prompts), size), facts)
@@ -174,7 +175,7 @@ def run(options: BenchOptions, job: Job, _: str) -> None:
     share, size = Share(folder, job, "prompts"), folder.manifest.facts["part_size"]
     if share.left:
         engine = ENGINES[options.engine].start(target, options.engine_flags)
-        bench = Bench(options, engine, chat, _methods(options, target, draft, engine.dtype))
+        bench = Bench(options, engine, chat, _methods(options, target, draft, engine))
         job.progress.begin("working")
         for part in list(share.left):
             batch = prompts[part * size : (part + 1) * size]

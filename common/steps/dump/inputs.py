@@ -47,6 +47,13 @@ def _from_query(folder: PartFolder, options: DumpOptions, target: Target) -> Dum
             f"{folder.root} holds {share:.0%} of its conversations, and --min-share asks for "
             f"{options.min_share:.0%}. The query's log says why it did not finish.",
         )
+    counts = folder.counts(published)
+    if counts["prompts_skipped"] > counts["conversations"]:
+        raise StepError(
+            "bad-data",
+            f"the query skipped {counts['prompts_skipped']} prompts and answered only "
+            f"{counts['conversations']}. Its log says why; --max-total-length may be too low.",
+        )
     if manifest.settings["vocabulary"] != vocabulary_digest(target):
         raise StepError(
             "wrong-input",

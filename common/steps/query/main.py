@@ -48,6 +48,7 @@ def run(options: QueryOptions, job: Job, engine_name: str) -> None:
     target = Target(options.model, options.trust_remote_code)
     chat = Chat(target, options.chat_template, options.chat_template_kwargs)
     manifest = _manifest(options, survey, target, chat)
+    manifest.settings.update(ENGINES[engine_name].settings(options.engine_flags))
     manifest.facts["rows_available"] = available
     folder = PartFolder.create(Path(options.save), manifest)
     share = Share(folder, job, "prompts")
@@ -74,7 +75,7 @@ def run(options: QueryOptions, job: Job, engine_name: str) -> None:
                 rounds.record(turn, answer.tokens)
         answered = [conversation for conversation in rounds.conversations if conversation.samples]
         skipped = len(batch) - len(answered)
-        if share.counts["prompts_skipped"] + skipped > share.rows / 2:
+        if share.counts["prompts_skipped"] + skipped > survey.rows / 2:
             raise StepError(
                 "bad-data",
                 "most prompts are longer than --max-total-length, or the chat template refuses "

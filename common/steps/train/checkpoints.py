@@ -23,6 +23,8 @@ class Position:
     step: int = 0
     rows: int = 0
     tokens: int = 0
+    first_plan: int = 0
+    """The steps that training was to take when it began."""
     best_step: int = 0
     best_score: float = 0.0
     history: list[dict[str, Any]] = field(default_factory=list)

@@ -79,8 +79,8 @@ class TrainingGroup(Options):
     training_seq_len: Annotated[int, Content(), Length()] = Field(
         2048, ge=3, description="Tokens in a packed row. A longer sample is cut."
     )
-    per_device_train_batch_size: Annotated[int, Content(), AlsoCalled(("training.train_bs",))] = (
-        Field(1, ge=1, description="Rows in one forward pass.")
+    per_device_train_batch_size: Annotated[int, AlsoCalled(("training.train_bs",))] = Field(
+        1, ge=1, description="Rows in one forward pass."
     )
     gradient_accumulation_steps: int = Field(1, ge=1, description="Forward passes in a step.")
     answer_only_loss: Annotated[bool, Content()] = Field(

@@ -25,11 +25,11 @@ METRICS = "metrics.jsonl"
 _EVALUATIONS = 8
 
 
-def learning_rate(options: TrainingGroup, step: int, steps: int) -> float:
+def learning_rate(options: TrainingGroup, step: float, steps: int) -> float:
     """For the step that follows `step` finished ones."""
     warmup = min(1000, steps // 20) if options.warmup_steps is None else options.warmup_steps
     if step < warmup:
-        return options.learning_rate * (step + 1) / warmup
+        return options.learning_rate * min((step + 1) / warmup, 1)
     return options.learning_rate * (steps - step) / (steps - warmup)
 
 
@@ -60,6 +60,7 @@ class Trainer:
             team.size * options.per_device_train_batch_size * options.gradient_accumulation_steps
         )
         self._last_row, self.steps = self._extent()
+        self.position.first_plan = self.position.first_plan or self.steps
         self._losses: list[Tensor] = []
         self._saved_at = time.monotonic()
 
@@ -106,8 +107,10 @@ class Trainer:
                 team.accelerator.backward(loss * team.size)
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(self._draft.parameters(), options.max_grad_norm)
+        # By the share of the work that is done, so that another global batch makes no jump.
+        done = at.step if options.max_steps else at.rows / self._last_row * at.first_plan
         for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate(options, at.step, self.steps)
+            group["lr"] = learning_rate(options, done, at.first_plan)
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._losses.append(total)

@@ -72,7 +72,7 @@ def _prompts(options: TwinOptions, model: Target, twin: Twin) -> list[Prompt]:
     prompts = _first_prompts(str(options.data), options.data_split, model) if reached else []
     # Training holds one out.
     if len(prompts) >= 2:
-        twin.real.append(f"{len(prompts)} rows of {options.data}")
+        twin.real.append(f"prompts: {len(prompts)} rows of {options.data}")
         return prompts
     why = "has too few short rows" if reached else "is out of reach"
     twin.stand_ins.append(f"our own prompts, as {options.data or 'the data'} {why}")

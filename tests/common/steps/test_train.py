@@ -58,6 +58,20 @@ def test_stopping_after_every_step_changes_no_weight(train, tmp_path):
     assert metrics(tmp_path / "a", "loss") == metrics(tmp_path / "b", "loss")
 
 
+def test_the_rate_makes_no_jump_when_a_resume_brings_another_global_batch(train, tmp_path):
+    epochs, job = (
+        ["training.max_steps=-1", "training.num_epochs=2"],
+        Job(stop_file=tmp_path / "stop"),
+    )
+    job.request_stop()
+    for _ in range(10):
+        with pytest.raises(StopRequestedError):
+            train(*epochs, job=job)
+    train(*epochs, "training.per_device_train_batch_size=8")
+    rates = metrics(tmp_path / "a", "learning_rate")
+    assert rates[10] - rates[11] == pytest.approx(rates[9] - rates[10])
+
+
 def test_the_clock_makes_checkpoints_too(train, tmp_path):
     train("training.save_minutes=1e-9", "training.save_total_limit=99")
     assert len(list((tmp_path / "a/train/checkpoints").iterdir())) == 12

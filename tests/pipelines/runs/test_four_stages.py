@@ -94,3 +94,11 @@ def test_a_new_learning_rate_asks_then_redoes_only_training_and_bench(launcher, 
     assert (run / "scratch/export/model.safetensors").read_bytes() != weights
     assert (undisturbed[1] / "scratch/export/model.safetensors").read_bytes() == weights
     assert "nothing is left" in launcher.text("resume", run)
+    # A dump that was moved to another disk is still that dump.
+    elsewhere = (run / "scratch/offline_hidden_states").rename(launcher.folder / "larger disk")
+    moved = [f"pipeline.task_1.args.output-dir={elsewhere}"]
+    moved += [f"pipeline.task_2.args.data.offline_data_path={elsewhere}"]
+    said = launcher.json(
+        "resume", run, *moved, "pipeline.global_vars.min_acceptance_length=4.5", expect=1
+    )
+    assert [task["attempts"] for task in said["tasks"]] == [1, 1, 2, 3]

@@ -92,6 +92,23 @@ def test_a_failed_element_stops_the_chain_and_resume_runs_only_that(launcher):
     assert "did you mean task_2" in launcher.text("logs", "task2", expect=2)
 
 
+def test_what_follows_a_changed_script_is_redone_even_if_it_was_skipped_meanwhile(launcher):
+    recipe = launcher.recipe("""\
+pipeline:
+  task_0: {inline: echo $V > /scratchspace/x, environment: {V: one}}
+  task_1: {inline: cp /scratchspace/x /scratchspace/y}
+  task_2: {inline: "false"}
+""")
+    copy = Path(launcher.local(recipe, expect=1)["run"], "scratch/y")
+    assert launcher.json("resume", "pipeline.task_2.skip=true")["state"] == "succeeded"
+    launcher.json(
+        "resume", "--yes", "pipeline.task_0.environment.V=two", "pipeline.task_1.skip=true"
+    )
+    assert copy.read_text() == "one\n"
+    said = launcher.json("resume", "pipeline.task_1.skip=false")
+    assert (copy.read_text(), said["tasks"][0]["attempts"]) == ("two\n", 2)
+
+
 def test_allow_to_fail_starts_the_next_task_anyway(launcher):
     said = launcher.local(launcher.recipe(ARRAY), "pipeline.allow_to_fail=true", expect=1)
     assert states(said) == ["failed", "skipped", "succeeded"]

@@ -198,6 +198,9 @@ def test_four_stages_run_in_apptainer_from_a_laptop(
     )
     assert (states(said), said["preflight"][0]["state"]) == (ALL, "succeeded")
     assert "to /scratchspace/export" in cluster.text("logs", "train")
+    # The run keeps its own copy of what was sent.
+    (cluster.folder / "prompts.jsonl").unlink()
+    assert "nothing is left" in cluster.text("resume", "--yes")
     assert f"vllm serve {tiny_model} " in cluster.text("status")
     assert_each_sample_once(scratch, 40)
 
