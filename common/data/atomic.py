@@ -24,14 +24,14 @@ def _remove(path: Path) -> None:
 
 def _flush(path: Path) -> None:
     """Without this, a node that loses power can leave the new name on an empty file."""
-    for file in path.iterdir() if path.is_dir() else [path]:
+    for file in filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]:
         with file.open("rb") as stream:
             os.fsync(stream.fileno())
 
 
 @contextmanager
 def publishing(path: Path) -> Iterator[Path]:
-    """Give a temporary name to fill, as a file or a flat folder, and rename it to `path`."""
+    """Give a temporary name to fill, as a file or a folder, and rename it to `path`."""
     temporary = _beside(path)
     try:
         yield temporary

@@ -26,16 +26,40 @@ class SampleIndex:
     supervised: list[int]
     keys: list[int]
 
+    def add(self, length: int, supervised: int, key: int) -> None:
+        self.lengths.append(length)
+        self.supervised.append(supervised)
+        self.keys.append(key)
+
 
 class Source(Protocol):
     """Samples by number. The trainer owns the order, so any source can resume."""
 
     index: SampleIndex
 
-    def read(self, number: int) -> Sample: ...
+    def read(self, numbers: Sequence[int]) -> list[Sample]:
+        """Several at once, so that a source that computes them can batch."""
 
-    def supervised_ids(self, number: int) -> Tensor:
-        """The tokens of a sample that carry loss, without the cost of its states."""
+    def tokens(self, number: int) -> tuple[Tensor, Tensor]:
+        """A sample's ids and loss mask, without the cost of its states."""
+
+
+class EveryToken:
+    """A source in which prompts carry loss too."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.index = SampleIndex(source.index.lengths, source.index.lengths, source.index.keys)
+
+    def read(self, numbers: Sequence[int]) -> list[Sample]:
+        return [
+            Sample(s.tensors | {LOSS_MASK: torch.ones_like(s.tensors[LOSS_MASK])}, s.extras)
+            for s in self._source.read(numbers)
+        ]
+
+    def tokens(self, number: int) -> tuple[Tensor, Tensor]:
+        ids, mask = self._source.tokens(number)
+        return ids, torch.ones_like(mask)
 
 
 class Batch:

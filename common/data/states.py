@@ -100,16 +100,10 @@ class StoredSamples:
     """A dump as a `Source`. Parts are memory-mapped, and only an index is held."""
 
     def __init__(
-        self,
-        folder: PartFolder,
-        parts: Sequence[int],
-        states: Sequence[str],
-        max_length: int,
-        answers_only: bool = True,
+        self, folder: PartFolder, parts: Sequence[int], states: Sequence[str], max_length: int
     ) -> None:
         self._part = functools.lru_cache(_OPEN_PARTS)(lambda part: open_part(folder.path(part)))
         self._states = states
-        self._answers_only = answers_only
         self._places: list[tuple[int, int]] = []
         self.index = SampleIndex([], [], [])
         self.truncated_tokens = 0
@@ -119,28 +113,22 @@ class StoredSamples:
     def _add_part(self, part: int, max_length: int) -> None:
         file = self._part(part)
         spans = itertools.pairwise(file.get_tensor("offsets").tolist())
+        masks = file.get_tensor(LOSS_MASK)
         for (start, end), key in zip(spans, file.get_tensor("keys").tolist(), strict=True):
-            mask = self._mask(file, start, end)
+            mask = masks[start:end]
             self.truncated_tokens += int(mask[max_length:].sum())
             if supervised := int(mask[:max_length].sum()):
                 self._places.append((part, start))
-                self.index.lengths.append(min(end - start, max_length))
-                self.index.supervised.append(supervised)
-                self.index.keys.append(key)
+                self.index.add(min(end - start, max_length), supervised, key)
 
-    def _mask(self, file: Any, start: int, end: int) -> Tensor:
-        mask: Tensor = file.get_slice(LOSS_MASK)[start:end]
-        return mask if self._answers_only else torch.ones_like(mask)
-
-    def _read(self, number: int, names: Sequence[str]) -> dict[str, Tensor]:
+    def _read(self, number: int, states: Sequence[str]) -> dict[str, Tensor]:
         part, start = self._places[number]
         file, end = self._part(part), start + self.index.lengths[number]
-        tensors = {name: file.get_slice(name)[start:end] for name in (INPUT_IDS, *names)}
-        return tensors | {LOSS_MASK: self._mask(file, start, end)}
+        return {name: file.get_slice(name)[start:end] for name in (INPUT_IDS, LOSS_MASK, *states)}
 
-    def read(self, number: int) -> Sample:
-        return Sample(self._read(number, self._states))
+    def read(self, numbers: Sequence[int]) -> list[Sample]:
+        return [Sample(self._read(number, self._states)) for number in numbers]
 
-    def supervised_ids(self, number: int) -> Tensor:
+    def tokens(self, number: int) -> tuple[Tensor, Tensor]:
         tensors = self._read(number, ())
-        return tensors[INPUT_IDS][tensors[LOSS_MASK]]
+        return tensors[INPUT_IDS], tensors[LOSS_MASK]

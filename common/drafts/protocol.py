@@ -16,6 +16,9 @@ from ..targets.weights import TargetWeights
 class Draft(nn.Module, ABC):
     """Its `state_dict` is what training changes; the target's tensors stay out of it."""
 
+    length: int
+    """The tokens that it is trained to draft in a row."""
+
     def forward(self, batch: Batch) -> Tensor:
         return self.loss(batch)
 
@@ -24,8 +27,9 @@ class Draft(nn.Module, ABC):
         """Summed over tokens, not averaged."""
 
     @abstractmethod
-    def acceptance(self, batch: Batch) -> Tensor:
-        """[2, positions]: drafts that are right up to each position, and drafts that reach it."""
+    def accepted(self, batch: Batch, depth: int) -> Tensor:
+        """[tokens]: of `depth` tokens drafted after each token of an answer, how many in a row
+        are the target's greedy ones. Other tokens, and drafts past an answer's end, count none."""
 
     @abstractmethod
     def fingerprint(self) -> dict[str, Tensor]:
@@ -37,6 +41,10 @@ class Draft(nn.Module, ABC):
     @abstractmethod
     def export(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
         """Write `weights`, a state of this draft, as the serving engine loads them."""
+
+    def speculators_keys(self, dtype: torch.dtype) -> dict[str, Any] | None:
+        """Its part of a `speculators` config, if that format knows the algorithm."""
+        return None
 
 
 class DraftModule(Protocol):

@@ -13,16 +13,15 @@ from ...targets.geometry import ROPE_KEYS, draft_geometry
 from .options import Eagle3Options, Geometry
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
+_LAYERS = "eagle_aux_hidden_state_layer_ids"
+_NORMS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 # What vLLM can vary and this implementation does not, each at the value that we compute.
 _FIXED: dict[str, object] = {
     "num_hidden_layers": 1,
     "hidden_act": "silu",
     "attention_bias": False,
-    "norm_before_residual": False,
-    "norm_before_fc": False,
-    "fc_norm": False,
-    "norm_output": False,
+    **dict.fromkeys(_NORMS, False),
 }
 
 
@@ -95,17 +94,28 @@ class Eagle3Config:
             eagle_aux_hidden_state_layer_ids=sorted(layers),
         )
 
-    def write(self, folder: Path, dtype: str) -> None:
-        config = {
-            "architectures": [ARCHITECTURE],
+    def _native_keys(self, dtype: str) -> dict[str, Any]:
+        keys = {
             "model_type": "llama",
             "dtype": dtype,
             "tie_word_embeddings": False,
             # vLLM sizes `fc` from this, not from the list of layer ids.
             "num_aux_hidden_states": len(self.eagle_aux_hidden_state_layer_ids),
         }
-        text = json.dumps(config | _FIXED | asdict(self), indent=2)
-        (folder / "config.json").write_text(text + "\n")
+        return keys | _FIXED | asdict(self)
+
+    def write(self, folder: Path, dtype: str) -> None:
+        # vLLM prefers the top-level ids. SGLang reads only these, and counts layers by outputs.
+        outputs = [layer - 1 for layer in self.eagle_aux_hidden_state_layer_ids]
+        for_sglang = {"eagle_config": {"use_aux_hidden_state": True, _LAYERS: outputs}}
+        keys = {"architectures": [ARCHITECTURE]} | self._native_keys(dtype) | for_sglang
+        (folder / "config.json").write_text(json.dumps(keys, indent=2) + "\n")
+
+    def speculators_keys(self, dtype: str) -> dict[str, Any]:
+        layer = self._native_keys(dtype)
+        outer = {key: layer.pop(key) for key in (*_NORMS, _LAYERS, "draft_vocab_size")}
+        named = {"architectures": ["Eagle3DraftModel"], "speculators_model_type": "eagle3"}
+        return named | outer | {"dtype": dtype, "transformer_layer_config": layer}
 
     @classmethod
     def read(cls, folder: Path) -> "Eagle3Config":

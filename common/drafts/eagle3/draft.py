@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +58,7 @@ class Eagle3Draft(Draft):
     def __init__(self, model: Eagle3Model, target: TargetWeights, options: Eagle3Options) -> None:
         super().__init__()
         self.model = model
+        self.length = options.eagle_ttt_steps
         self._options = options
         self._token_losses = token_losses
         kept = torch.arange(len(model.d2t)) + model.d2t
@@ -96,9 +98,9 @@ class Eagle3Draft(Draft):
             total = total + (losses * weights[step]).sum()
         return total
 
-    def acceptance(self, batch: Batch) -> Tensor:
+    def accepted(self, batch: Batch, depth: int) -> Tensor:
         """Against the target's greedy token in its whole vocabulary, as a server verifies."""
-        anchors = Anchors.of(batch, self._options.eagle_ttt_steps)
+        anchors = Anchors.of(batch, depth)
         final, which = self._states_before(batch, anchors)
         greedy = torch.cat(
             [self.target_head(rows).argmax(-1) for rows in final.split(_ROWS_AT_ONCE)]
@@ -108,9 +110,9 @@ class Eagle3Draft(Draft):
         )
         # A server drafts only after a token that the target generated.
         chains = anchors.supervised.cumprod(0) * batch.loss_mask[anchors.rows + 1]
-        reached = send(chains, drafted.device)
-        right = (drafted == greedy[which]).cumprod(0) * reached
-        return torch.stack([right.sum(1), reached.sum(1)])
+        right = (drafted == greedy[which]).cumprod(0) * send(chains, drafted.device)
+        after = send(anchors.rows + 1, drafted.device)
+        return right.new_zeros(len(batch.loss_mask)).index_copy(0, after, right.sum(0))
 
     def fingerprint(self) -> dict[str, Tensor]:
         model, config = self.model, self.model.config
@@ -139,3 +141,6 @@ class Eagle3Draft(Draft):
     def export(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
         own = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
         write_draft(folder, self.model.config, own, dtype)
+
+    def speculators_keys(self, dtype: torch.dtype) -> dict[str, Any]:
+        return self.model.config.speculators_keys(str(dtype).removeprefix("torch."))

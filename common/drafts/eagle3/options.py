@@ -1,5 +1,6 @@
 """The `eagle.*` training options."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -48,8 +49,11 @@ class Geometry(Options):
     rms_norm_eps: Annotated[float | None, Planned()] = Field(
         None, gt=0, description="A norm epsilon other than the target's."
     )
-    eagle_aux_hidden_state_layer_ids: Annotated[str | None, Planned()] = Field(
-        None, description="Layer ids. Leave it out: training takes them from the dump."
+    eagle_aux_hidden_state_layer_ids: Annotated[str | None, Content()] = Field(
+        None,
+        pattern=r"^\[?\s*[0-9]{1,4}([\s,]+[0-9]{1,4})*\s*\]?$",
+        description="Layers, counted by their outputs, where no manifest states them: for `.pt` "
+        "dumps. Default: the usual three.",
     )
 
 
@@ -73,3 +77,9 @@ class Eagle3Options(Options):
         False, description="Compile the draft's MLP and loss. Ignored on a CPU."
     )
     eagle_architecture_config: Geometry = Geometry.model_construct()
+
+    @property
+    def asked_layers(self) -> list[int] | None:
+        """Counted by their inputs."""
+        listed = self.eagle_architecture_config.eagle_aux_hidden_state_layer_ids
+        return sorted({int(n) + 1 for n in re.findall("[0-9]+", listed)}) if listed else None

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from ...data import manifest as manifests
 from ...data.atomic import publishing, remove_leftovers
 from ...data.manifest import Manifest, claim, has_manifest
 from ...data.trained import write_trained_keys
 from ...drafts.protocol import Draft, DraftModule
+from ...drafts.speculators import Verifier, write_speculators_form
 from ...errors import StepError
 from ...targets.weights import TargetWeights
 
@@ -40,18 +40,18 @@ def export_draft(
     *,
     module: DraftModule,
     draft: Draft,
-    weights: dict[str, Tensor],
     target: TargetWeights,
+    verifier: Verifier,
     dtype: torch.dtype,
     keys: list[int],
 ) -> None:
-    """`draft` is a whole one on the host, made like the one in training. It takes `weights`."""
-    rounded = {k: w.to(dtype) if w.is_floating_point() else w for k, w in weights.items()}
-    draft.load_state_dict(rounded)
+    """`draft` is a whole one on the host, whose weights are already rounded to `dtype`."""
     remove_leftovers(folder)
     with publishing(folder) as temporary:
         temporary.mkdir()
-        draft.export(temporary, rounded, dtype)
+        draft.export(temporary, draft.state_dict(), dtype)
         _verify(draft, module.load(temporary, target))
+        if own := draft.speculators_keys(dtype):
+            write_speculators_form(temporary, own, verifier, draft.length)
         write_trained_keys(temporary, keys)
         (temporary / manifests.FILE).write_text(manifest.to_text())

@@ -34,7 +34,7 @@ class ModelGroup(Options):
 
 class DataGroup(Options):
     offline_data_path: Annotated[str, Reads(("hidden-states",))] = Field(
-        "", description="The dump's folder. Required."
+        "", description="The dump's folder: ours, or Model-Optimizer's `.pt` files. Required."
     )
     data_path: Annotated[str | None, Planned(), Reads(("conversations", "prompts"))] = Field(
         None, description="Conversations, to train on a live target in place of a dump."

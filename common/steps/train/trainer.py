@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from ...data.atomic import publishing
-from ...data.samples import Batch, Source
+from ...data.samples import Batch, EveryToken, Source
 from ...drafts.protocol import Draft
 from ...errors import StepError, StopRequestedError
 from ..job import Job
+from .answers import step_counts
 from .checkpoints import Checkpoints, Position
 from .options import TrainingGroup
 from .order import Row, RowOrder, pack
@@ -44,6 +45,7 @@ class Trainer:
         job: Job,
     ) -> None:
         self._source, self._options, self._team, self._job = source, options, team, job
+        self._taught = source if options.answer_only_loss else EveryToken(source)
         lengths, row_length = source.index.lengths, options.training_seq_len
         self._order = RowOrder(samples[0], lengths, row_length, options.seed)
         self._held_out = pack(samples[1], lengths, row_length)
@@ -82,8 +84,8 @@ class Trainer:
         self._write_metrics()
         self._job.progress.update(self.steps, now=True)
 
-    def _batch(self, rows: Sequence[Row]) -> Batch:
-        samples = [self._source.read(number) for row in rows for number in row]
+    def _batch(self, source: Source, rows: Sequence[Row]) -> Batch:
+        samples = source.read([number for row in rows for number in row])
         return Batch.of(samples).to(self._team.device)
 
     def _step(self) -> None:
@@ -91,7 +93,7 @@ class Trainer:
         end = min(at.rows + self._rows_per_step, self._last_row)
         rows = [self._order.row(position) for position in range(at.rows, end)]
         # The mean is over the tokens of all ranks, which every rank can count from the index.
-        tokens = sum(self._source.index.supervised[number] for row in rows for number in row)
+        tokens = sum(self._taught.index.supervised[number] for row in rows for number in row)
         torch.manual_seed(hash((options.seed, at.step, team.rank)) % 2**63)
         total = torch.zeros((), device=team.device)
         size, own = options.per_device_train_batch_size, rows[team.rank :: team.size]
@@ -101,7 +103,7 @@ class Trainer:
             last = number == passes - 1
             with nullcontext() if last else team.accelerator.no_sync(self._model):
                 # A rank that a short last step leaves idle must still join the reduction.
-                batch = self._batch(chosen or rows[:1])
+                batch = self._batch(self._taught, chosen or rows[:1])
                 with team.accelerator.autocast():
                     loss = self._model(batch) * (bool(chosen) / tokens)
                 team.accelerator.backward(loss * team.size)
@@ -171,8 +173,9 @@ class Trainer:
         sums = []
         with team.whole(self._draft), team.accelerator.autocast():
             for row in own or self._held_out[:1]:
-                batch = self._batch([row])
-                sums.append((self._draft.loss(batch), self._draft.acceptance(batch)))
+                batch = self._batch(self._source, [row])
+                counts = step_counts(self._draft, batch).to(team.device)
+                sums.append((self._draft.loss(batch), counts))
                 self._job.progress.update()
         loss, counts = (
             team.sum(torch.stack(x).sum(0) * bool(own)) for x in zip(*sums, strict=True)
@@ -182,7 +185,8 @@ class Trainer:
             raise StepError(
                 "loss-not-finite", f"the held-out loss is {float(loss)} at step {at.step}"
             )
-        rates = [right / max(reached, 1) for right, reached in zip(*counts.tolist(), strict=True)]
+        right, reached = counts.tolist()
+        rates = [accepted / max(reached[0], 1) for accepted in right]
         score = 1 + sum(rates)
         self._record(
             {

@@ -1,0 +1,145 @@
+"""What training reads: a dump of ours or one of Model-Optimizer's, as one kind of source."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...data.manifest import has_manifest
+from ...data.modelopt import ModeloptSamples, dumped_files
+from ...data.names import FINAL, INPUT_IDS, LOSS_MASK, layer_name
+from ...data.parts import PartFolder, finished_share
+from ...data.samples import Sample, Source
+from ...data.states import StoredSamples
+from ...drafts.table import Algorithm
+from ...errors import StepError
+from ...targets.target import Target
+from ...targets.teacher import TargetHead, normalised
+from ...targets.weights import TargetWeights
+from ..probes import first_probes, verify_teacher
+from .options import TrainOptions
+
+_JUDGED_SAMPLES, _JUDGED_TOKENS = 8, 64
+
+
+@dataclass(frozen=True)
+class TrainingInput:
+    source: Source
+    """Its final states are from after the final norm."""
+    layers: list[int]
+    target: Target
+    weights: TargetWeights
+    settings: dict[str, Any]
+    """What names the data in training's manifest."""
+    truncated_tokens: int
+    notes: list[str] = field(default_factory=list)
+
+
+class _Normed:
+    """A source whose final states are from before the final norm, with that norm applied."""
+
+    def __init__(self, source: Source, target: TargetWeights, kind: str) -> None:
+        self._source, self._target, self._kind = source, target, kind
+        self.index = source.index
+
+    def tokens(self, number: int) -> tuple[Tensor, Tensor]:
+        return self._source.tokens(number)
+
+    def _normed(self, sample: Sample) -> Sample:
+        final = normalised(sample.tensors[FINAL], self._target, self._kind)
+        return Sample(sample.tensors | {FINAL: final}, sample.extras)
+
+    def read(self, numbers: Sequence[int]) -> list[Sample]:
+        return [self._normed(sample) for sample in self._source.read(numbers)]
+
+
+def _require_supervision(source: Source, folder: Path, lost: int) -> None:
+    if not source.index.lengths:
+        advice = "training.training_seq_len and the dump's --max-seq-len"
+        raise StepError(
+            "no-supervised-tokens",
+            f"{folder} gives no supervised token to train on"
+            + (f": all {lost} are lost to truncation. Raise {advice}." if lost else ""),
+        )
+
+
+def _asked_layers(options: TrainOptions, algorithm: Algorithm) -> list[int] | None:
+    layers: list[int] | None = getattr(options, algorithm.option_group).asked_layers
+    return layers
+
+
+def _from_dump(folder: Path, options: TrainOptions, algorithm: Algorithm) -> TrainingInput:
+    dump = PartFolder.open(folder, "hidden-states")
+    parts, made = dump.published(), dump.manifest.settings
+    if (asked := _asked_layers(options, algorithm)) not in (None, made["layers"]):
+        raise StepError(
+            "bad-argument",
+            f"training asks for the inputs of layers {asked}, and {folder} holds {made['layers']}",
+        )
+    states = [*map(layer_name, made["layers"]), FINAL]
+    source = StoredSamples(dump, parts, states, options.training.training_seq_len)
+    lost = source.truncated_tokens + dump.counts(parts)["supervised_tokens_truncated"]
+    _require_supervision(source, folder, lost)
+    model = options.model
+    target = Target(model.model_name_or_path or made["model"], model.trust_remote_code)
+    weights = TargetWeights.load(target, algorithm.target_weights)
+    norm = verify_teacher(first_probes(dump, parts), weights, made)
+    share = finished_share(dump.manifest, parts)
+    return TrainingInput(
+        _Normed(source, weights, norm) if norm else source,
+        made["layers"],
+        target,
+        weights,
+        {"hidden_states": dump.manifest.digest, "parts_used": parts},
+        source.truncated_tokens,
+        [f"warning: the dump holds {share:.0%} of its planned conversations"] * (share < 1),
+    )
+
+
+def _head_predicts_the_text(source: Source, weights: TargetWeights) -> bool:
+    """Whether most tokens are among its likeliest tenth. Without probes, no more can be told."""
+    head, ranks = TargetHead(weights), []
+    for sample in source.read(range(min(len(source.index.lengths), _JUDGED_SAMPLES))):
+        rows = sample.tensors[LOSS_MASK][1:].nonzero()[-_JUDGED_TOKENS:, 0]
+        logits = head(sample.tensors[FINAL][rows].float())
+        following = logits.gather(1, sample.tensors[INPUT_IDS][rows + 1, None])
+        ranks.append((logits > following).sum(1))
+    return bool(torch.cat(ranks).median() < weights.shape.vocab_size / 10)
+
+
+def _from_modelopt(
+    folder: Path, files: list[Path], options: TrainOptions, algorithm: Algorithm
+) -> TrainingInput:
+    if not options.model.model_name_or_path:
+        raise StepError(
+            "bad-argument",
+            f"the .pt files in {folder} do not name their model: set model.model_name_or_path",
+        )
+    target = Target(options.model.model_name_or_path, options.model.trust_remote_code)
+    shape = target.shape
+    layers = _asked_layers(options, algorithm) or list(algorithm.default_layers(shape.layers))
+    length = options.training.training_seq_len
+    source = ModeloptSamples(files, layers, shape.hidden_size, shape.vocab_size, length)
+    _require_supervision(source, folder, source.truncated_tokens)
+    weights = TargetWeights.load(target, algorithm.target_weights)
+    if not _head_predicts_the_text(source, weights):
+        raise StepError(
+            "teacher-mismatch",
+            f"from the states in {folder}, the head of {target.name} predicts their text "
+            "hardly better than chance. Is that the model which made the dump?",
+        )
+    listing = "".join(f"{path.relative_to(folder)} {path.stat().st_size}\n" for path in files)
+    settings = {"hidden_states": hashlib.sha256(listing.encode()).hexdigest()[:16]}
+    note = f"taking the .pt files for the outputs of layers {[layer - 1 for layer in layers]}"
+    return TrainingInput(source, layers, target, weights, settings, source.truncated_tokens, [note])
+
+
+def open_input(options: TrainOptions, algorithm: Algorithm) -> TrainingInput:
+    folder = Path(options.data.offline_data_path)
+    if not has_manifest(folder) and (files := dumped_files(folder)):
+        return _from_modelopt(folder, files, options, algorithm)
+    return _from_dump(folder, options, algorithm)
