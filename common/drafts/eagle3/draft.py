@@ -1,6 +1,6 @@
 """EAGLE3 as the trainer and the bench see it: its loss, and its acceptance on stored samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from ...data.names import FINAL, INPUT_IDS, layer_name
 from ...data.samples import Batch, send
 from ...targets.teacher import TargetHead
 from ...targets.weights import TargetWeights
+from ..distillation import OUTSIDE, Lesson, distil, losses_and_slopes
 from ..protocol import Draft
 from ..vocabulary import most_frequent
 from .config import Eagle3Config
@@ -21,7 +22,6 @@ from .options import Eagle3Options
 from .proposer import Eagle3Proposer
 from .unroll import Anchors, check_alignment, unroll
 
-_OUTSIDE = -100
 _ROWS_AT_ONCE = 512
 
 
@@ -42,14 +42,8 @@ def load(folder: Path, target: TargetWeights) -> "Eagle3Draft":
     return Eagle3Draft(read_draft(folder, target), target, Eagle3Options())
 
 
-def token_losses(logits: Tensor, teacher: Tensor, labels: Tensor, ce_share: float) -> Tensor:
-    """logits, teacher (log-probabilities) [rows, draft vocabulary], labels [rows] -> [rows]."""
-    student = logits.float().log_softmax(-1)
-    losses = (teacher.exp() * (teacher - student)).sum(-1)
-    if ce_share:
-        entropy = functional.nll_loss(student, labels, reduction="none", ignore_index=_OUTSIDE)
-        losses = (1 - ce_share) * losses + ce_share * entropy
-    return losses
+def _in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    return torch.cat([function(chunk) for chunk in rows.split(_ROWS_AT_ONCE)])
 
 
 class Eagle3Draft(Draft):
@@ -60,58 +54,46 @@ class Eagle3Draft(Draft):
         self.model = model
         self.length = options.eagle_ttt_steps
         self._options = options
-        self._token_losses = token_losses
+        self._measure = losses_and_slopes
         kept = torch.arange(len(model.d2t)) + model.d2t
-        draft_ids = torch.full((target.shape.vocab_size,), _OUTSIDE)
+        draft_ids = torch.full((target.shape.vocab_size,), OUTSIDE)
         draft_ids[kept] = torch.arange(len(kept))
         self.register_buffer("draft_ids", draft_ids, persistent=False)
         self.target_head, self.reduced_head = TargetHead(target), TargetHead(target, kept)
         if options.eagle_use_torch_compile and torch.cuda.is_available():
             model.midlayer.mlp.compile(dynamic=True)
-            self._token_losses = torch.compile(token_losses, dynamic=True)
-
-    def _states_before(self, batch: Batch, anchors: Anchors) -> tuple[Tensor, Tensor]:
-        """The target's final state before each predicted token, once however many steps want it.
-
-        Also gives [steps, anchors]: which of those states belongs to each prediction.
-        """
-        final = batch.tensors[FINAL]
-        rows, which = (anchors.predicted - 1).unique(return_inverse=True)
-        return final[send(rows, final.device)], send(which, final.device)
+            self._measure = torch.compile(losses_and_slopes, dynamic=True)
 
     def loss(self, batch: Batch) -> Tensor:
         options, device = self._options, self.draft_ids.device
         anchors = Anchors.of(batch, options.eagle_ttt_steps)
-        final, which = self._states_before(batch, anchors)
-        teacher = self.reduced_head(final).log_softmax(-1)
-        labels = self.draft_ids[batch.tensors[INPUT_IDS][send(anchors.predicted, device)]]
+        tokens, guessers, guessed = anchors.by_token()
+        steps = zip(unroll(self.model, batch, anchors), send(guessers, device), strict=True)
+        hidden = self.model.norm(torch.stack([h.index_select(0, which) for h, which in steps]))
         decay = options.eagle_loss_decay_factor ** torch.arange(options.eagle_ttt_steps)
-        weights = send(anchors.supervised * (decay / decay.sum())[:, None], device)
-        total = torch.zeros((), device=device)
-        for step, hidden in enumerate(unroll(self.model, batch, anchors)):
-            losses = self._token_losses(
-                self.model.logits(hidden),
-                teacher[which[step]],
-                labels[step],
-                options.cross_entropy_share,
-            )
-            total = total + (losses * weights[step]).sum()
-        return total
+        rows = send(tokens, device)
+        lesson = Lesson(
+            self.reduced_head,
+            batch.tensors[FINAL][rows - 1],
+            self.draft_ids[batch.tensors[INPUT_IDS][rows]],
+            send(guessed * (decay / decay.sum())[:, None], device),
+            options.cross_entropy_share,
+            self._measure,
+        )
+        return distil(hidden, self.model.lm_head.weight, lesson)
 
     def accepted(self, batch: Batch, depth: int) -> Tensor:
         """Against the target's greedy token in its whole vocabulary, as a server verifies."""
-        anchors = Anchors.of(batch, depth)
-        final, which = self._states_before(batch, anchors)
-        greedy = torch.cat(
-            [self.target_head(rows).argmax(-1) for rows in final.split(_ROWS_AT_ONCE)]
-        )
-        drafted = torch.stack(
-            [self.model.best_tokens(h) for h in unroll(self.model, batch, anchors)]
-        )
+        anchors, device = Anchors.of(batch, depth), self.draft_ids.device
+        rows, which = (anchors.predicted - 1).unique(return_inverse=True)
+        final = batch.tensors[FINAL][send(rows, device)].to(self.model.norm.weight.dtype)
+        greedy = _in_chunks(lambda states: self.target_head(states).argmax(-1), final)
+        steps = unroll(self.model, batch, anchors)
+        drafted = torch.stack([_in_chunks(self.model.best_tokens, hidden) for hidden in steps])
         # A server drafts only after a token that the target generated.
         chains = anchors.supervised.cumprod(0) * batch.loss_mask[anchors.rows + 1]
-        right = (drafted == greedy[which]).cumprod(0) * send(chains, drafted.device)
-        after = send(anchors.rows + 1, drafted.device)
+        right = (drafted == greedy[send(which, device)]).cumprod(0) * send(chains, device)
+        after = send(anchors.rows + 1, device)
         return right.new_zeros(len(batch.loss_mask)).index_copy(0, after, right.sum(0))
 
     def fingerprint(self) -> dict[str, Tensor]:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ...data.names import INPUT_IDS
 from ...data.samples import Batch, send
 from ...errors import StepError
+from ..attention.layout import Layout
+from ..attention.merged import attend
 from .model import Eagle3Model
 
 
@@ -23,7 +24,6 @@ class Anchors:
 
     rows: Tensor
     """[anchors]"""
-    per_sample: list[int]
     predicted: Tensor
     """[steps, anchors]: the row of the token that each step predicts."""
     supervised: Tensor
@@ -36,9 +36,17 @@ class Anchors:
         predicted = torch.arange(len(after)) + torch.minimum(ahead, after)
         supervised = batch.loss_mask[predicted] & (ahead <= after)
         needed = supervised.any(0)
-        per_sample = [int(part.sum()) for part in needed.split(batch.lengths)]
         rows = needed.nonzero()[:, 0]
-        return cls(rows, per_sample, predicted[:, rows], supervised[:, rows])
+        return cls(rows, predicted[:, rows], supervised[:, rows])
+
+    def by_token(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows of the tokens that carry loss [tokens], and for each step [steps, tokens]:
+        the anchor that predicts that token, and whether there is one."""
+        steps, anchors = self.supervised.nonzero().T
+        tokens, places = self.predicted[steps, anchors].unique(return_inverse=True)
+        guesser = torch.full((len(self.predicted), len(tokens)), -1)
+        guesser[steps, places] = anchors
+        return tokens, guesser.clamp(min=0), guesser >= 0
 
 
 def check_alignment() -> None:
@@ -52,53 +60,23 @@ def check_alignment() -> None:
         )
 
 
-def _attend(queries: Tensor, keys: list[Tensor], values: list[Tensor], positions: Tensor) -> Tensor:
-    """Within one sample. The first of `keys` covers all its tokens, the others its anchors."""
-    context = torch.arange(keys[0].shape[-2], device=positions.device) <= positions[:, None]
-    own = torch.eye(len(positions), dtype=torch.bool, device=positions.device)
-    mask = torch.cat([context, *[own] * (len(keys) - 1)], dim=1)
-    # The fused GPU kernel that takes a mask does not take grouped heads.
-    groups = len(queries) // len(keys[0])
-    key, value = (torch.cat(x, dim=-2).repeat_interleave(groups, dim=0) for x in (keys, values))
-    return functional.scaled_dot_product_attention(queries[None], key[None], value[None], mask)[0]
-
-
-def _attend_per_sample(
-    queries: Tensor,
-    history: list[tuple[Tensor, Tensor]],
-    positions: Tensor,
-    lengths: list[int],
-    anchors: list[int],
-) -> Tensor:
-    sizes = [lengths, *[anchors] * (len(history) - 1)]
-    keys = [key.split(size, -2) for (key, _), size in zip(history, sizes, strict=True)]
-    values = [value.split(size, -2) for (_, value), size in zip(history, sizes, strict=True)]
-    samples = zip(queries.split(anchors, -2), positions.split(anchors), strict=True)
-    attended = [
-        _attend(query, [key[n] for key in keys], [value[n] for value in values], at)
-        for n, (query, at) in enumerate(samples)
-        if anchors[n]
-    ]
-    return torch.cat(attended, dim=-2) if attended else queries
-
-
 def unroll(model: Eagle3Model, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
     """Each step's output [anchors, hidden]."""
     tokens = batch.tensors[INPUT_IDS]
-    rows, predicted = send(anchors.rows, tokens.device), send(anchors.predicted, tokens.device)
+    layout = Layout(batch.lengths, anchors.rows, tokens.device)
+    predicted = send(anchors.predicted, tokens.device)
     positions = send(batch.positions(), tokens.device)
     hidden = model.fuse(batch.tensors)
     # A sample's last row gets its neighbour's token here, and no anchor reaches that far.
     inputs = model.attention_input(tokens.roll(-1), hidden)
-    history = [model.keys_and_values(inputs, positions)]
-    hidden, inputs, positions = (x.index_select(0, rows) for x in (hidden, inputs, positions))
+    context, own = model.keys_and_values(inputs, positions), []
+    hidden, inputs, positions = (
+        x.index_select(0, layout.device_rows) for x in (hidden, inputs, positions)
+    )
     for step in range(len(predicted)):
         if step:
             inputs = model.attention_input(tokens[predicted[step - 1]], hidden)
-            history.append(model.keys_and_values(inputs, positions + step))
-        queries = model.queries(inputs, positions + step)
-        attended = _attend_per_sample(
-            queries, history, positions, batch.lengths, anchors.per_sample
-        )
+            own.append(model.keys_and_values(inputs, positions + step))
+        attended = attend(model.queries(inputs, positions + step), context, own, layout)
         hidden = model.finish(hidden, attended)
         yield hidden

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.data.samples import Batch, Sample
 from common.drafts.eagle3 import draft as eagle3
@@ -128,16 +129,20 @@ def test_the_proposer_drafts_what_the_export_computes(tmp_path):
         assert proposer.propose(verified, STEPS) == [expected]
 
 
-def test_exactly_the_intended_positions_get_gradient():
-    draft, outputs = make_draft(), []
+def test_exactly_the_intended_positions_teach_and_no_gradient_reaches_the_target():
+    draft = make_draft()
     batch = Batch.of([make_sample([0, 0, 0, 0, 1, 1, 0, 0]), make_sample([1, 1, 0, 1])])
-    draft.model.lm_head.register_forward_hook(lambda _, __, logits: outputs.append(logits))
-    batch.tensors["final"].requires_grad_()
-    *gradients, teacher = torch.autograd.grad(draft.loss(batch), [*outputs, batch.tensors["final"]])
-    rows = Anchors.of(batch, STEPS).rows
-    # Rows 4, 5 and 11 are the answer tokens that a draft can reach. Step s predicts row t+2+s.
-    assert [rows[g.any(1)].tolist() for g in gradients] == [[2, 3, 9], [1, 2, 8], [0, 1]]
-    assert teacher.any(1).nonzero().flatten().tolist() == [3, 4, 10]
+    final, loss = batch.tensors["final"], draft.loss(batch)
+
+    def matters(row):
+        batch.tensors["final"] = final.index_fill(0, torch.tensor([row]), 1.0)
+        return draft.loss(batch) != loss
+
+    # Rows 4, 5 and 11 are the answer tokens that a draft can reach.
+    assert [row for row in range(12) if matters(row)] == [3, 4, 10]
+    batch.tensors["final"] = final.requires_grad_()
+    draft.loss(batch).backward()
+    assert final.grad is None
 
 
 def test_a_packed_sample_cannot_see_its_neighbours():
@@ -147,7 +152,8 @@ def test_a_packed_sample_cannot_see_its_neighbours():
         batch = Batch.of(samples)
         anchors = Anchors.of(batch, STEPS)
         hidden = torch.stack(list(unroll(draft.model, batch, anchors)))
-        return (hidden * anchors.supervised[..., None]).split(anchors.per_sample, 1)[place]
+        owners = torch.repeat_interleave(torch.tensor(batch.lengths))[anchors.rows]
+        return (hidden * anchors.supervised[..., None])[:, owners == place]
 
     packed = [make_sample([1] * 5), middle, make_sample([1] * 7)]
     torch.testing.assert_close(outputs(packed, 1), outputs([middle], 0), atol=1e-4, rtol=1e-4)
@@ -155,30 +161,74 @@ def test_a_packed_sample_cannot_see_its_neighbours():
     torch.testing.assert_close(draft.loss(Batch.of(packed)), apart)
 
 
-@pytest.mark.parametrize("share", [0.0, 0.3])
-def test_the_loss_is_decayed_kl_with_a_share_of_cross_entropy(tmp_path, share):
-    target = make_target()
-    draft = make_draft(target, cross_entropy_share=share, eagle_loss_decay_factor=0.5)
-    weights, config = exported(draft, tmp_path)
-    kept, sample = weights["t2d"].nonzero().flatten().tolist(), make_sample([0] * 4 + [1] * 8)
-    ids, expected = sample.tensors["input_ids"], 0
-    for row in range(4, 12):
+def slow_loss(weights, config, target, sample, share):
+    """Each guess at each answer token by itself, with a decay of a half."""
+    kept, ids = weights["t2d"].nonzero().flatten().tolist(), sample.tensors["input_ids"]
+    embedding, total = target.tensors["embedding"], 0
+    for row in sample.tensors["loss_mask"].nonzero().flatten().tolist():
         teacher = (target.tensors["head"][kept] @ sample.tensors["final"][row - 1]).softmax(0)
-        for step in range(STEPS):
+        for step in range(min(STEPS, row - 1)):
             at = row - 2 - step
-            logits = served_logits(
-                weights, config, target.tensors["embedding"], sample, at, ids[at + 2 : row]
-            )
+            logits = served_logits(weights, config, embedding, sample, at, ids[at + 2 : row])
             student = logits[step].log_softmax(0)
             entropy = -student[kept.index(ids[row])] if ids[row] in kept else 0
             divergence = functional.kl_div(student, teacher, reduction="sum")
-            expected += 0.5**step / 1.75 * ((1 - share) * divergence + share * entropy)
-    torch.testing.assert_close(draft.loss(Batch.of([sample])), expected, rtol=1e-4, atol=0)
+            total += 0.5**step / 1.75 * ((1 - share) * divergence + share * entropy)
+    return total
+
+
+@pytest.mark.parametrize("share", [0.0, 0.3])
+def test_loss_and_gradients_are_those_of_a_slow_reference(tmp_path, monkeypatch, share):
+    monkeypatch.setattr("common.drafts.distillation._CPU_CHUNK", 5)
+    monkeypatch.setattr("common.drafts.attention.blocked._CPU_BLOCK", 4)
+    target = make_target()
+    draft = make_draft(target, cross_entropy_share=share, eagle_loss_decay_factor=0.5)
+    weights, config = exported(draft, tmp_path)
+    trained = {k: w.requires_grad_() for k, w in weights.items() if w.is_floating_point()}
+    masks = [[0] * 4 + [1] * 8, [1, 1], [1, 1, 1, 1, 0, 0, 0, 0, 0, 1, 1, 0]]
+    samples = [make_sample(mask) for mask in masks]
+    expected = sum(slow_loss(weights, config, target, sample, share) for sample in samples)
+    found = draft.loss(Batch.of(samples))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
+    (expected / 7).backward(), (found / 7).backward()
+    for name, weight in draft.model.named_parameters():
+        reference = trained[name.replace("midlayer.", "layers.0.")].grad
+        assert (weight.grad - reference).norm() < 1e-4 * reference.norm(), name
+
+
+def test_a_batch_with_nothing_to_learn_gives_zero_gradients_to_every_weight():
+    draft = make_draft()
+    draft.loss(Batch.of([make_sample([1, 1])])).backward()
+    assert not any(weight.grad.any() for weight in draft.parameters())
+
+
+def test_no_tensor_grows_with_length_squared_or_with_length_times_vocabulary():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor):
+                self.size = max(self.size, result.numel())
+            return result
+
+    length, vocabulary = 2048, 4096
+    table = torch.randn(vocabulary, HIDDEN)
+    shape = TargetShape.of(SHAPE | {"vocab_size": vocabulary})
+    target = TargetWeights(shape, {"embedding": table, "head": table})
+    draft = eagle3.create(Eagle3Options(), target, LAYERS, torch.zeros(vocabulary))
+    batch = Batch.of([make_sample([1] * length)])
+    with Largest() as largest:
+        draft.loss(batch).backward()
+        with torch.no_grad():
+            draft.accepted(batch, STEPS)
+    assert length * HIDDEN < largest.size <= length**2 / 2
 
 
 def test_the_bf16_path_agrees_with_fp32():
     draft, batch = make_draft(), Batch.of([make_sample([0] * 5 + [1] * 30)])
     exact = draft.loss(batch)
+    gradients = torch.autograd.grad(exact, list(draft.parameters()))
     batch.tensors = {
         k: v.bfloat16() if v.is_floating_point() else v for k, v in batch.tensors.items()
     }
@@ -187,7 +237,8 @@ def test_the_bf16_path_agrees_with_fp32():
         half = draft.loss(batch)
     half.backward()
     assert half.item() == pytest.approx(exact.item(), rel=0.02)
-    assert all(weight.grad.isfinite().all() for weight in draft.parameters())
+    for weight, gradient in zip(draft.parameters(), gradients, strict=True):
+        assert (weight.grad - gradient).norm() < 0.15 * gradient.norm()
 
 
 def test_the_loss_never_reads_a_value_back_from_the_device():

@@ -1,0 +1,158 @@
+"""One side of `train_step.py`, in a process of its own: each line of input asks for a step.
+
+Our side writes its weights and batch to a folder, and the peer's reads them from there. The peer's
+environment has none of our code, so each side imports its own only when it is chosen.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+STEPS, LAYERS, ANSWER_SHARE = 3, (2, 15, 27), 0.6
+SMOLLM2: dict[str, Any] = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "rope_theta": 1e5,
+}
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+
+Side = tuple[nn.Module, Callable[[], Tensor]]
+
+
+def _document(length: int) -> dict[str, Tensor]:
+    hidden = SMOLLM2["hidden_size"]
+    states = {f"layer_{layer}": torch.randn(length, hidden) for layer in LAYERS}
+    # Already normed, because the peer applies the target's final norm itself.
+    states["final"] = nn.functional.rms_norm(torch.randn(length, hidden), [hidden])
+    return {name: state.to(DTYPE) for name, state in states.items()} | {
+        "input_ids": torch.randint(SMOLLM2["vocab_size"], (length,)),
+        "loss_mask": torch.arange(length) >= round(length * (1 - ANSWER_SHARE)),
+    }
+
+
+def ours(folder: Path, seq: int, doc_len: int, draft_vocab: int) -> Side:
+    from common.data.samples import Batch, Sample
+    from common.drafts.eagle3.draft import create
+    from common.drafts.eagle3.options import Eagle3Options
+    from common.targets.config import TargetShape
+    from common.targets.weights import TargetWeights
+
+    torch.manual_seed(0)
+    table = (torch.randn(SMOLLM2["vocab_size"], SMOLLM2["hidden_size"]) / 10).to(DTYPE)
+    target = TargetWeights(TargetShape.of(SMOLLM2), {"embedding": table, "head": table})
+    # The peer compiles on a GPU too.
+    options = Eagle3Options(
+        draft_vocab_size=draft_vocab, eagle_loss_decay_factor=1, eagle_use_torch_compile=ON_GPU
+    )
+    draft = create(options, target, LAYERS, torch.zeros(len(table)))
+    batch = Batch.of([Sample(_document(doc_len)) for _ in range(seq // doc_len)])
+    draft.export(folder, draft.state_dict(), torch.float32)
+    (folder / "peer.json").write_text(json.dumps(draft.speculators_keys(torch.float32)))
+    save_file(batch.tensors | {"loss_mask": batch.loss_mask, "table": table}, folder / "case")
+    draft, batch, scale = draft.to(DEVICE), batch.to(DEVICE), STEPS / int(batch.loss_mask.sum())
+    return draft.model, lambda: draft(batch) * scale
+
+
+def peer(folder: Path, seq: int, doc_len: int, draft_vocab: int) -> Side:
+    eagle3, losses = import_module("speculators.models.eagle3"), import_module("speculators.losses")
+    config = eagle3.Eagle3SpeculatorConfig(**json.loads((folder / "peer.json").read_text()))
+    if not ON_GPU:
+        config.transformer_layer_config._attn_implementation = "sdpa"
+    model, case = eagle3.Eagle3DraftModel(config), load_file(folder / "case")
+    frozen = {
+        "embed_tokens.weight": case["table"],
+        "verifier_lm_head.weight": case["table"][:draft_vocab],
+    }
+    model.load_state_dict(load_file(folder / "model.safetensors") | frozen, strict=False)
+    model.lm_head.weight.requires_grad_()
+    rows = torch.arange(seq)
+    # Its rows come shifted already: row t holds token t+1, and the mask of token t+2.
+    batch = {
+        "hidden_states": torch.cat([case[f"layer_{layer}"] for layer in LAYERS], dim=-1),
+        "verifier_last_hidden_states": case["final"].roll(-1, 0),
+        "input_ids": case["input_ids"].roll(-1),
+        "loss_mask": case["loss_mask"].roll(-2),
+        "document_ids": rows // doc_len,
+        "position_ids": rows % doc_len,
+    }
+    batch = {name: tensor[None].to(DEVICE) for name, tensor in batch.items()}
+    kl = losses.resolve_loss_config("kl_div", "fused" if ON_GPU else "eager")
+    model.to(DEVICE).train()
+    return model, lambda: model(**batch, ttt_steps=STEPS, loss_config=kl)[1]
+
+
+def clock() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+        return time.perf_counter()
+    return time.process_time()
+
+
+def peak_mb(reset: bool = False) -> float:
+    if ON_GPU:
+        if reset:
+            torch.cuda.reset_peak_memory_stats()
+        return torch.cuda.max_memory_allocated() / 2**20
+    if reset:
+        Path("/proc/self/clear_refs").write_text("5")
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+def _step(side: Side) -> dict[str, float]:
+    model, forward = side
+    model.zero_grad()
+    start = clock()
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+        loss = forward()
+    loss.backward()
+    seconds, gradient = clock() - start, model.get_parameter("fc.weight").grad
+    assert gradient is not None
+    return {"seconds": seconds, "loss": loss.item(), "gradient": gradient.norm().item()}
+
+
+def _operations(side: Side) -> dict[str, float]:
+    def in_place(_: Any, left: Any, right: Any, **__: Any) -> int:
+        return int(2 * left[0] * left[1] * right[1])
+
+    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: in_place})
+    with counter, torch.compiler.set_stance("force_eager"):
+        _step(side)
+    return {"operations": counter.get_total_flops()}
+
+
+def _matmul_rate(_: Side) -> dict[str, float]:
+    size = 8192 if ON_GPU else 2048
+    matrix, start = torch.randn(size, size, device=DEVICE, dtype=DTYPE), clock()
+    for _count in range(3):
+        matrix @ matrix
+    return {"rate": 3 * 2 * size**3 / (clock() - start)}
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    name, folder, *shape = sys.argv[1:]
+    side = {"ours": ours, "peer": peer}[name](Path(folder), *map(int, shape))
+    before = peak_mb(reset=True)
+    for line in sys.stdin:
+        answer = {"step": _step, "count": _operations, "matmul": _matmul_rate}[line.strip()](side)
+        print(json.dumps(answer | {"mb": peak_mb() - before}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""The kernel that runs anywhere: plain fp32 products, for a block of queries at a time."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .layout import Layout
+
+_CPU_BLOCK, _GPU_BLOCK = 64, 512
+
+
+def _scores(queries: Tensor, keys: Tensor, layout: Layout) -> Iterator[tuple[slice, slice, Tensor]]:
+    """A block's queries, the keys in its reach, and its scores [KV heads, block × group, keys]."""
+    rows, size = layout.rows.tolist(), _GPU_BLOCK if queries.is_cuda else _CPU_BLOCK
+    columns = torch.arange(keys.shape[1], device=keys.device)
+    for start, end in itertools.pairwise(layout.starts):
+        last = bisect.bisect_left(rows, end)
+        for first in range(bisect.bisect_left(rows, start), last, size):
+            block = slice(first, min(first + size, last))
+            seen = slice(start, rows[block.stop - 1] + 1)
+            scaled = queries[:, block] * queries.shape[-1] ** -0.5
+            scores = scaled.flatten(1, 2) @ keys[:, seen].mT
+            ahead = columns[rows[first] : seen.stop] > layout.device_rows[block, None, None]
+            by_query = scores.unflatten(1, scaled.shape[1:3])
+            by_query[..., rows[first] - start :].masked_fill_(ahead, -torch.inf)
+            yield block, seen, scores
+
+
+def forward(queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    queries, keys, values = queries.float(), keys.float(), values.float()
+    output, log_sum = queries.new_empty(queries.shape), queries.new_empty(queries.shape[:-1])
+    for block, seen, scores in _scores(queries, keys, layout):
+        highest = scores.amax(-1, keepdim=True)
+        total = scores.sub_(highest).exp_().sum(-1, keepdim=True)
+        output[:, block] = (scores @ values[:, seen]).div_(total).view_as(output[:, block])
+        log_sum[:, block] = (highest + total.log()).view_as(log_sum[:, block])
+    return output, log_sum
+
+
+def backward(
+    gradient: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    output: Tensor,
+    log_sum: Tensor,
+    layout: Layout,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradient, queries, keys, values = (x.float() for x in (gradient, queries, keys, values))
+    to_queries, to_keys, to_values = (x.new_zeros(x.shape) for x in (queries, keys, values))
+    mean, scale = torch.linalg.vecdot(gradient, output.float()), queries.shape[-1] ** -0.5
+    for block, seen, scores in _scores(queries, keys, layout):
+        shares = scores.sub_(log_sum[:, block].flatten(1)[..., None]).exp_()
+        arriving = gradient[:, block].flatten(1, 2)
+        to_values[:, seen] += shares.mT @ arriving
+        to_scores = arriving @ values[:, seen].mT
+        to_scores.sub_(mean[:, block].flatten(1)[..., None]).mul_(shares)
+        to_queries[:, block] = (to_scores @ keys[:, seen]).view_as(to_queries[:, block])
+        to_keys[:, seen] += to_scores.mT @ queries[:, block].flatten(1, 2)
+    return to_queries.mul_(scale), to_keys.mul_(scale), to_values

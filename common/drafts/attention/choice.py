@@ -1,0 +1,44 @@
+"""Which kernel to use. A private operator must first agree with the plain kernel, once."""
+
+import functools
+import warnings
+
+import torch
+from torch import Tensor
+
+from . import blocked, flash
+from .layout import Kernel, Layout
+
+_TOLERANCE = 0.03
+
+
+def _trial(kernel: Kernel, device: torch.device, dtype: torch.dtype, size: int) -> list[Tensor]:
+    layout = Layout([37, 3, 150], torch.tensor([*range(20, 36), *range(60, 188)]), device)
+    draw = torch.Generator().manual_seed(0)
+    shapes = [(2, len(layout.rows), 2, size)] * 2 + [(2, layout.starts[-1], size)] * 2
+    gradient, *inputs = (torch.randn(shape, generator=draw).to(device, dtype) for shape in shapes)
+    queries, keys, values = inputs
+    output, log_sum = kernel.forward(queries, keys, values, layout)
+    # As if further keys had taken a share.
+    gradients = kernel.backward(gradient, queries, keys, values, output, log_sum + 0.5, layout)
+    return [tensor.float() for tensor in (output, log_sum, *gradients)]
+
+
+def flash_fault(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+    try:
+        found = _trial(flash, device, dtype, head_size)
+        pairs = zip(found, _trial(blocked, device, dtype, head_size), strict=True)
+        agrees = all((ours - plain).norm() <= _TOLERANCE * plain.norm() for ours, plain in pairs)
+    except (RuntimeError, AttributeError, TypeError, IndexError) as error:
+        return str(error).partition("\n")[0] or type(error).__name__
+    return "" if agrees else "its results differ from those of plain attention"
+
+
+@functools.cache
+def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
+    if device.type != "cuda" or dtype == torch.float32:
+        return blocked
+    if fault := flash_fault(device, dtype, head_size):
+        warnings.warn(f"training without FlashAttention, which is slower: {fault}", stacklevel=1)
+        return blocked
+    return flash
