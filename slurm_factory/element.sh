@@ -5,6 +5,7 @@
 #   SCRIPT [INDEX]   run the element on this machine
 #   SCRIPT --slurm   the batch shell: start srun, pass on the warning, requeue
 #   SCRIPT --node    one process, inside the container
+#   SCRIPT --judge   print the cause of the element's failure, if a retry can help
 
 readonly RETRY_STATUS=75
 
@@ -36,12 +37,14 @@ begin_element() {
     export DRAFTLINE_INDEX=$1 DRAFTLINE_ELEMENT=$place DRAFTLINE_ELEMENTS=${#indices[@]}
     export DRAFTLINE_STOP_FILE=$state.stop DRAFTLINE_SAVED_FILE=$state.saved
     export DRAFTLINE_RETRY_FILE=$state.retry DRAFTLINE_PROGRESS_FILE=$state.progress
-    rm -f "$state".{stop,saved,retry,exit}
+    log=$run/logs/$task.$attempt.$1.log
+    rm -f "$state".{stop,saved,retry,exit,ended}
     : >"$state.started"
 }
 
 # end_element STATUS [REASON]
 end_element() {
+    echo "${EPOCHREALTIME:-$(date +%s)}" >"$state.ended"
     echo "$*" >"$state.exit.tmp"
     mv "$state.exit.tmp" "$state.exit"
     exit "$1"
@@ -56,15 +59,52 @@ free_port() {
     echo "$port"
 }
 
+# judge PYTHON: fails if that is no Python of 3.11 or later.
+judge() {
+    PYTHONPATH=$run/code "$1" -P -m common.failures \
+        "$run/logs/$task.$attempt.$DRAFTLINE_INDEX.log" 2>/dev/null
+}
+
+# Why the failed step deserves another start, or nothing. The container is the last resort.
+passing_fault() {
+    ((max_retries)) || return 0
+    # torchrun hides its ranks' exit statuses, so a step also asks for a retry by a file.
+    if [[ $status == "$RETRY_STATUS" || -e $state.retry ]]; then
+        echo "retry requested"
+    elif ! judge "$python" && ! judge python3 && [[ ${DRAFTLINE_UNDER_SRUN:-} ]]; then
+        srun "${srun_flags[@]}" --nodes=1 --ntasks=1 --ntasks-per-node=1 \
+            ${container[@]+"${container[@]}"} bash "$0" --judge 2>/dev/null || true
+    fi
+}
+
+# count_retry FAULT: or give up, after max_retries.
+count_retry() {
+    retries=0
+    [[ ! -e $state.retries ]] || retries=$(<"$state.retries")
+    if ((retries >= max_retries)); then
+        say "$1, and the element has used its $max_retries retries"
+        end_element "$status"
+    fi
+    echo $((++retries)) >"$state.retries"
+    say "$1 may pass; retry $retries of $max_retries"
+}
+
 run_here() {
-    local status=0
-    begin_element "${1:-${indices[0]}}"
+    local status fault
     export DRAFTLINE_NODES=1 DRAFTLINE_NODE_RANK=0 DRAFTLINE_RANK=0 DRAFTLINE_HEAD=127.0.0.1
-    DRAFTLINE_PORT=$(free_port)
-    export DRAFTLINE_PORT
-    ${container[@]+"${container[@]}"} bash "$0" --node || status=$?
-    ((status < 128)) || say "$task was killed by signal $((status - 128))"
-    end_element "$status"
+    while true; do
+        begin_element "${1:-${indices[0]}}"
+        DRAFTLINE_PORT=$(free_port) status=0 fault=''
+        export DRAFTLINE_PORT
+        ${container[@]+"${container[@]}"} bash "$0" --node || status=$?
+        ((status < 128)) || say "$task was killed by signal $((status - 128))"
+        # Run by hand, the element writes to a terminal, and its log is that of another start.
+        [[ $status == 0 || -e $state.stop || ! $log -ef /dev/fd/2 ]] || fault=$(passing_fault)
+        [[ $fault ]] || end_element "$status"
+        count_retry "$fault"
+        sleep $((retries * retries))
+        say "$task starts again"
+    done
 }
 
 run_node() {
@@ -110,6 +150,14 @@ requeue() {
     exit "$RETRY_STATUS"
 }
 
+retry_or_end() {
+    local fault
+    fault=$(passing_fault)
+    [[ $fault && ! $ended ]] || end_element "$status"
+    count_retry "$fault"
+    requeue "$fault"
+}
+
 run_batch() {
     local status=0 step timer='' warned='' cut='' ended='' job='' restarts=${SLURM_RESTART_COUNT:-0}
     # Never SLURM_JOB_ID: for one element it is the array's id, and would requeue them all.
@@ -117,6 +165,11 @@ run_batch() {
     trap warn_step USR2
     trap 'ended=yes' TERM
     begin_element "$SLURM_ARRAY_TASK_ID"
+    # After a node's failure, Slurm itself requeues the element, and would for ever.
+    if ((restarts > max_requeues)); then
+        say "requeued by Slurm, and the element has used its $max_requeues requeues"
+        end_element 1 requeued
+    fi
     DRAFTLINE_HEAD=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
     DRAFTLINE_PORT=$(free_port)
     export DRAFTLINE_HEAD DRAFTLINE_PORT DRAFTLINE_NODES=$SLURM_JOB_NUM_NODES DRAFTLINE_UNDER_SRUN=1
@@ -125,7 +178,6 @@ run_batch() {
     step=$!
     await_step
 
-    # torchrun hides its ranks' exit statuses, so a step also asks for a retry by a file.
     [[ $status == 0 || ! -e $state.retry ]] || status=$RETRY_STATUS
     [[ $status == 0 ]] || job=$(scontrol show job "$element" 2>/dev/null) || true
     # Slurm may end the step a moment before it tells this shell.
@@ -133,10 +185,10 @@ run_batch() {
         end_element $((status ? status : 143)) "${warned:-cancelled}"
     elif [[ $job =~ [[:space:]]PreemptTime=[0-9] ]]; then
         requeue preempted
-    elif [[ $status == 0 ]] || [[ $status != "$RETRY_STATUS" && ! $cut ]]; then
-        end_element "$status"
-    elif [[ ! $warned ]]; then
-        requeue "retry requested"
+    elif [[ $status == 0 ]]; then
+        end_element 0
+    elif [[ ! $warned ]] || [[ $status != "$RETRY_STATUS" && ! $cut ]]; then
+        retry_or_end
     elif [[ -e $state.saved ]]; then
         requeue "time limit"
     else
@@ -149,6 +201,7 @@ main() {
     case ${1:-} in
     --slurm) run_batch ;;
     --node) run_node ;;
+    --judge) judge "$python" ;;
     *) run_here "$@" ;;
     esac
 }

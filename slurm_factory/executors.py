@@ -26,6 +26,7 @@ class Seen:
     state: State
     reason: str = ""
     time_left: str = ""
+    slurm_state: str = ""
 
 
 Sightings = dict[tuple[str, int], Seen]

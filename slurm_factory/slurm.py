@@ -39,7 +39,7 @@ def _seen(slurm_state: str, reason: str = "", time_left: str = "") -> Seen:
     name = slurm_state.split()[0]
     state = _STATES.get(name, "running")
     if state == "failed":
-        return Seen(state, _REASONS.get(name, name.lower().replace("_", " ")))
+        return Seen(state, _REASONS.get(name, name.lower().replace("_", " ")), slurm_state=name)
     if state == "pending":
         return Seen(state, "" if reason == "None" else reason)
     return Seen(state, time_left=time_left if state == "running" else "")

@@ -6,10 +6,10 @@ import signal
 import sys
 from importlib import import_module
 
-from ..errors import RETRY_STATUS, StepError
+from ..errors import RETRY_STATUS, StepError, StopRequestedError
 from ..options.describe import help_text
 from ..options.parser import parse_or_fail
-from .job import Job
+from .job import Job, is_rank
 from .ranks import become_ranks
 from .table import SCRIPTS
 
@@ -42,10 +42,11 @@ def main() -> int:
     try:
         _run(job, sys.argv[1], sys.argv[2:])
     except StepError as error:
-        retry = error.exit_status == RETRY_STATUS
-        if retry:
+        if error.exit_status == RETRY_STATUS:
             job.note_retry()
-        print(f"{'note' if retry else 'error'}[{error.code}]: {error}", file=sys.stderr)
+        rank = f"[rank{os.environ['RANK']}]: " if is_rank(os.environ) else ""
+        level = "note" if isinstance(error, StopRequestedError) else "error"
+        print(f"{rank}{level}[{error.code}]: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         return 130

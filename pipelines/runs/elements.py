@@ -16,6 +16,9 @@ class Element:
     reason: str = ""
     time_left: str = ""
     progress: dict[str, Any] = field(default_factory=dict)
+    slurm_state: str = ""
+    """Of an element that failed, while Slurm remembers it."""
+    started: bool = False
 
 
 def _ending(exit_file: bytes | None, started: bool, seen: Seen | None) -> Seen:
@@ -37,13 +40,15 @@ def element_of(
 ) -> Element:
     """A live scheduler wins over an old exit file, since it may have requeued the element."""
     exit_file = files.get(job.paths.state(index, "exit"))
-    ending = _ending(exit_file, job.paths.state(index, "started") in files, seen)
+    started = job.paths.state(index, "started") in files
+    ending = _ending(exit_file, started, seen)
     try:
         progress = json.loads(files.get(job.paths.state(index, "progress"), b"{}"))
     except ValueError:
         progress = {}
+    log, slurm_state = job.paths.log(index), seen.slurm_state if seen else ""
     return Element(
-        index, ending.state, job.paths.log(index), ending.reason, ending.time_left, progress
+        index, ending.state, log, ending.reason, ending.time_left, progress, slurm_state, started
     )
 
 
