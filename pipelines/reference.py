@@ -16,6 +16,7 @@ from .bundled import CODE_ROOT
 from .checks.codes import READING, SILENCEABLE
 from .recipe.json_schema import json_schema
 from .recipe.schema import ModelFacts, Pipeline, Task, Top, Weights
+from .triage import outcomes, page
 
 DOCS = CODE_ROOT / "docs"
 _BLOCK = re.compile(r"(<!-- generated: ([\w -]+) -->\n).*?(<!-- end -->)", re.S)
@@ -69,9 +70,11 @@ def generated() -> dict[Path, str]:
     """Each file, with the text that it should have."""
     tables = _tables()
     files = {
-        page: _BLOCK.sub(lambda m: f"{m[1]}\n{tables[m[2]]}\n\n{m[3]}", page.read_text("utf-8"))
-        for page in sorted(DOCS.glob("*.md"))
+        path: _BLOCK.sub(lambda m: f"{m[1]}\n{tables[m[2]]}\n\n{m[3]}", path.read_text("utf-8"))
+        for path in sorted(DOCS.glob("*.md"))
     }
+    recorded = outcomes.read_outcomes(CODE_ROOT / outcomes.FILE)
+    files[CODE_ROOT / page.FILE] = page.render_page(CODE_ROOT, recorded)
     return files | {DOCS / "recipe.schema.json": json.dumps(json_schema(), indent=1) + "\n"}
 
 

@@ -11,7 +11,7 @@ _LONGEST = 1200
 
 _LEVEL = re.compile(
     r"(?P<quiet>\b(INFO|DEBUG|TRACE|NOTICE|WARNING|(?<!NCCL )WARN)\b(?![=_])|\w*Warning:"
-    r"|(?<!\w)[IW]\d{4} \d\d:|\[[IW] "
+    r"|(?<!\w)[IW]\d{4} \d\d:|\[[IW]\d* "
     r"|(?i:(?<![\w.])(warning|note|hint|tip)[:\[]|\[(info|debug|warn|warning)\]"
     r"|level\W{1,4}(info|debug|warn)))"
     r"|\b(ERROR|FATAL|CRITICAL)\b|\berror[:\[]|\w(Error|Exception):"
@@ -36,8 +36,8 @@ _QUOTING = re.compile(
     r"""( ?#?\d+)?["']? ?[:=] ?\[?["']|^(prompt|question|answer|user|assistant)( ?#?\d+)?: """
 )
 _SURVIVED = re.compile(
-    r"\b(retrying|will retry|trying (again|port|another|next)|(fall(ing|s)?|fell) back|ignor(ed|ing)"
-    r"|skipping|continuing|recovered|harmless|non-fatal)\b"
+    r"\b(retrying|will retry|trying (again|port|another|next)|(fall(ing|s)?|fell) back"
+    r"|ignor(ed|ing)|skipping|continuing|recovered|harmless|non-fatal)\b"
 )
 # These count only before the match, in its sentence: real errors go on to give advice.
 _SUPPOSING = re.compile(
@@ -51,8 +51,8 @@ _ECHO = re.compile(
     r"engine ?(core|process).*(fail|died|fatal)|enginedead|engine(generate)?error|workerproc"
     r"|childfailed|signalexception|calledprocesserror|keyboardinterrupt|cancellederror"
     r"|connection ?(reset|closed|refused)|broken ?pipe|nccl|distbackenderror|distnetworkerror"
-    r"|rpc call to \w+ timed out|(?<!\w)timeouterror:?$|runtimeerror: cancelled|event loop is closed"
-    r"|srun: |slurmstepd: |elastic[./]|error\(s\) in loading|traceback \(most"
+    r"|rpc call to \w+ timed out|(?<!\w)timeouterror:?$|runtimeerror: cancelled"
+    r"|event loop is closed|srun: |slurmstepd: |elastic[./]|error\(s\) in loading|traceback \(most"
 )
 
 

@@ -70,7 +70,7 @@ class _Clues:
 
 
 def _is_overtaken(hint: Clue, error: Clue) -> bool:
-    """A hint follows from an error just before it or on a rank, and a much later one outlived it."""
+    """A hint follows from an error just before it, or of a rank. A much later one outlived it."""
     gap = hint.line.number - error.line.number
     return gap < -_NEAR_LINES or (gap > 0 and (gap < _NEAR_LINES or error.rank is not None))
 

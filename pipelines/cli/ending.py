@@ -1,4 +1,4 @@
-"""What is said when a run has ended: its figures, or the end of the log that failed."""
+"""What is said when a run has ended: its figures, or why it failed."""
 
 from contextlib import suppress
 from typing import Any
@@ -10,11 +10,10 @@ from ..runs.notes import notes_on
 from ..runs.outcome import read_outcome, speed_in_words
 from ..runs.report import METHOD_NAMES, render_report
 from ..runs.status import RunStatus
-from .output import Output, command_line
+from ..triage.diagnosis import diagnose
+from .output import Output
 from .tables import COLOURS
-
-_TAIL_BYTES = 16_000
-_TAIL_LINES = 12
+from .verdict import show_verdict, verdict_lines
 
 
 def _show_results(results: dict[str, Any], output: Output) -> None:
@@ -34,22 +33,6 @@ def _show_results(results: dict[str, Any], output: Output) -> None:
         )
 
 
-def _show_failure(status: RunStatus, output: Output) -> None:
-    run = status.run
-    if failure := status.first_failure():
-        task, element = failure
-        log = f"{run.folder}/{element.log}"
-        output.say(
-            f"{task.record.name} failed ({element.reason or 'see its log'}): {log}", "bold red"
-        )
-        if size := run.site.sizes(run.folder, [element.log]).get(element.log):
-            tail = run.site.read_range(log, max(size - _TAIL_BYTES, 0), _TAIL_BYTES)
-            for line in tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]:
-                output.say(f"  {line[:1000]}")
-    if run.record.mode != "rehearsal":
-        output.say(f"To go on: {command_line('resume', str(run.home))}")
-
-
 def show_ending(status: RunStatus, output: Output) -> None:
     run, outcome = status.run, read_outcome(status.run)
     output.say(f"\n{run.record.job_name}: {status.state}", COLOURS.get(status.state, "bold"))
@@ -60,9 +43,11 @@ def show_ending(status: RunStatus, output: Output) -> None:
         _show_results(outcome.results, output)
     if outcome.serve:
         output.say(f"To serve it:\n  {outcome.serve}")
+    verdict = verdict_lines(diagnose(status), str(run.home)) if status.exit_status else []
+    report = render_report(status, outcome, notes, [output.masked(line) for line in verdict])
     # Someone else's run may be read-only.
     with suppress(OSError, SiteError):
-        run.write({paths.REPORT: render_report(status, outcome, notes).encode(errors="replace")})
+        run.write({paths.REPORT: report.encode(errors="replace")})
         output.say(f"Report: {run.home / paths.REPORT}")
-    if status.exit_status:
-        _show_failure(status, output)
+    if verdict:
+        show_verdict(verdict, output)

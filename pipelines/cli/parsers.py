@@ -16,6 +16,7 @@ _COMMANDS = {
     "logs": "print a run's logs",
     "resume": "submit what a run has not finished",
     "cancel": "end all of a run's jobs",
+    "triage": "name the cause of a failed run, or of any log, and its fix",
     "new": "write a recipe for a model",
 }
 
@@ -89,7 +90,7 @@ def _command_parser(name: str) -> _Parser:
         _add_cluster(parser)
         return parser
     extra = {"logs": " [TASK]", "resume": " [KEY=VALUE ...]"}.get(name, "")
-    parser.usage = f"%(prog)s [RUN]{extra} [options]"
+    parser.usage = f"%(prog)s [RUN{' | LOG_FILE' * (name == 'triage')}]{extra} [options]"
     parser.add_argument(
         "words", nargs="*", metavar="RUN", help="a run folder (default: the latest)"
     )
@@ -102,6 +103,11 @@ def _command_parser(name: str) -> _Parser:
         parser.flag("--update-code", help="replace the run's code with this draftline's")
         parser.flag("--force", help="submit in spite of errors in the recipe")
         parser.flag("--complete", help="finish a partial task, and redo what used it")
+    if name == "triage":
+        parser.flag("--record", help="add the run's outcome to TRIAGE.md")
+        parser.add_argument(
+            "--into", metavar="FOLDER", help="where that is (default: draftline's checkout)"
+        )
     if name in ("resume", "cancel"):
         parser.flag("-y", "--yes", help="ask nothing")
     return parser

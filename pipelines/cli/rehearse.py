@@ -12,6 +12,7 @@ from ..review import destination_of, review_file
 from ..runs.destination import DEFAULT_JOB_DIR, Destination
 from ..runs.rehearsal import plan_rehearsal
 from ..runs.submit import new_run, new_run_id
+from ..triage.recording import model_of
 from .dryrun import show_findings, show_review
 from .output import Output
 from .start import carry_out
@@ -36,7 +37,7 @@ def _rehearse(file: str, arguments: Namespace, output: Output) -> int:
     here = Destination("local", os.path.join(job_dir, recipe.name, new_run_id()), mirror=None)
     plan, jobs = plan_rehearsal(original, here)
     run = new_run(plan)
-    run.record.mode = "rehearsal"
+    run.record.mode, run.record.target = "rehearsal", model_of(original)
     return carry_out(run, plan, jobs, output, recipe.top.detach)
 
 

@@ -1,60 +1,25 @@
 """`resume`: submit what a run has not finished, with its own code and recipe."""
 
-import os
 import time
 from argparse import Namespace
-from dataclasses import replace
 
 from common.steps.twin.options import NOTES
 from slurm_factory import paths
 
-from ..findings import COMMAND_LINE, CommandError, Finding, Place
-from ..recipe.layers import Layers, with_overrides
-from ..recipe.nodes import Node
-from ..recipe.reader import parse_yaml
-from ..recipe.recipe import Recipe, resolve
-from ..review import Review, review
-from ..runs.destination import Destination, mirror_of
+from ..findings import CommandError
 from ..runs.plan import Plan
 from ..runs.resume import Resumption, plan_resume, set_aside
 from ..runs.run import Run, find_run
 from ..runs.snapshot import code_files, input_files, task_files
 from ..runs.status import RunStatus, read_status
 from ..runs.submit import submit
+from ..stored_review import review_run
 from .follow import follow, see_through, stopping_on_interrupt
 from .output import Output, command_line
 from .start import launchable
 
 # A job that has just ended stays in the queue for a moment.
 _SETTLE_SECONDS = 15
-
-
-def _review(run: Run, overrides: list[str]) -> Review:
-    record, file = run.record, f"{run.folder}/{paths.RECIPE}"
-
-    def load(findings: list[Finding]) -> Recipe:
-        text = run.site.read(run.folder, [paths.RECIPE]).get(paths.RECIPE, b"").decode()
-        text = text.replace(f"{run.moved_from}/", f"{run.folder}/") if run.moved_from else text
-        stored = parse_yaml(text, Place(file), findings)
-        # Detaching was a wish for that launch alone.
-        root = Node({k: v for k, v in stored.entries.items() if k != "detach"}, stored.at)
-        layers = Layers(with_overrides(root, overrides, findings), record.bases)
-        site = Node.of(record.site, Place(f"{run.folder}/{paths.RECORD}"))
-        recipe = resolve(file, layers, site, os.environ | record.variables, findings)
-        return replace(recipe, name=record.job_name)
-
-    def place(recipe: Recipe) -> Destination:
-        mirror = mirror_of(recipe, remote=run.ssh is not None)
-        kept = run.site.sizes(run.folder, [f"{paths.CODE}/{task.name}/*" for task in recipe.tasks])
-        return Destination(
-            record.executor, run.folder, mirror, run.ssh, record.attempt + 1, set(kept)
-        )
-
-    found = review(file, load, place)
-    found.findings = [
-        f for f in found.findings if f.severity == "error" or f.at.file == COMMAND_LINE
-    ]
-    return found
 
 
 def _settled_status(run: Run, arguments: Namespace, output: Output) -> RunStatus:
@@ -102,7 +67,7 @@ def run(arguments: Namespace, output: Output) -> int:
         status = _settled_status(run, arguments, output)
         if run.record.mode == "rehearsal" and not (run.home / paths.TWIN / NOTES).exists():
             raise CommandError("this rehearsal never got its twin; start it again with --rehearse")
-        plan = launchable(_review(run, arguments.overrides), output, arguments.force)
+        plan = launchable(review_run(run, arguments.overrides), output, arguments.force)
         if plan is None:
             return 2
         resumption = plan_resume(status, plan, arguments.complete)

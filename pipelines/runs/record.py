@@ -78,6 +78,8 @@ class RunRecord(BaseModel):
     folder: str
     attempt: int = 1
     mode: Literal["run", "rehearsal", "trial"] = "run"
+    target: str | None = None
+    """In a rehearsal: the model that the twin stands for."""
     full_run: dict[str, dict[str, Any]] = {}
     """In a trial, by task: the sizes and limits that the recipe itself asks for."""
     versions: dict[str, str]

@@ -1,6 +1,6 @@
 """`report.html`: one page that needs no network and no script."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
@@ -36,7 +36,9 @@ def _charts(outcome: Outcome) -> Iterator[Chart | None]:
     yield line_chart("Held-out acceptance during training", "step", held_out, percent=True)
 
 
-def render_report(status: RunStatus, outcome: Outcome, notes: dict[str, list[str]]) -> str:
+def render_report(
+    status: RunStatus, outcome: Outcome, notes: dict[str, list[str]], verdict: Sequence[str] = ()
+) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     template = environment.from_string(
         Path(__file__).with_name("report.html.j2").read_text("utf-8")
@@ -46,6 +48,7 @@ def render_report(status: RunStatus, outcome: Outcome, notes: dict[str, list[str
         record=status.run.record,
         outcome=outcome,
         notes=notes,
+        verdict=verdict,
         results=outcome.results,
         plots=list(filter(None, _charts(outcome))),
         frame=charts,

@@ -114,7 +114,7 @@ class _Planner:
 
 def plan_resume(status: RunStatus, plan: Plan, complete: bool) -> Resumption:
     run, before = status.run, {task.record.name: task for task in status.tasks}
-    kept = {"created", "versions", "recipe_file", "job_name", "mode", "full_run"}
+    kept = {"created", "versions", "recipe_file", "job_name", "mode", "target", "full_run"}
     record = run_record(plan).model_copy(update=run.record.model_dump(include=kept))
     planner = _Planner(run, record, complete)
     for task, planned in zip(record.tasks, plan.tasks, strict=True):

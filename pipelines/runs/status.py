@@ -89,10 +89,6 @@ class RunStatus:
     def exit_status(self) -> int:
         return int(self.state in ("failed", "cancelled"))
 
-    def first_failure(self) -> tuple[TaskStatus, Element] | None:
-        failed = (task for task in self.preflight + self.tasks if task.state == "failed")
-        return next(((t, e) for t in failed for e in t.elements if e.state == "failed"), None)
-
     def to_json(self) -> dict[str, Any]:
         return {
             "run": str(self.run.home),
