@@ -19,7 +19,7 @@ _LEVEL = re.compile(
 _EXCEPTION = re.compile(r"(?<![\w.])[\w.]*[a-zA-Z](Error|Exception|Interrupt)(: |:?$)|\berror\[")
 _ERROR = re.compile(
     r"(error|exception|fatal|critical|failed|failure)(:|\(|\]|\[| -| \|)|\berror \d|nccl warn"
-    r"|\berror while|what\(\):|\[e\d* |\be\d{4} \d"
+    r"|\berror while|what\(\):|\[e\d* |\be\d{4} \d|core dumped|segmentation fault"
 )
 _LEVEL_OF_ERROR = re.compile(r"\b(ERROR|FATAL|CRITICAL)\b")
 _OUR_CODE = re.compile(r"(?:^|[\s:\]])error\[([a-z-]+)\]: ")

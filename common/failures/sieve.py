@@ -20,9 +20,10 @@ ALARMS = tuple(
         *("exceed", "out of", "out_of", "oom", "alloc", "in use", "busy", "denied", "refuse"),
         *("mismatch", "nan", "finite", "inf,", "gated", "restricted", "custom code", "exit"),
         *("larger", "less than", "violates", "prolog", "watchdog", "mask", "-100", "gpu "),
+        *("core dump", "segmentation"),
     )
 )
-COLOUR = re.compile(rb"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,200}\x07)")
+_COLOUR = re.compile(rb"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,200}\x07)")
 # Here the number is the alarm, so no shape can stand for these lines.
 _ALARMING_FIGURE = re.compile(rb"oss(?:_0)?['\"]? ?[:=] ?'?(?:0(?:\.0+)?(?![.0-9])|-?inf)")
 
@@ -32,6 +33,7 @@ _NO_SHAPE = b"0123456789abcdef #=>.,-" + bytes(range(128, 256))
 _LOOKS_AT_A_SHAPE = 24
 _BLOCK_BYTES = 2**20
 _OVERLAP_BYTES = 1000
+_END_BYTES = 4000
 _MEMORY_BYTES = 16 * 2**20
 _BYTES_OF_AN_ENTRY = 100
 
@@ -58,13 +60,17 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
     yield rest
 
 
+def _line(number: int, raw: bytes) -> Line:
+    return Line(number, _COLOUR.sub(b"", raw).decode(errors="replace").strip("\ufeff \t"))
+
+
 def _starts(lines: list[bytes]) -> list[int]:
     return [total + breaks for breaks, total in enumerate(accumulate(map(len, lines), initial=0))]
 
 
 def _alarming(examples: dict[bytes, bytes]) -> set[bytes]:
     """The shapes whose example holds an alarm. One search for each word covers all of them."""
-    text = COLOUR.sub(b"", b"\n".join(examples.values())).lower()
+    text = _COLOUR.sub(b"", b"\n".join(examples.values())).lower()
     found = []
     for word in ALARMS:
         at = text.find(word)
@@ -79,7 +85,7 @@ def _alarming(examples: dict[bytes, bytes]) -> set[bytes]:
 
 class Sieve:
     def __init__(self) -> None:
-        self._first_number = 1
+        self._first_number, self._end = 1, b""
         self.forget()
 
     def forget(self) -> None:
@@ -117,6 +123,13 @@ class Sieve:
             if self._take(b"\n" + around.translate(None, b"123456789")):
                 yield start
 
+    def last_lines(self) -> list[Line]:
+        """Of what was sifted. Of a progress bar, what it showed last."""
+        pieces = self._end.split(b"\n")
+        numbered = enumerate(pieces, self._first_number - len(pieces) + 1)
+        lines = (_line(n, piece.rstrip().rpartition(b"\r")[2]) for n, piece in numbered)
+        return [line for line in lines if line.text]
+
     def sift(self, block: bytes) -> Iterator[Line]:
         if self._held > _MEMORY_BYTES:
             self.forget()
@@ -124,7 +137,7 @@ class Sieve:
         flat = block.translate(_BREAKS) + b"\n" if starts else b""
         number, counted = self._first_number, 0
         self._first_number += block.count(b"\n")
+        self._end = (self._end + block[-_END_BYTES:])[-_END_BYTES:]
         for start in starts:
             number, counted = number + block.count(b"\n", counted, start), start
-            text = COLOUR.sub(b"", flat[start : flat.index(b"\n", start)])
-            yield Line(number, text.decode(errors="replace").strip("\ufeff \t"))
+            yield _line(number, flat[start : flat.index(b"\n", start)])

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from .catalogue import UNKNOWN, Mode
 from .lines import Clue, Weight, clue_in
@@ -24,6 +24,7 @@ class Verdict:
     """The evidence, with the deciding line first. With no mode, the likeliest lines."""
     may_retry: bool = False
     """Whether the cause is one that passes, and nothing in the log speaks against that."""
+    last_lines: list[Line] = field(default_factory=list)
 
     @property
     def cause(self) -> str:
@@ -121,4 +122,4 @@ def read_log(chunks: Iterable[bytes]) -> Verdict:
         for line in sieve.sift(block[start:]):
             if clue := clue_in(line):
                 clues.add(clue)
-    return _verdict(clues.by_weight())
+    return replace(_verdict(clues.by_weight()), last_lines=sieve.last_lines()[-_EVIDENCE_LINES:])

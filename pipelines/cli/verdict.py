@@ -34,9 +34,10 @@ def verdict_lines(diagnosis: Diagnosis, run: str | None) -> list[str]:
     title = mode.title + " (probably)" * (not case.sure) if mode else title
     lines = [f"cause[{case.cause}]: {title}"]
     lines += [f"  in {', '.join(place)}"] if (place := _place(diagnosis)) else []
-    for evidence in case.evidence:
-        lines += [f"  {evidence.file}" + f":{evidence.line}" * bool(evidence.line)]
-        lines += [f"    │ {evidence.text}"]
+    if case.evidence:
+        first = case.evidence[0]
+        lines.append(f"  {first.file}" + f":{first.line}" * bool(first.line))
+    lines += [f"  {evidence.line or '':>6} │ {evidence.text}" for evidence in case.evidence]
     if len(diagnosis.groups) > 1 or any(len(g.elements.indices) > 1 for g in diagnosis.groups):
         groups = (f"{group.elements} {group.cause}" for group in diagnosis.groups)
         lines.append(f"  elements: {'; '.join(groups)}")

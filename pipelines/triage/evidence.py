@@ -66,7 +66,10 @@ def case_of_element(run: Run, element: Element, verdict: Verdict) -> Case:
     told = Evidence(log if element.started else run.folder, None, said)
     if ending and not _log_decides(verdict, ending):
         return Case(ending, [told])
-    return replace(case, sure=case.sure or bool(ending), evidence=case.evidence or [told])
+    if case.mode or (verdict.clues and verdict.clues[0].weight < Weight.ECHO):
+        return replace(case, sure=case.sure or bool(ending))
+    last = [Evidence(log, line.number, _shown(line.text)) for line in verdict.last_lines]
+    return Case(None, [told, *last])
 
 
 def _ranges(run: Run, log: str, size: int) -> Iterator[bytes]:

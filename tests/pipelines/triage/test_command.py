@@ -53,12 +53,11 @@ def test_a_failed_run_explains_itself_and_groups_its_elements(launcher):
 
 
 def test_an_element_that_says_nothing_is_unknown_and_a_good_run_has_no_cause(launcher):
-    launcher.local(shell_recipe(launcher, "test -e gate || exit 3"), expect=1)
+    launcher.local(shell_recipe(launcher, "echo last words; test -e gate || exit 3"), expect=1)
     said = launcher.json("triage")
-    assert (said["cause"], said["evidence"][0]["text"]) == (
-        "unknown",
-        "element 0 failed (exit status 3)",
-    )
+    assert said["cause"] == "unknown"
+    shown = [(evidence["line"], evidence["text"]) for evidence in said["evidence"]]
+    assert shown == [(None, "element 0 failed (exit status 3)"), (1, "last words")]
     (launcher.folder / "gate").touch()
     launcher.text(*shlex.split(said["command"])[-2:])
     said = launcher.json("triage")
