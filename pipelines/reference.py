@@ -44,9 +44,8 @@ def _scripts() -> str:
     rows = []
     for name, script in SCRIPTS.items():
         engine = ENGINES.get(script.variant)
-        runs = "no" if engine and not engine.module else "yes"
-        rows.append([f"`{name}`", script.step, engine.name if engine else "-", runs])
-    return _table(["Script", "Step", "Engine", "Runs in this version"], rows)
+        rows.append([f"`{name}`", script.step, engine.name if engine else "-"])
+    return _table(["Script", "Step", "Engine"], rows)
 
 
 def _tables() -> dict[str, str]:

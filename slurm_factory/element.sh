@@ -110,6 +110,7 @@ run_here() {
 run_node() {
     if [[ ${DRAFTLINE_UNDER_SRUN:-} ]]; then
         export DRAFTLINE_NODE_RANK=$SLURM_NODEID DRAFTLINE_RANK=$SLURM_PROCID
+        export DRAFTLINE_PROCESSES=$SLURM_NTASKS
     fi
     work
 }

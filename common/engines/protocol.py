@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-from ..speculation import Proposer
+    from ..speculation import Proposer
+
+Ticket = TypeVar("Ticket")
+
+REFERENCE_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,23 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Tree:
+    """How SGLang drafts: candidates for each step, and how many of them all it verifies."""
+
+    top_k: int = 1
+    tokens: int | None = None
+    multi_layer: bool = False
+
+
+@dataclass(frozen=True)
 class Speculation:
-    """A way to draft. An engine that serves drafts itself reads `method` and `folder`."""
+    """A way to draft. A server reads `method` and `folder`; transformers runs `proposer`."""
 
     method: str
     length: int
-    proposer: Callable[[], Proposer]
-    folder: Path | None = None
+    proposer: "Callable[[], Proposer] | None" = None
+    folder: str | None = None
+    tree: Tree = Tree()
 
 
 @dataclass
@@ -43,29 +57,58 @@ class Answer:
 
     tokens: list[int] = field(default_factory=list)
     gains: list[int] = field(default_factory=list)
+    first_token_seconds: float = field(default=0.0, compare=False)
+    seconds: float = field(default=0.0, compare=False)
+    refusal: str = ""
+    """The server's words, if the prompt was too long for it."""
+    retokenised: bool = False
+    """The server gave only text, so the ids may differ from those that it generated."""
 
 
-class Engine(Protocol):
+class ChatEncoder(Protocol):
+    def encode_chat(
+        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
+    ) -> list[int]:
+        """With the engine's own encoder, for a target that has no chat template."""
+
+
+class Decoder(ChatEncoder, Protocol):
     hardware: str
     dtype: str
     device: str
     """Where a proposer's weights belong."""
+    capacity: int
+    """The requests at once that keep it full."""
+    max_length: int
+    """Of a prompt with its answer. Known once it is prepared."""
 
-    def generate(
+    def prepare(self, speculation: Speculation | None, afresh: bool = False) -> None:
+        """Get ready to draft this way. `afresh` also forgets what earlier answers taught it."""
+
+    def stream(
         self,
-        requests: Sequence[Request],
+        take: Callable[[int | None], list[tuple[Ticket, Request]]],
         sampling: Sampling,
         concurrency: int,
-        speculation: Speculation | None = None,
-        on_tokens: Callable[[int], None] | None = None,
-    ) -> list[Answer]:
-        """Answers in the order of `requests`, each with its stop token if it reached one."""
+        on_tokens: Callable[[int], None],
+    ) -> Iterator[tuple[Ticket, Answer]]:
+        """Answers as they finish, each with its stop token if it reached one.
+
+        `take` gives up to so many requests, or for None those that are at hand. An answer may
+        lead to more of them, so the stream ends only when there are none and none is under way.
+        """
+
+
+class Extractor(ChatEncoder, Protocol):
+    max_length: int
+    """The longest sample that it takes."""
 
     def extract(
         self, samples: Sequence[list[int]], layers: Sequence[int], batch_tokens: int
-    ) -> Iterator[tuple[int, dict[str, Tensor]]]:
+    ) -> Iterator[tuple[int, dict[str, "Tensor"]]]:
         """In any order: a sample's number, and its layer and final states [tokens, hidden]."""
 
-    def reference(self, tokens: list[int]) -> tuple[Tensor, list[Tensor]]:
+    def reference(self, tokens: list[int]) -> tuple["Tensor", list["Tensor"]]:
         """For the last token, by another route than `extract`: the target's log-probabilities of
-        the next [vocabulary], and each layer's input [hidden], if the engine can tell them."""
+        the next [vocabulary], of which at least the best `REFERENCE_TOKENS` are finite, and each
+        layer's input [hidden], if the engine can tell them."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from ..options.declaration import AlsoCalled, Options, canonical
+from ..options.declaration import AlsoCalled, Content, Options, canonical
 
 
 def _token_count(text: object) -> object:
@@ -25,7 +25,9 @@ class ServingOptions(Options):
     pipeline_parallel_size: Annotated[int, AlsoCalled(("pp", "pp_size"))] = Field(
         1, ge=1, le=2**16, description="Stages over which the layers are spread."
     )
-    port: int | None = Field(None, ge=0, le=65535, description="The server's port.")
+    port: int | None = Field(
+        None, ge=0, le=65535, description="No effect: a server gets a free port, on loopback."
+    )
 
 
 class VllmOptions(ServingOptions):
@@ -40,8 +42,11 @@ class VllmOptions(ServingOptions):
         None, ge=1, le=2**31, description="The longest sequence, in tokens."
     )
     max_num_seqs: int | None = Field(None, ge=1, description="Sequences in a batch.")
-    tokenizer_mode: str = Field("auto", description="The encoder of chats.")
-    quantization: Annotated[str | None, AlsoCalled(("q",))] = Field(
+    dtype: Annotated[str, Content()] = Field("auto", description="Type of weights and states.")
+    tokenizer_mode: Annotated[str, Content()] = Field(
+        "auto", description="The encoder of chats, for a target that needs one of vLLM's own."
+    )
+    quantization: Annotated[str | None, Content(), AlsoCalled(("q",))] = Field(
         None, description="The format in which to hold the weights."
     )
 
@@ -52,6 +57,9 @@ class SglangOptions(ServingOptions):
     )
 
 
+# The job decides these, whatever a recipe says.
+PLACEMENT = _names("host port uds nnodes node-rank master-addr master-port dist-init-addr headless")
+
 VLLM_FLAGS = _names(
     """
     additional-config all2all-backend allowed-local-media-path api-key api-server-count
@@ -61,7 +69,7 @@ VLLM_FLAGS = _names(
     data-parallel-start-rank decode-context-parallel-size default-chat-template-kwargs
     disable-cascade-attn disable-custom-all-reduce disable-hybrid-kv-cache-manager
     disable-log-requests disable-log-stats disable-sliding-window disable-uvicorn-access-log
-    distributed-executor-backend download-dir dtype enable-auto-tool-choice enable-chunked-prefill
+    distributed-executor-backend download-dir enable-auto-tool-choice enable-chunked-prefill
     enable-eplb enable-expert-parallel enable-log-outputs enable-log-requests enable-lora
     enable-flashinfer-autotune
     enable-prefix-caching enable-sleep-mode enforce-eager generation-config headless hf-config-path

@@ -1,31 +1,49 @@
 """The engines, without importing any."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from ..options.declaration import Content, Options
-from ..options.parser import parse_or_fail
-from . import serving
+from . import program, serving
+from .flags import Flags
 from .hf.options import HfOptions
 
 if TYPE_CHECKING:
-    from ..targets.target import Target
-    from .protocol import Engine
+    from .launch import Launch
+    from .protocol import Decoder, Extractor
+
+
+class EngineModule(Protocol):
+    """The functions of an engine's module. It has those that its entry scripts need."""
+
+    def decoding(self, launch: "Launch") -> "AbstractContextManager[Decoder]": ...
+
+    def extracting(
+        self, launch: "Launch", layers: Sequence[int]
+    ) -> "AbstractContextManager[Extractor]": ...
+
+    def baselines(self) -> list[str]:
+        """The ways to draft that it offers here with no trained draft."""
 
 
 @dataclass(frozen=True)
 class EngineEntry:
     name: str
     module: str
-    """Empty for an engine that is planned and checked, but cannot run yet."""
     options: type[Options]
     """The flags whose values are checked."""
     other_flags: frozenset[str] = frozenset()
     """More flags that it is known to have. With any listed, unknown flags pass through too."""
     layout: Literal["one", "per-node", "mpi"] = "one"
-    package: str = "transformers"
+    packages: tuple[str, ...] = ("accelerate",)
+    """What it needs beyond the step's. The first is the engine itself."""
+    server: program.Program | None = None
+    benchmarks: bool = True
+    """Whether it reports acceptance by position."""
+    final_state: Literal["after_norm", "before_norm"] = "after_norm"
     images: str = ""
     """A pattern for the repository of its makers' container images."""
     oldest: tuple[int, ...] = ()
@@ -38,42 +56,50 @@ class EngineEntry:
 
     def settings(self, flags: Sequence[str]) -> dict[str, Any]:
         """Those of its flags that decide a step's output."""
-        return parse_or_fail(self.options, flags, {}).marked(Content)
+        return Flags.parse(flags).typed(self.options, strict=not self.other_flags).marked(Content)
 
-    def start(self, target: "Target", flags: Sequence[str]) -> "Engine":
-        module = import_module(self.module, __package__)
-        engine: Engine = module.start(target, parse_or_fail(self.options, flags, {}))
-        return engine
+    def load(self) -> EngineModule:
+        return cast(EngineModule, import_module(self.module, __package__))
 
 
 ENGINES = {
     "hf": EngineEntry("transformers", ".hf.engine", HfOptions),
     "vllm": EngineEntry(
         "vLLM",
-        module="",
-        options=serving.VllmOptions,
-        other_flags=serving.VLLM_FLAGS,
+        ".vllm.engine",
+        serving.VllmOptions,
+        serving.VLLM_FLAGS,
         layout="per-node",
-        package="vllm",
+        packages=("vllm", "aiohttp"),
+        server=program.VLLM,
+        final_state="before_norm",
         images=r"vllm/vllm-openai[\w-]*",
         oldest=(0, 32),
     ),
     "sglang": EngineEntry(
         "SGLang",
-        module="",
-        options=serving.SglangOptions,
-        other_flags=serving.SGLANG_FLAGS,
+        ".sglang",
+        serving.SglangOptions,
+        serving.SGLANG_FLAGS,
         layout="per-node",
-        package="sglang",
+        packages=("sglang", "aiohttp"),
+        server=program.SGLANG,
         images="lmsysorg/sglang",
     ),
     "trtllm": EngineEntry(
         "TensorRT-LLM",
-        module="",
-        options=serving.ServingOptions,
-        other_flags=serving.TRTLLM_FLAGS,
+        ".trtllm.engine",
+        serving.ServingOptions,
+        serving.TRTLLM_FLAGS,
         layout="mpi",
-        package="tensorrt_llm",
+        packages=("tensorrt_llm", "aiohttp"),
+        server=program.TRTLLM,
+        benchmarks=False,
         images="nvidia/tensorrt-llm/release",
     ),
 }
+
+# No recipe names this one: `--server-url` chooses it, and the job then needs no GPU.
+EXISTING_SERVER = EngineEntry(
+    "an existing server", ".vllm.existing", serving.VllmOptions, serving.VLLM_FLAGS
+)

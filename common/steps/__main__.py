@@ -9,6 +9,7 @@ from importlib import import_module
 from ..errors import RETRY_STATUS, StepError, StopRequestedError
 from ..options.describe import help_text
 from ..options.parser import parse_or_fail
+from .engine import choose_engine, leading
 from .job import Job, is_rank
 from .ranks import become_ranks
 from .table import SCRIPTS
@@ -25,12 +26,13 @@ def _run(job: Job, name: str, words: list[str]) -> None:
     job.progress.begin("loading")
     if options.layout == "per-gpu":
         become_ranks(job, [name, *words])
-    job.progress.watchdog.start()
     if "DRAFTLINE_UNDER_SRUN" in os.environ:
         # Slurm announces a preemption with TERM, to the step alone.
         signal.signal(signal.SIGTERM, lambda *_: job.request_stop())
+    script, options, engine = choose_engine(script, options)
     try:
-        import_module(f".{script.step}.main", __package__).run(options, job, script.variant)
+        with leading(job, engine, [name, *words]) as own:
+            import_module(f".{script.step}.main", __package__).run(options, own, script.variant)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from ..engines.table import ENGINES
 from ..options.declaration import (
     AlsoCalled,
     Content,
@@ -17,6 +16,7 @@ from ..options.declaration import (
 )
 
 Layout = Literal["one", "per-node", "per-gpu", "mpi"]
+_ALWAYS = ("pydantic", "jinja2", "torch", "transformers", "safetensors")
 
 
 class StepOptions(Options):
@@ -26,14 +26,7 @@ class StepOptions(Options):
     """Whether its array may have several elements."""
     starts_on_a_share: ClassVar[bool] = False
     """Whether it goes on with an unfinished input, if its option `min_share` of that exists."""
-    packages: ClassVar[tuple[str, ...]] = (
-        "pydantic",
-        "jinja2",
-        "torch",
-        "transformers",
-        "accelerate",
-        "safetensors",
-    )
+    packages: ClassVar[tuple[str, ...]] = (*_ALWAYS, "accelerate")
 
     @classmethod
     def engine_of(cls, values: Mapping[str, Any]) -> str | None:
@@ -44,12 +37,6 @@ class StepOptions(Options):
     def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:
         """The algorithm that the step serves, if it serves only one."""
         return None
-
-    @classmethod
-    def unsupported(cls, values: Mapping[str, Any]) -> dict[str, str]:
-        engine = ENGINES.get(cls.engine_of(values) or "")
-        absent = {"engine": f"the {engine.name} engine"} if engine and not engine.module else {}
-        return absent | super().unsupported(values)
 
     @property
     def ranks(self) -> int:
@@ -62,6 +49,7 @@ class EngineStepOptions(StepOptions):
 
     separator: ClassVar[Separator] = "optional"
     script_engine: ClassVar[str] = "hf"
+    packages = _ALWAYS
 
     model: Annotated[str, EngineFlag(), Reads(("model",)), FromEnvironment("HF_MODEL_CKPT")] = (
         Field(min_length=1, description="The target: a folder or a Hub id.")
@@ -89,6 +77,9 @@ class EngineStepOptions(StepOptions):
     )
     max_broken_share: float = Field(
         0.05, ge=0, le=1, description="Fail if a larger share of the input's rows is unusable."
+    )
+    startup_timeout: Annotated[float | None, FromEnvironment("VLLM_STARTUP_TIMEOUT")] = Field(
+        None, gt=0, description="Seconds for a server to start. Default: the job's `load_minutes`."
     )
     engine_flags: list[str] = Field([], exclude=True)
 

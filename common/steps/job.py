@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..engines.server.crew import Crew
 from ..errors import StopRequestedError
 from .progress import Progress
 from .watchdog import Watchdog
@@ -29,12 +30,16 @@ class Job:
     nodes: int = 1
     node_rank: int = 0
     tasks_per_node: int = 1
+    rank: int = 0
+    """Among the processes that srun started."""
+    processes: int = 1
     head: str = "127.0.0.1"
     port: int = 0
     stop_file: Path | None = None
     saved_file: Path | None = None
     retry_file: Path | None = None
     progress: Progress = field(default_factory=Progress)
+    crew: Crew = field(default_factory=Crew)
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Job":
@@ -56,6 +61,8 @@ class Job:
             nodes=number("NODES", 1),
             node_rank=number("NODE_RANK", 0),
             tasks_per_node=number("TASKS_PER_NODE", 1),
+            rank=number("RANK", 0),
+            processes=number("PROCESSES", 1),
             head=environment.get("DRAFTLINE_HEAD", cls.head),
             port=number("PORT", 0),
             stop_file=path("STOP_FILE"),
@@ -67,6 +74,10 @@ class Job:
                 Watchdog(minutes, ends_with_parent=is_rank(environment)),
             ),
         )
+
+    @property
+    def is_first_on_node(self) -> bool:
+        return self.rank % max(self.processes // self.nodes, 1) == 0
 
     def share(self, parts: Sequence[int]) -> Sequence[int]:
         return parts[self.element :: self.elements]

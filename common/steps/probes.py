@@ -16,14 +16,13 @@ from torch import Tensor
 from ..data.names import FINAL, layer_name
 from ..data.parts import PartFolder
 from ..data.states import open_part
-from ..engines.protocol import Engine
+from ..engines.protocol import REFERENCE_TOKENS, Extractor
 from ..errors import StepError
 from ..targets import teacher
 from ..targets.weights import TargetWeights
 
 _PER_PART = 3
 _CHECKED = 12
-_TOKENS = 8
 _LONGEST_PREFIX = 96
 # In nats. In half precision, a prefix computed alone differs from the same one in a batch.
 _TOLERANCE = {torch.float32: 0.005}
@@ -59,7 +58,7 @@ def _check_layer(layer: int, stored: Tensor, reference: Sequence[Tensor]) -> Non
 
 
 def take_probes(
-    engine: Engine, part: Path, samples: Sequence[list[int]], layers: Sequence[int]
+    engine: Extractor, part: Path, samples: Sequence[list[int]], layers: Sequence[int]
 ) -> list[dict[str, Any]]:
     """For the receipt of a part that has just been written."""
     probes = []
@@ -69,7 +68,7 @@ def take_probes(
         log_probabilities, layer_inputs = engine.reference(prefix)
         for layer in layers:
             _check_layer(layer, _stored(part, place, layer_name(layer)), layer_inputs)
-        values, tokens = log_probabilities.topk(_TOKENS)
+        values, tokens = log_probabilities.topk(REFERENCE_TOKENS)
         probes.append(place | {"tokens": tokens.tolist(), "log_probabilities": values.tolist()})
     return probes
 

@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .watchdog import Watchdog
@@ -28,6 +30,15 @@ class Progress:
         self._phase, self._began, self._done_before = phase, time.monotonic(), self._done
         self.watchdog.feed(phase)
         self._write()
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        """A wait for an engine between two pieces of work. It counts as loading."""
+        began = time.monotonic()
+        self.watchdog.feed("loading")
+        yield
+        self._began += time.monotonic() - began
+        self.watchdog.feed(self._phase)
 
     def plan(self, unit: str, total: int, share: int | None = None, done: int = 0) -> None:
         """`total` is the whole task's work, `share` this element's, and `done` counts within it."""

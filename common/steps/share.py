@@ -16,7 +16,7 @@ class Share:
     def __init__(
         self, folder: PartFolder, job: Job, unit: str, available: Collection[int] | None = None
     ) -> None:
-        self._folder, self._job = folder, job
+        self._folder, self._job, self.manifest = folder, job, folder.manifest
         planned = folder.manifest.parts
         possible = set(planned if available is None else available)
         own = [part for part in job.share(planned) if part in possible]
@@ -34,11 +34,13 @@ class Share:
         figures = {name: self.counts[name] for name in ("samples", "tokens") if name in self.counts}
         self._job.progress.update(self.done, now=True, **figures)
 
-    def advance(self, part: int, fraction: float) -> None:
-        self._job.progress.update(self.done + fraction * rows_in(self._folder.manifest, [part]))
+    def advance(self, parts: Collection[int], fraction: float) -> None:
+        self._job.progress.update(self.done + fraction * rows_in(self.manifest, parts))
 
     @contextmanager
-    def publishing(self, part: int, receipt: dict[str, Any]) -> Iterator[Path]:
+    def publishing(
+        self, part: int, receipt: dict[str, Any], may_stop: bool = True
+    ) -> Iterator[Path]:
         """Publish a part, then stop if told to: the part under way is always finished first."""
         with self._folder.publishing(part, receipt) as path:
             yield path
@@ -48,7 +50,7 @@ class Share:
         self.done += rows_in(self._folder.manifest, [part])
         self._report()
         print(f"published {self._folder.path(part).name}")
-        if self.left:
+        if self.left and may_stop:
             self._job.stop_if_told()
 
     def summary(self) -> str:

@@ -1,16 +1,29 @@
-"""Have the target answer a batch of conversations, one round of turns at a time."""
+"""Have the target answer a batch of conversations, each turn after the one before it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..data.conversations import Conversation
 from ..data.messages import BrokenRowError, Message
 from ..data.prompts import Prompt, Rejects
-from ..engines.protocol import Request, Sampling
+from ..engines.protocol import Answer, Request, Sampling
+from ..engines.table import EngineEntry
 from ..errors import StepError
 from ..targets.chat import Chat
-from .declaration import SamplingOptions
+from ..targets.target import Target
+from .declaration import EngineStepOptions, SamplingOptions
+
+# vLLM's tokenizer modes that render the checkpoint's own template.
+_TEMPLATE_MODES = ("auto", "hf", "slow")
+
+
+def chat_of(options: EngineStepOptions, target: Target, engine: EngineEntry) -> Chat:
+    """Where vLLM is told to use an encoder of its own, or no template exists, a server renders."""
+    mode = engine.settings(options.engine_flags).get("tokenizer_mode", "auto")
+    lacks_template = engine.is_server and not target.tokenizer.chat_template
+    encoder = mode if lacks_template or mode not in _TEMPLATE_MODES else None
+    return Chat(target, options.chat_template, options.chat_template_kwargs, encoder)
 
 
 def sampling_of(options: SamplingOptions, chat: Chat) -> Sampling:
@@ -33,6 +46,7 @@ class Turn:
     conversation: Conversation
     history: list[Message]
     request: Request
+    number: int
 
 
 def _check_stored(turn: Turn, answer: list[int], supervised_before: list[int]) -> None:
@@ -62,8 +76,9 @@ class Rounds:
         self._chat, self._rejects = chat, rejects
         self._max_tokens, self._max_length, self._seed = max_tokens, max_length, seed
         self.conversations = [Conversation(prompt.id, prompt.key) for prompt in prompts]
-        self._open = list(zip(prompts, self.conversations, strict=True))
-        self._round = 0
+        self._due = [(p, each, 0) for p, each in zip(prompts, self.conversations, strict=True)]
+        self._ready: list[Turn] = []
+        self._asked = 0
         self.planned = sum(len(list(answer_slots(prompt.messages))) for prompt in prompts)
         self.counts: Counter[str] = Counter(
             answers=0, answers_cut_short=0, turns_dropped=self._all_turns(prompts)
@@ -74,54 +89,59 @@ class Rounds:
         pairs = ((p.messages[at - 1], m) for p in prompts for at, m in enumerate(p.messages) if at)
         return sum(m["role"] == "assistant" != before["role"] for before, m in pairs)
 
-    def _turn(self, prompt: Prompt, conversation: Conversation) -> Turn | None:
+    def _turn(self, prompt: Prompt, conversation: Conversation, number: int) -> Turn | None:
         slots = list(answer_slots(prompt.messages))
         if not slots:
             raise BrokenRowError("no assistant turn comes before the first tool result")
-        if self._round >= len(slots):
+        if number >= len(slots):
             return None
-        start = slots[self._round - 1] + 1 if self._round else 0
+        start = slots[number - 1] + 1 if number else 0
         # A second message of the old answer has no place after the new one.
-        while self._round and prompt.messages[start]["role"] == "assistant":
+        while number and prompt.messages[start]["role"] == "assistant":
             start += 1
-        history = conversation.messages + prompt.messages[start : slots[self._round]]
+        history = conversation.messages + prompt.messages[start : slots[number]]
         ids = self._chat.prompt_ids(history)
         if len(ids) >= self._max_length:
             raise BrokenRowError(f"{len(ids)} tokens leave no room within {self._max_length}")
         room = min(self._max_tokens, self._max_length - len(ids))
-        request = Request(ids, room, hash((self._seed, prompt.id, self._round)))
-        return Turn(prompt, conversation, history, request)
+        request = Request(ids, room, hash((self._seed, prompt.id, number)))
+        return Turn(prompt, conversation, history, request, number)
+
+    def _reject(self, prompt: Prompt, conversation: Conversation, problem: str) -> None:
+        if not conversation.samples:
+            self._rejects.add(prompt.place, problem)
+
+    def _render_due(self) -> None:
+        for prompt, conversation, number in self._due:
+            try:
+                if turn := self._turn(prompt, conversation, number):
+                    self._ready.append(turn)
+            except BrokenRowError as error:
+                self._reject(prompt, conversation, str(error))
+        self._due = []
 
     def next_turns(self) -> list[Turn]:
-        turns = []
-        for prompt, conversation in self._open:
-            try:
-                if turn := self._turn(prompt, conversation):
-                    turns.append(turn)
-            except BrokenRowError as error:
-                if not conversation.samples:
-                    self._rejects.add(prompt.place, str(error))
-        self._open = [(turn.prompt, turn.conversation) for turn in turns]
-        self._round += 1
+        self._render_due()
+        turns, self._ready = self._ready, []
+        self._asked += len(turns)
         return turns
 
-    def record(self, turn: Turn, answer: list[int]) -> None:
-        reply = {"role": "assistant", "content": self._chat.text(answer)}
+    @property
+    def are_over(self) -> bool:
+        self._render_due()
+        return not (self._ready or self._asked)
+
+    def record(self, turn: Turn, answer: Answer) -> None:
+        self._asked -= 1
+        if answer.refusal:
+            self._reject(turn.prompt, turn.conversation, answer.refusal)
+            return
+        reply = {"role": "assistant", "content": self._chat.text(answer.tokens)}
         turn.conversation.messages = [*turn.history, reply]
         before = turn.conversation.supervised_ids()
-        turn.conversation.add_turn(turn.request.prompt, answer)
-        _check_stored(turn, answer, before)
-        cut = answer[-1] not in self._chat.stop_ids
+        turn.conversation.add_turn(turn.request.prompt, answer.tokens)
+        _check_stored(turn, answer.tokens, before)
+        cut = answer.tokens[-1] not in self._chat.stop_ids
         self.counts.update(answers=1, answers_cut_short=int(cut), turns_dropped=-1)
-
-
-def token_meter(expected: int, report: Callable[[float], None]) -> Callable[[int], None]:
-    """Turns counts of new tokens into the fraction of `expected` that is done."""
-    seen = 0
-
-    def on_tokens(count: int) -> None:
-        nonlocal seen
-        seen += count
-        report(min(seen / max(expected, 1), 0.99))
-
-    return on_tokens
+        self.counts.update(["answers_retokenised"] * answer.retokenised)
+        self._due.append((turn.prompt, turn.conversation, turn.number + 1))

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,26 @@ from ..errors import StepError
 from .config import text_config
 from .target import Target
 
+Encoder = Callable[[Sequence[Message], bool, dict[str, Any]], list[int]]
+
 
 class Chat:
+    """With an `encoder_name`, the engine renders chats: set `encoder` once it runs."""
+
     def __init__(
         self,
         target: Target,
         template_file: str | None = None,
         arguments: Mapping[str, Any] | None = None,
+        encoder_name: str | None = None,
     ) -> None:
+        self.encoder: Encoder | None = None
+        self._encoder_name = None if template_file else encoder_name
         self._target = target
         self._tokenizer = target.tokenizer
         self._arguments = dict(arguments or {})
         self._template = _read_template(template_file) if template_file else None
-        if not (self._template or self._tokenizer.chat_template):
+        if not (self._template or self._encoder_name or self._tokenizer.chat_template):
             raise StepError(
                 "no-chat-template",
                 f"{target.name} has no chat template; give one with --chat-template FILE",
@@ -35,7 +42,7 @@ class Chat:
 
     @cached_property
     def template_digest(self) -> str:
-        return _digest(self._template or self._tokenizer.chat_template)
+        return _digest(self._template or self._encoder_name or self._tokenizer.chat_template)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -50,6 +57,8 @@ class Chat:
         return frozenset(token for ids in listed for token in ids if token is not None)
 
     def _render(self, messages: Sequence[Message], open_turn: bool) -> list[int]:
+        if self._encoder_name and self.encoder:
+            return self.encoder(messages, open_turn, self._arguments)
         try:
             text = self._tokenizer.apply_chat_template(
                 list(messages),

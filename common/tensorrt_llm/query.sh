@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Regenerate assistant turns with TensorRT-LLM. It cannot run in this version. Options: --help.
+# Regenerate assistant turns with TensorRT-LLM. Options: --help.
 # shellcheck source=common/step.sh
 source "$(dirname -- "$0")/../step.sh"
 run_step common/tensorrt_llm/query.sh "$@"

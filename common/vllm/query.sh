@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Regenerate assistant turns with vLLM. It cannot run in this version. Options: --help.
+# Regenerate assistant turns with vLLM. Options: --help.
 # shellcheck source=common/step.sh
 source "$(dirname -- "$0")/../step.sh"
 run_step common/vllm/query.sh "$@"

@@ -14,7 +14,7 @@ from ..runs.tasks import PlannedTask
 def _installs(task: PlannedTask, engine: EngineEntry) -> bool:
     settings = task.source.settings
     names = (re.split(r"[^\w.-]", line)[0].lower().replace("-", "_") for line in settings.reqs)
-    return engine.package in names or bool(settings.reqs_file)
+    return engine.packages[0] in names or bool(settings.reqs_file)
 
 
 def image_holds_engine(task: PlannedTask, plan: Plan) -> Iterator[Result]:

@@ -133,10 +133,7 @@ def refusals(task: PlannedTask) -> Iterator[Finding]:
         at = task.source_of(option)
         fix = "leave it out; docs/options.md lists what runs"
         if option == "engine":
-            fix = (
-                "use transformers: pipeline.global_vars.engine=hf in a recipe that extends eagle3; "
-                "else common/hf/query.sh, common/eagle3/dump_offline_data_hf.sh and --engine HF"
-            )
+            fix = "measure with --engine VLLM, SGLANG or HF"
         yield Finding.error("not-supported", cannot_run(what), at, fix)
 
 

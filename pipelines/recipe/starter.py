@@ -5,7 +5,6 @@ import math
 import re
 from dataclasses import dataclass
 
-from common.engines.table import ENGINES
 from common.targets.facts import Facts
 from common.targets.families import Family
 
@@ -66,18 +65,16 @@ def starter_recipe(
     tensor, pipeline = parallel_sizes(facts, node)
     gpus = tensor * pipeline
     nodes = math.ceil(gpus / node.gpus)
-    # Until vLLM runs, take it only where transformers cannot do the job.
-    serves = bool(ENGINES["vllm"].module) or nodes > 1 or family.tokenizer_mode is not None
-    without_states = "hf" if serves and family.eagle3_in_vllm is False else None
+    without_states = "hf" if family.eagle3_in_vllm is False else None
     variables: dict[str, object] = {
         "hf_model": model,
-        "engine": "vllm" if serves else "hf",
+        "engine": "vllm",
         "dump_engine": without_states,
         "bench_engine": without_states,
         "nodes": nodes,
         "gpus_per_node": math.ceil(gpus / nodes),
-        "tensor_parallel": tensor if serves else None,
-        "container": VLLM_IMAGE if serves else None,
+        "tensor_parallel": tensor,
+        "container": VLLM_IMAGE,
         "array": "0-3",
         "num_samples": 50000,
     }
@@ -100,6 +97,6 @@ def starter_recipe(
         "tokenizer-mode": family.tokenizer_mode,
         "pipeline-parallel-size": pipeline if pipeline > 1 else None,
     }
-    if serves and any(flags.values()):
+    if any(flags.values()):
         lines += ["  engine_args:", *_lines(dict(flags), 4)]
     return "\n".join(lines) + "\n"

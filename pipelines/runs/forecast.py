@@ -53,7 +53,7 @@ def _growth(task: TaskStatus, full: dict[str, Any], facts: dict[str, Any], data:
         return float(tokens / task.work["tokens"])
     if task.record.step == "bench":
         longer = full["output_length"] / task.record.content["output_length"]
-        return float(full["num_requests"] / task.work["done"] * longer)
+        return float(full["num_requests"] / facts["prompts"] * longer)
     return data
 
 

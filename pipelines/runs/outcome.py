@@ -50,7 +50,7 @@ def read_outcome(run: Run) -> Outcome:
     results = json.loads(found["results"]) if "results" in found else None
     serve = None
     if "draft" in found and run.record.mode == "run":
-        length = results["draft_length"] if results else 3
+        length = next((best["draft_length"] for best in (results or {}).get("recommended", ())), 3)
         serve = _serve_command(run, folder_of("draft"), json.loads(found["draft"]), length)
     return Outcome(
         results,

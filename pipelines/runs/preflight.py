@@ -27,7 +27,9 @@ _MINUTES = 30
 def _packages(plan: "Plan", task: PlannedTask) -> Iterator[str]:
     yield from task.step.options.packages if task.step else ()
     if engine := plan.engine(task):
-        yield ENGINES[engine].package
+        yield from ENGINES[engine].packages
+    elif task.value("server_url"):
+        yield "aiohttp"
     for option, path in task.paths(Reads):
         reads = option.mark(Reads)
         if reads and "prompts" in reads.kinds and path.lower().endswith(".parquet"):

@@ -34,7 +34,7 @@ _SMALL: dict[str, dict[str, object]] = {
             ("num_samples", "num_shards", "shard_id", "shard_id_begin", "shard_id_step")
         ),
         **_NO_ENGINE_SIZES,
-        "data_split": None,
+        **dict.fromkeys(("data_split", "server_url")),
         "max_tokens": _ANSWER_TOKENS,
         "max_total_length": MAX_LENGTH,
         "part_size": 8,
@@ -53,7 +53,8 @@ _SMALL: dict[str, dict[str, object]] = {
         "eagle.draft_vocab_size": 256,
     },
     "bench": {
-        **dict.fromkeys(("min_acceptance_length", "data_split")),
+        **dict.fromkeys(("min_acceptance_length", "data_split", "upload_to")),
+        **dict.fromkeys(("eagle_topk", "num_draft_tokens", "multi_layer_eagle")),
         **_NO_ENGINE_SIZES,
         "engine": "hf",
         "num_requests": 2,

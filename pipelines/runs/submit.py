@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from common.engines.flags import Flags
 from common.options.declaration import Content, Reads, Writes
 from common.steps.bench.options import BenchOptions
 from slurm_factory import paths
@@ -43,7 +44,8 @@ def _serve_flags(task: PlannedTask) -> list[str]:
         return []
     flags = ["--trust-remote-code"] * options.trust_remote_code
     flags += [f"--tensor-parallel-size={options.ranks}"] * (options.ranks > 1)
-    return flags + (options.engine_flags if options.engine == "vllm" else [])
+    own = Flags.parse(options.engine_flags if options.engine == "vllm" else [])
+    return flags + own.without(["speculative_config"]).words
 
 
 def task_record(plan: Plan, task: PlannedTask) -> TaskRecord:

@@ -1,5 +1,6 @@
 """Decode one batch, plainly or speculatively. Plain decoding is the case of no proposals."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,9 +60,10 @@ class BatchDecoder:
         self._model = model
         self._sampling = sampling
         self._length = speculation.length if speculation else 0
-        self._proposer = speculation.proposer() if speculation else None
+        self._proposer = speculation.proposer() if speculation and speculation.proposer else None
         self._target = CachedTarget(model, len(requests))
         self._live = [_Sequence(request) for request in requests]
+        self._began = time.perf_counter()
 
     def run(self, on_tokens: Callable[[int], None]) -> list[Answer]:
         answers = [sequence.answer for sequence in self._live]
@@ -85,6 +87,12 @@ class BatchDecoder:
             sequence.accept(row, self._sampling.stop_ids)
             for sequence, row in zip(live, picked.tolist(), strict=True)
         ]
+        seconds = time.perf_counter() - self._began
+        for answer in (sequence.answer for sequence in live):
+            answer.first_token_seconds, answer.seconds = (
+                answer.first_token_seconds or seconds,
+                seconds,
+            )
         if self._proposer and not all(sequence.finished for sequence in live):
             # A roll-back may run the target again, and capture anew.
             states = dict(states)

@@ -1,6 +1,7 @@
 """The target in this process, through transformers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -9,25 +10,38 @@ from torch import Tensor
 from ...data.names import FINAL
 from ...errors import StepError
 from ...targets.classes import decoder
-from ...targets.target import Target
-from ..protocol import Answer, Request, Sampling, Speculation
+from ..launch import Launch
+from ..protocol import Answer, Request, Sampling, Speculation, Ticket
 from .cache import allows_gaps
 from .capture import capturing
 from .decoding import BatchDecoder, padded
 from .options import HfOptions
 
 
-def start(target: Target, options: HfOptions) -> "HfEngine":
-    gpu = torch.cuda.is_available()
+def _loaded(launch: Launch) -> "HfEngine":
+    options, gpu = launch.flags.typed(HfOptions, strict=True), torch.cuda.is_available()
     default = "bfloat16" if gpu else "float32"
     return HfEngine(
-        target.load_model(
+        launch.target.load_model(
             dtype=getattr(torch, default if options.dtype == "auto" else options.dtype),
             # Without CUDA, `auto` would pick Apple's GPU, or offload to disk.
             device_map="cpu" if options.device_map == "auto" and not gpu else options.device_map,
             attn_implementation=options.attn_implementation,
-        )
+        ),
+        launch.length,
     )
+
+
+def decoding(launch: Launch) -> AbstractContextManager["HfEngine"]:
+    return nullcontext(_loaded(launch))
+
+
+def extracting(launch: Launch, layers: Sequence[int]) -> AbstractContextManager["HfEngine"]:
+    return nullcontext(_loaded(launch))
+
+
+def baselines() -> list[str]:
+    return ["ngram"]
 
 
 def _longest_first(rows: Sequence[list[int]]) -> list[int]:
@@ -36,14 +50,37 @@ def _longest_first(rows: Sequence[list[int]]) -> list[int]:
 
 
 class HfEngine:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    capacity = 32
+
+    def __init__(self, model: Any, max_length: int = 2**31) -> None:
+        self._model, self.max_length = model, max_length
+        self._speculation: Speculation | None = None
         self.device = str(model.device)
         self.dtype = str(model.dtype).removeprefix("torch.")
         if model.device.type == "cuda":
             self.hardware = f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}"
         else:
             self.hardware = f"{model.device.type.upper()}, {torch.get_num_threads()} threads"
+
+    def prepare(self, speculation: Speculation | None, afresh: bool = False) -> None:
+        self._speculation = speculation
+
+    def stream(
+        self,
+        take: Callable[[int | None], list[tuple[Ticket, Request]]],
+        sampling: Sampling,
+        concurrency: int,
+        on_tokens: Callable[[int], None],
+    ) -> Iterator[tuple[Ticket, Answer]]:
+        while taken := take(None):
+            requests = [request for _, request in taken]
+            answers = self.generate(requests, sampling, concurrency, self._speculation, on_tokens)
+            yield from zip((ticket for ticket, _ in taken), answers, strict=True)
+
+    def encode_chat(
+        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
+    ) -> list[int]:
+        raise StepError("no-chat-template", "transformers needs a template: --chat-template FILE")
 
     @torch.no_grad()
     def generate(

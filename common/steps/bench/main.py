@@ -1,52 +1,40 @@
-"""The benchmark: the same prompts through each method, timed side by side."""
+"""The benchmark: the same prompts through each method, and what follows from the figures."""
 
 import hashlib
 import json
-import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ...data.atomic import write_json
-from ...data.manifest import Manifest, has_manifest, read_manifest
-from ...data.parts import PartFolder, all_parts
+from ...data.atomic import publishing, write_json
+from ...data.manifest import Manifest
+from ...data.parts import PartFolder
 from ...data.prompts import Prompt, PromptSet, Rejects
 from ...data.trained import read_trained_keys
-from ...drafts.ngram import NgramProposer
-from ...drafts.table import ALGORITHMS
-from ...engines.protocol import Engine, Speculation
 from ...engines.table import ENGINES
 from ...errors import StepError
 from ...options.declaration import Content
-from ...targets.chat import Chat
 from ...targets.target import Target
-from ...targets.weights import TargetWeights
+from ..engine import launch_of
 from ..job import Job
 from ..share import Share
-from ..turns import Rounds, sampling_of, token_meter
+from ..turns import chat_of
+from . import card, verdict
+from .bench import Bench, published
+from .draft import DraftFolder
+from .measurements import DRAFT, PLAIN, plan_measurements
 from .options import BASELINES, BenchOptions
-from .results import VERSION, Measured, enforce_gate, method_figures
+from .results import enforce_gate
+from .upload import upload
 
-Methods = dict[str, Speculation | None]
-
-
-def _draft_folder(options: BenchOptions) -> Path | None:
-    if options.speculative_algorithm in BASELINES:
-        return None
-    folder = Path(str(options.draft_model_dir))
-    if not (folder / "config.json").is_file():
-        raise StepError("missing-input", f"{folder} holds no draft: it has no config.json")
-    return folder
+VERSION = 1
+_HELD_OUT_PROMPTS = 32
 
 
-def _unseen_prompts(options: BenchOptions, draft: Path | None) -> tuple[list[Prompt], int]:
+def _unseen_prompts(options: BenchOptions, draft: DraftFolder | None) -> tuple[list[Prompt], int]:
     """The first prompts that training never saw, and how many others were passed over."""
-    trained, rejects = read_trained_keys(draft) if draft else set(), Rejects()
+    trained, rejects = read_trained_keys(draft.path) if draft else set(), Rejects()
     prompts: list[Prompt] = []
     seen = 0
     for prompt in PromptSet(options.data, options.data_split).read(rejects):
@@ -63,133 +51,105 @@ def _unseen_prompts(options: BenchOptions, draft: Path | None) -> tuple[list[Pro
     return prompts, seen
 
 
-def _methods(options: BenchOptions, target: Target, folder: Path | None, engine: Engine) -> Methods:
-    """`none` comes first: the others are held to its answers."""
-    methods: Methods = {"none": None}
-    if options.speculative_algorithm != "none":
-        methods["ngram"] = Speculation("ngram", options.draft_length, NgramProposer)
-    if folder:
-        algorithm = ALGORITHMS[options.speculative_algorithm]
-        draft = algorithm.module().load(
-            folder, TargetWeights.load(target, algorithm.target_weights)
-        )
-        # Parameters only: rope frequencies must stay in full precision.
-        for parameter in draft.parameters():
-            parameter.data = parameter.data.to(getattr(torch, engine.dtype))
-        draft.to(engine.device)
-        methods["draft"] = Speculation(algorithm.name, options.draft_length, draft.proposer, folder)
-    return methods
+def _methods(options: BenchOptions) -> list[str]:
+    """The last is the one that was asked for."""
+    algorithm = options.speculative_algorithm
+    if algorithm in BASELINES:
+        return list(dict.fromkeys([PLAIN, algorithm]))
+    return [PLAIN, *(ENGINES[options.engine].load().baselines() * options.baselines), DRAFT]
 
 
-class Bench:
-    def __init__(self, options: BenchOptions, engine: Engine, chat: Chat, methods: Methods) -> None:
-        self._options, self._chat, self._methods = options, chat, methods
-        self._generate = partial(
-            engine.generate, sampling=sampling_of(options, chat), concurrency=options.concurrency
-        )
-        self._rejects = Rejects()
-        self._warm = False
-
-    def measure(
-        self, prompts: Sequence[Prompt], advance: Callable[[float], None]
-    ) -> list[dict[str, Measured]]:
-        """Every method gets the history of plain decoding, so all answer the same requests."""
-        options = self._options
-        rounds = Rounds(
-            prompts,
-            self._chat,
-            self._rejects,
-            max_tokens=options.output_length,
-            max_length=options.max_seq_len,
-            seed=options.seed,
-        )
-        meter = token_meter(rounds.planned * options.output_length * len(self._methods), advance)
-        measured: dict[int, dict[str, Measured]] = defaultdict(lambda: defaultdict(Measured))
-        while turns := rounds.next_turns():
-            requests = [turn.request for turn in turns]
-            answers = {}
-            for name, speculation in self._methods.items():
-                if not self._warm:
-                    self._generate([replace(requests[0], max_tokens=4)], speculation=speculation)
-                began = time.perf_counter()
-                answers[name] = self._generate(requests, speculation=speculation, on_tokens=meter)
-                seconds = (time.perf_counter() - began) / len(turns)
-                for turn, answer, plain in zip(turns, answers[name], answers["none"], strict=True):
-                    total = measured[turn.prompt.id][name]
-                    total.tokens += len(answer.tokens)
-                    total.seconds += seconds
-                    total.gains += answer.gains
-                    total.identical &= answer.tokens == plain.tokens
-            self._warm = True
-            for turn, answer in zip(turns, answers["none"], strict=True):
-                rounds.record(turn, answer.tokens)
-        return list(measured.values())
-
-
-def _manifest(options: BenchOptions, prompts: list[Prompt], draft: Path | None) -> Manifest:
-    asked = json.dumps([prompt.messages for prompt in prompts]).encode()
-    ours = draft is not None and has_manifest(draft)
-    settings = options.marked(Content) | {
-        "model": options.model,
-        "draft": read_manifest(draft, "draft").digest if draft and ours else str(draft),
+def _manifest(bench: Bench, methods: list[str], engine_settings: dict[str, Any]) -> Manifest:
+    asked = json.dumps([[prompt.category, prompt.messages] for prompt in bench.prompts]).encode()
+    settings = bench.options.marked(Content) | {
+        "model": bench.options.model,
+        "draft": bench.draft and bench.draft.digest,
         "prompts": hashlib.sha256(asked).hexdigest()[:16],
+        "methods": methods,
+        "held_out_prompts": len(bench.held_out),
     }
-    settings |= ENGINES[options.engine].settings(options.engine_flags)
-    size = max(options.concurrency, 4) // options.concurrency * options.concurrency
-    facts = {"rows": len(prompts), "part_size": size}
-    return Manifest("benchmark", settings, all_parts(len(prompts), size), facts)
+    count = len(bench.planned)
+    facts = {"rows": count, "part_size": 1, "prompts": len(bench.prompts)}
+    return Manifest("benchmark", settings | engine_settings, list(range(count)), facts)
 
 
-def _results(options: BenchOptions, folder: PartFolder, target: Target) -> dict[str, Any]:
-    stored = [p for part in folder.published() for p in json.loads(folder.path(part).read_bytes())]
-    if not stored:
-        raise StepError("bad-data", "no prompt fits --max-seq-len and the chat template")
-    by_method = {name: [Measured(**prompt[name]) for prompt in stored] for name in stored[0]}
-    receipt = folder.receipt(0)
+def _results(bench: Bench, folder: PartFolder, methods: list[str]) -> dict[str, Any]:
+    options, parts, receipt = bench.options, list(published(folder)), folder.receipt(0)
+    points = verdict.sweep(options, methods, parts)
+    held_out = verdict.against_training(parts, bench.held_out)
     return {
         "version": VERSION,
         "engine": ENGINES[options.engine].name,
-        "rehearsal": target.is_twin,
+        "rehearsal": bench.target.is_twin,
         "model": options.model,
         "algorithm": options.speculative_algorithm,
+        "data": options.data,
         "hardware": receipt["hardware"],
         "dtype": receipt["dtype"],
-        "prompts": len(stored),
-        "draft_length": options.draft_length,
+        "prompts": points[0]["methods"][PLAIN]["prompts"],
         "output_length": options.output_length,
-        "concurrency": options.concurrency,
         "temperature": options.temperature,
-        "methods": {
-            name: method_figures(prompts, by_method["none"], options.draft_length)
-            for name, prompts in by_method.items()
-        },
+        **points[0],
+        "recommended": verdict.recommendations(points, methods[-1]) if methods[1:] else [],
+        "held_out": held_out,
+        "warnings": verdict.warnings(held_out, ENGINES[options.engine].name),
+        "sweep": points,
     }
 
 
+def _say(results: dict[str, Any]) -> None:
+    for point in results["sweep"]:
+        print("{concurrency} at once, {draft_length} drafted:".format(**point))
+        for name, figures in point["methods"].items():
+            print(
+                f"  {name}: acceptance length {figures['acceptance_length']:.3f}, "
+                f"{figures['tokens_per_s']:.1f} tokens/s, {figures['speedup']:.2f}× plain decoding"
+            )
+    for best in results["recommended"]:
+        line = "at {concurrency} at once, draft {draft_length}: {speedup:.2f}× plain decoding"
+        print(line.format(**best) + ", so speculation does not pay here" * (best["speedup"] < 1))
+    for warning in results["warnings"]:
+        print(f"warning: {warning}")
+
+
+def _write_cards(text: str, draft: DraftFolder, results: Path) -> None:
+    """Only a draft of the same run gets the card. Anyone else's folder is left as it is."""
+    is_own = draft.manifest is not None and draft.path.parent == results.absolute().parent
+    for folder in [results, *[draft.path] * is_own]:
+        with suppress(PermissionError), publishing(folder / card.FILE) as temporary:
+            temporary.write_text(text, "utf-8")
+
+
 def run(options: BenchOptions, job: Job, _: str) -> None:
-    draft = _draft_folder(options)
+    named = options.draft_model_dir if options.speculative_algorithm not in BASELINES else None
+    draft, entry = DraftFolder.open(named) if named else None, ENGINES[options.engine]
     prompts, seen = _unseen_prompts(options, draft)
     target = Target(options.model, options.trust_remote_code)
-    chat = Chat(target, options.chat_template, options.chat_template_kwargs)
-    folder = PartFolder.create(Path(options.save_dir), _manifest(options, prompts, draft))
-    share, size = Share(folder, job, "prompts"), folder.manifest.facts["part_size"]
+    launch = replace(launch_of(options, job, target, options.max_seq_len), measures=True)
+    samples = draft.held_out() if draft else []
+    fitting = [s for s in samples if len(s.prompt) + s.answer_tokens <= launch.length]
+    held_out, methods = fitting[: min(options.num_requests, _HELD_OUT_PROMPTS)], _methods(options)
+    planned = plan_measurements(options, methods, len(prompts), len(held_out), entry.is_server)
+    bench = Bench(
+        options, target, chat_of(options, target, entry), draft, prompts, held_out, planned
+    )
+    manifest = _manifest(bench, methods, entry.settings(options.engine_flags))
+    folder = PartFolder.create(Path(options.save_dir), manifest)
+    share = Share(folder, job, "measurements")
     if share.left:
-        engine = ENGINES[options.engine].start(target, options.engine_flags)
-        bench = Bench(options, engine, chat, _methods(options, target, draft, engine))
-        job.progress.begin("working")
-        for part in list(share.left):
-            batch = prompts[part * size : (part + 1) * size]
-            measured = bench.measure(batch, partial(share.advance, part))
-            receipt = {"counts": {}, "hardware": engine.hardware, "dtype": engine.dtype}
-            with share.publishing(part, receipt) as path:
-                plain = [{name: asdict(m) for name, m in prompt.items()} for prompt in measured]
-                path.write_text(json.dumps(plain))
-    results = _results(options, folder, target)
+        with entry.load().decoding(launch) as engine:
+            bench.chat.encoder = engine.encode_chat
+            bench.run(engine, folder, share, job)
+    results = _results(bench, folder, methods)
     results["trained_prompts_left_out"] = seen
     write_json(folder.root / "results.json", results)
-    for name, figures in results["methods"].items():
-        print(
-            f"{name}: acceptance length {figures['acceptance_length']:.3f}, "
-            f"{figures['tokens_per_s']:.1f} tokens/s, {figures['speedup']:.2f}× plain decoding"
-        )
-    enforce_gate(list(results["methods"].values())[-1], options.min_acceptance_length)
+    _say(results)
+    text = ""
+    if draft:
+        name = options.upload_to or card.public_name(str(named))
+        text = card.model_card(results, name, options.trust_remote_code)
+        _write_cards(text, draft, folder.root)
+    enforce_gate(results["methods"][methods[-1]], options.min_acceptance_length)
+    if draft and options.upload_to:
+        job.progress.begin("loading")
+        upload(draft.path, text, options.upload_to)

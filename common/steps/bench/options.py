@@ -1,19 +1,31 @@
 """The options of the benchmark."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ...drafts.table import ALGORITHMS
 from ...engines.table import ENGINES
 from ...errors import did_you_mean
-from ...options.declaration import SCRATCH, AlsoCalled, Content, Length, Planned, Reads, Writes
+from ...options.declaration import (
+    SCRATCH,
+    AlsoCalled,
+    Content,
+    EngineFlag,
+    Length,
+    Planned,
+    Reads,
+    Writes,
+)
 from ..declaration import EngineStepOptions, SamplingOptions
 
-BASELINES = ("none", "ngram")
+BASELINES = ("none", "ngram", "suffix")
 _PLANNED = ("dflash", "mtp")
-_NO_DRAFT = (*BASELINES, "mtp")
+_NO_DRAFT = (*BASELINES, "mtp", "eagle")
+_ONLY_ON = {"suffix": "vllm", "eagle": "sglang"}
+_LONGEST_LIST = 16
 _SPELLINGS = {"transformers": "hf", "tensorrt_llm": "trtllm"}
 
 
@@ -29,14 +41,29 @@ def _engine(name: str) -> str:
 
 
 def _algorithm(name: str) -> str:
-    return _one_of(name, [*ALGORITHMS, *_PLANNED, *BASELINES])
+    return _one_of(name, [*ALGORITHMS, *_PLANNED, "eagle", *BASELINES])
+
+
+def _numbers(most: int) -> BeforeValidator:
+    """`3`, `1,3,5` or `[1, 3, 5]`."""
+
+    def read(text: object) -> list[int]:
+        words = str(text).strip("[] ").replace(",", " ").split()
+        if not words or not all(re.fullmatch("[0-9]{1,6}", word) for word in words):
+            raise ValueError("it must be a whole number, or a list such as 1,3,5")
+        numbers = list(dict.fromkeys(map(int, words)))
+        if len(numbers) > _LONGEST_LIST or not 1 <= min(numbers) <= max(numbers) <= most:
+            raise ValueError(f"it takes up to {_LONGEST_LIST} numbers, each from 1 to {most}")
+        return numbers
+
+    return BeforeValidator(read)
 
 
 class BenchOptions(SamplingOptions, EngineStepOptions):
     """Decode plainly, with n-grams and with the draft, and write `results.json`."""
 
     draft_model_dir: Annotated[str | None, Reads(("draft",))] = Field(
-        None, description="The exported draft."
+        None, description="The draft: our export, anyone's folder, or a Hub id."
     )
     data: Annotated[
         str, Reads(("prompts", "conversations")), AlsoCalled(("mtbench", "specbench", "prompts"))
@@ -49,18 +76,33 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         f"{SCRATCH}/bench", min_length=1, description="The folder for the results."
     )
     engine: Annotated[str, Content(), AfterValidator(_engine)] = Field(
-        "hf", description="`HF` is transformers. `VLLM`, `SGLANG` and `TRTLLM` cannot run yet."
+        "hf", description="`VLLM`, `SGLANG`, or `HF` for transformers. `TRTLLM` cannot run yet."
     )
     speculative_algorithm: Annotated[
         str, Content(), Planned("|".join(_PLANNED)), AfterValidator(_algorithm)
     ] = Field(
         "eagle3",
-        description="`EAGLE3`; or `NGRAM` or `NONE`, which need no draft. "
+        description="`EAGLE3`; on SGLang `EAGLE`, which may be the target's own layers; or "
+        "`NGRAM`, `SUFFIX` (vLLM) or `NONE`, which need no draft. "
         "`DFLASH` and `MTP` cannot run yet.",
     )
-    draft_length: Annotated[int, Content()] = Field(
-        3, ge=1, le=32, description="Tokens drafted in each step."
+    baselines: Annotated[bool, Content()] = Field(
+        True, description="Also measure n-gram lookup and, where vLLM has it, suffix decoding."
     )
+    draft_length: Annotated[
+        list[int], Content(), EngineFlag(), AlsoCalled(("speculative_num_steps",)), _numbers(32)
+    ] = Field([3], description="Tokens drafted in a row, or a list to compare, such as `3,1,5`.")
+    eagle_topk: Annotated[int, Content(), EngineFlag(), AlsoCalled(("speculative_eagle_topk",))] = (
+        Field(1, ge=1, le=64, description="SGLang: candidates at each drafted position.")
+    )
+    num_draft_tokens: Annotated[
+        int | None, Content(), EngineFlag(), AlsoCalled(("speculative_num_draft_tokens",))
+    ] = Field(
+        None, ge=2, description="SGLang: tokens verified in a step. Default: length × top-k + 1."
+    )
+    multi_layer_eagle: Annotated[
+        bool, Content(), EngineFlag(), AlsoCalled(("enable_multi_layer_eagle",))
+    ] = Field(False, description="SGLang: each drafted position has its own layer.")
     block_size: Annotated[int | None, Planned()] = Field(
         None, ge=1, description="Tokens in a DFlash block."
     )
@@ -73,9 +115,16 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     num_requests: Annotated[int, Content()] = Field(
         80, ge=1, description="The most prompts to use."
     )
-    concurrency: Annotated[int, Content()] = Field(1, ge=1, description="Requests decoded at once.")
+    concurrency: Annotated[list[int], Content(), _numbers(2**14)] = Field(
+        [1], description="Requests decoded at once, or a list to compare, such as `1,16,64`."
+    )
     min_acceptance_length: float | None = Field(
         None, ge=1, description="Fail if the whole 95% interval of the draft lies below this."
+    )
+    upload_to: str | None = Field(
+        None,
+        pattern=r"^\w[\w.-]{0,95}/\w[\w.-]{0,95}$",
+        description="Upload a draft that passes, with its card, to this `org/name` on the Hub.",
     )
 
     @classmethod
@@ -87,8 +136,27 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         name = values.get("speculative_algorithm")
         return None if name in BASELINES else name
 
+    @classmethod
+    def unsupported(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        engine = ENGINES.get(values.get("engine", ""))
+        absent = (
+            {"engine": f"a benchmark on {engine.name}"} if engine and not engine.benchmarks else {}
+        )
+        return absent | super().unsupported(values)
+
+    @model_validator(mode="after")
+    def _suits_its_engine(self) -> Self:
+        if (only := _ONLY_ON.get(self.speculative_algorithm, self.engine)) != self.engine:
+            raise ValueError(f"{self.speculative_algorithm} needs --engine {only.upper()}")
+        is_tree = self.eagle_topk > 1 or self.num_draft_tokens or self.multi_layer_eagle
+        if is_tree and self.engine != "sglang":
+            raise ValueError("draft trees and multi-layer EAGLE need --engine SGLANG")
+        return self
+
     @model_validator(mode="after")
     def _has_its_draft(self) -> Self:
         if self.speculative_algorithm not in _NO_DRAFT and not self.draft_model_dir:
             raise ValueError(f"--draft-model-dir is required for {self.speculative_algorithm}")
+        if self.upload_to and (self.speculative_algorithm in BASELINES or not self.draft_model_dir):
+            raise ValueError("--upload-to needs a draft, in --draft-model-dir")
         return self

@@ -1,13 +1,14 @@
-"""From each prompt's measurements to the figures of `results.json`."""
+"""From each prompt's measurements to a method's figures."""
 
 import random
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...engines.protocol import Answer
 from ...errors import StepError
 
-VERSION = 1
 _RESAMPLES = 2000
 
 
@@ -17,24 +18,65 @@ class Measured:
 
     tokens: int = 0
     seconds: float = 0.0
+    """The prompt's even share of its part's time."""
     gains: list[int] = field(default_factory=list)
     identical: bool = True
+    prompt: int = 0
+    category: str = ""
+    first_token_seconds: list[float] = field(default_factory=list)
+    token_seconds: list[float] = field(default_factory=list)
+    answers: list[list[int]] = field(default_factory=list)
+    """Kept for the plain answers that all others are held to."""
+
+    def add(self, answer: Answer) -> None:
+        self.tokens += len(answer.tokens)
+        self.gains += answer.gains
+        self.first_token_seconds.append(answer.first_token_seconds)
+        if later := len(answer.tokens) - 1:
+            self.token_seconds.append((answer.seconds - answer.first_token_seconds) / later)
 
 
-def _acceptance_length(totals: Sequence[tuple[int, int]]) -> float:
-    steps = sum(steps for _, steps in totals)
-    return sum(gained for gained, _ in totals) / steps if steps else 1.0
+def _ratio(totals: Sequence[tuple[int, int]]) -> float:
+    return sum(count for count, _ in totals) / max(sum(steps for _, steps in totals), 1)
 
 
-def _interval(totals: Sequence[tuple[int, int]], draft_length: int) -> list[float]:
+def _interval(totals: Sequence[tuple[int, int]], widest: float) -> list[float]:
     """Resamples prompts, because the steps of one answer are far from independent."""
     if len(totals) < 2:
-        return [1.0, draft_length + 1.0]
+        return [0.0, widest]
     draw = random.Random(0)
-    means = sorted(
-        _acceptance_length(draw.choices(totals, k=len(totals))) for _ in range(_RESAMPLES)
-    )
+    means = sorted(_ratio(draw.choices(totals, k=len(totals))) for _ in range(_RESAMPLES))
     return [means[_RESAMPLES // 40], means[-1 - _RESAMPLES // 40]]
+
+
+def acceptance(prompts: Sequence[Measured], draft_length: int) -> dict[str, Any]:
+    totals = [(sum(each.gains) - len(each.gains), len(each.gains)) for each in prompts]
+    return {
+        "acceptance_length": 1 + _ratio(totals),
+        "acceptance_length_ci95": [1 + end for end in _interval(totals, draft_length)],
+        "prompts": len(prompts),
+    }
+
+
+def _by_position(prompts: Sequence[Measured], draft_length: int) -> dict[str, Any]:
+    positions = [
+        [(sum(gain > position for gain in each.gains), len(each.gains)) for each in prompts]
+        for position in range(1, draft_length + 1)
+    ]
+    return {
+        "acceptance_by_position": [_ratio(totals) for totals in positions],
+        "acceptance_by_position_ci95": [_interval(totals, 1.0) for totals in positions],
+    }
+
+
+def _milliseconds(seconds: list[float]) -> dict[str, float] | None:
+    if not seconds:
+        return None
+    ordered = sorted(seconds)
+    return {
+        "median": 1000 * statistics.median(ordered),
+        "p90": 1000 * ordered[len(ordered) * 9 // 10],
+    }
 
 
 def _rate(prompts: Sequence[Measured]) -> float:
@@ -44,20 +86,24 @@ def _rate(prompts: Sequence[Measured]) -> float:
 def method_figures(
     prompts: Sequence[Measured], plain: Sequence[Measured], draft_length: int
 ) -> dict[str, Any]:
-    totals = [(sum(prompt.gains), len(prompt.gains)) for prompt in prompts]
-    gains = [gain for prompt in prompts for gain in prompt.gains]
+    drafted = 0 if prompts is plain else draft_length
+    categories = sorted({each.category for each in prompts} - {""}) if drafted else []
     return {
-        "acceptance_length": _acceptance_length(totals),
-        "acceptance_length_ci95": _interval(totals, 0 if prompts is plain else draft_length),
-        "acceptance_by_position": [
-            sum(gain > position for gain in gains) / max(len(gains), 1)
-            for position in range(1, draft_length + 1)
-        ],
+        **acceptance(prompts, drafted),
+        **_by_position(prompts, draft_length),
+        "acceptance_by_category": {
+            name: acceptance([each for each in prompts if each.category == name], drafted)
+            for name in categories
+        },
         "tokens_per_s": _rate(prompts),
         "speedup": _rate(prompts) / _rate(plain),
+        "time_to_first_token_ms": _milliseconds(
+            [s for p in prompts for s in p.first_token_seconds]
+        ),
+        "time_per_token_ms": _milliseconds([s for p in prompts for s in p.token_seconds]),
         "identical_to_target": sum(prompt.identical for prompt in prompts) / len(prompts),
         "tokens": sum(prompt.tokens for prompt in prompts),
-        "steps": len(gains),
+        "steps": sum(len(prompt.gains) for prompt in prompts),
     }
 
 

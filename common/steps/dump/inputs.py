@@ -10,10 +10,11 @@ from ...data.manifest import has_manifest
 from ...data.messages import BrokenRowError, Message
 from ...data.parts import PartFolder, all_parts, default_part_size, finished_share
 from ...data.prompts import Prompt, PromptSet, Rejects
+from ...engines.table import EngineEntry
 from ...errors import StepError
 from ...targets.chat import Chat, vocabulary_digest
 from ...targets.target import Target
-from ..turns import answer_slots
+from ..turns import answer_slots, chat_of
 from .options import DumpOptions
 
 Parts = Iterator[tuple[int, list[Conversation]]]
@@ -27,15 +28,17 @@ class DumpInput:
     planned: list[int]
     available: list[int]
     read: Callable[[Iterable[int]], Parts]
+    chat: Chat | None = None
+    """What renders them, unless they are token ids already."""
 
 
-def open_input(options: DumpOptions, target: Target) -> DumpInput:
+def open_input(options: DumpOptions, target: Target, engine: EngineEntry) -> DumpInput:
     root = Path(options.input_data)
     if has_manifest(root):
         return _from_query(PartFolder.open(root, "conversations"), options, target)
     if root.is_absolute() and not root.exists():
         raise StepError("missing-input", f"{root} does not exist: no conversations were written")
-    return _from_elsewhere(options, target)
+    return _from_elsewhere(options, chat_of(options, target, engine))
 
 
 def _from_query(folder: PartFolder, options: DumpOptions, target: Target) -> DumpInput:
@@ -90,11 +93,10 @@ def _tokenise(prompt: Prompt, chat: Chat) -> Conversation:
     return conversation
 
 
-def _from_elsewhere(options: DumpOptions, target: Target) -> DumpInput:
+def _from_elsewhere(options: DumpOptions, chat: Chat) -> DumpInput:
     limit = options.debug_max_num_conversations
     prompts = PromptSet(options.input_data, options.data_split, limit, _require_answer)
     survey = prompts.survey(options.max_broken_share)
-    chat = Chat(target, options.chat_template, options.chat_template_kwargs)
     size = default_part_size(survey.rows)
 
     def read(parts: Iterable[int]) -> Parts:
@@ -112,4 +114,4 @@ def _from_elsewhere(options: DumpOptions, target: Target) -> DumpInput:
 
     settings = {"conversations": survey.digest, "chat_template": chat.template_digest}
     planned = all_parts(survey.rows, size)
-    return DumpInput(settings, survey.rows, size, planned, planned, read)
+    return DumpInput(settings, survey.rows, size, planned, planned, read, chat)

@@ -1,6 +1,7 @@
 """The dump: conversations in, hidden states out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,18 @@ from ...data.manifest import Manifest
 from ...data.names import FINAL, layer_name
 from ...data.parts import PartFolder
 from ...data.states import PartWriter
-from ...engines.protocol import Engine
+from ...engines.protocol import Extractor
 from ...engines.table import ENGINES
 from ...errors import StepError
 from ...options.declaration import Content
 from ...targets.target import Target
 from ...targets.weights import TargetWeights
+from ..engine import launch_of
 from ..job import Job
 from ..probes import probes_of, take_probes, verify_teacher
 from ..share import Share
 from .inputs import open_input
 from .options import DumpOptions
-
-FINAL_STATE = "after_norm"
 
 
 def check_states(states: Mapping[str, Tensor], names: Sequence[str], shape: tuple[int, int]) -> str:
@@ -48,13 +48,13 @@ def check_states(states: Mapping[str, Tensor], names: Sequence[str], shape: tupl
 def write_part(
     path: Path,
     conversations: Sequence[Conversation],
-    engine: Engine,
+    engine: Extractor,
     manifest: Manifest,
     batch_tokens: int,
     advance: Callable[[float], None],
 ) -> dict[str, Any]:
     """Gives the part's receipt."""
-    layers, length = manifest.settings["layers"], manifest.settings["max_seq_len"]
+    layers, length = manifest.settings["layers"], engine.max_length
     names = [*map(layer_name, layers), FINAL]
     cut = [(each, sample.cut(length)) for each in conversations for sample in each.samples]
     kept = [(each, sample) for each, sample in cut if any(sample.loss_mask)]
@@ -79,7 +79,8 @@ def write_part(
 
 def run(options: DumpOptions, job: Job, engine_name: str) -> None:
     target = Target(options.model, options.trust_remote_code)
-    source = open_input(options, target)
+    entry = ENGINES[engine_name]
+    source = open_input(options, target, entry)
     layers = options.layers(target.shape.layers, target.shape.first_clean_layer)
     if layers[-1] > target.shape.layers:
         raise StepError(
@@ -88,8 +89,8 @@ def run(options: DumpOptions, job: Job, engine_name: str) -> None:
             f"{target.shape.layers - 1}",
         )
     settings = options.marked(Content) | source.settings
-    settings |= ENGINES[engine_name].settings(options.engine_flags)
-    settings |= {"model": options.model, "layers": layers, "final_state": FINAL_STATE}
+    settings |= entry.settings(options.engine_flags)
+    settings |= {"model": options.model, "layers": layers, "final_state": entry.final_state}
     facts = {
         "rows": source.rows,
         "part_size": source.part_size,
@@ -105,17 +106,24 @@ def run(options: DumpOptions, job: Job, engine_name: str) -> None:
     if not share.left:
         return
     head = TargetWeights.load(target, ("final_norm", "head"))
-    engine = ENGINES[engine_name].start(target, options.engine_flags)
-    first = share.left[0]
-    job.progress.begin("working")
-    for part, conversations in source.read(list(share.left)):
-        receipt: dict[str, Any] = {}
-        with share.publishing(part, receipt) as path:
-            advance = partial(share.advance, part)
-            receipt |= write_part(
-                path, conversations, engine, manifest, options.batch_tokens, advance
-            )
-            # Hours before training would notice. With so few probes, only a gross fault counts.
-            if part == first:
-                verify_teacher(list(probes_of(path, receipt)), head, settings, slack=3)
+    launch = replace(
+        launch_of(options, job, target, options.max_seq_len),
+        expert_tensor_parallel=options.moe_tp,
+        shared_folder=Path(options.output_dir),
+    )
+    with entry.load().extracting(launch, layers) as engine:
+        if source.chat:
+            source.chat.encoder = engine.encode_chat
+        first = share.left[0]
+        job.progress.begin("working")
+        for part, conversations in source.read(list(share.left)):
+            receipt: dict[str, Any] = {}
+            with share.publishing(part, receipt) as path:
+                advance = partial(share.advance, [part])
+                receipt |= write_part(
+                    path, conversations, engine, manifest, options.batch_tokens, advance
+                )
+                # Hours before training would notice. With so few probes, only a gross fault counts.
+                if part == first:
+                    verify_teacher(list(probes_of(path, receipt)), head, settings, slack=3)
     print(share.summary())

@@ -64,7 +64,7 @@ class DumpOptions(EngineStepOptions):
         True, description="No effect: masks are always stored. See `training.answer_only_loss`."
     )
     moe_tp: int = Field(
-        1, ge=1, description="GPUs that share an expert. No effect on transformers."
+        1, ge=1, description="GPUs that share an expert. Only TensorRT-LLM takes it."
     )
 
     @classmethod

@@ -1,22 +1,25 @@
 """The query: prompts in, the target's own conversations out."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from ...data.conversations import count_tokens, write_conversations
 from ...data.manifest import Manifest
 from ...data.parts import PartFolder, all_parts, default_part_size
 from ...data.prompts import PromptSet, Rejects, Survey
-from ...engines.table import ENGINES
-from ...errors import StepError
+from ...engines.protocol import Decoder
+from ...engines.table import ENGINES, EXISTING_SERVER
+from ...errors import StepError, StopRequestedError
 from ...options.declaration import Content
 from ...targets.chat import Chat, vocabulary_digest
 from ...targets.target import Target
+from ..backlog import Backlog
+from ..engine import launch_of
 from ..job import Job
 from ..share import Share
-from ..turns import Rounds, sampling_of, token_meter
+from ..turns import Rounds, chat_of, sampling_of
 from .options import QueryOptions
 
 
@@ -38,6 +41,60 @@ def _manifest(options: QueryOptions, survey: Survey, target: Target, chat: Chat)
     return Manifest("conversations", settings, parts, facts | {"source": options.data})
 
 
+class Query:
+    """One element's work, on an engine that is ready."""
+
+    def __init__(
+        self, options: QueryOptions, job: Job, share: Share, chat: Chat, prompts: PromptSet
+    ) -> None:
+        self._options, self._job, self._share = options, job, share
+        self._chat, self._prompts = chat, prompts
+        self._rejects = Rejects()
+        self._unpublished_tokens = 0
+
+    def _batches(self, max_length: int) -> Iterator[tuple[int, Rounds]]:
+        """Once told to stop, only the parts under way are finished."""
+        options, size = self._options, self._share.manifest.facts["part_size"]
+        for part, batch in self._prompts.parts(self._share.left, size):
+            limits = {"max_tokens": options.max_tokens, "max_length": max_length}
+            yield part, Rounds(batch, self._chat, self._rejects, **limits, seed=options.seed)
+            if self._job.told_to_stop:
+                return
+
+    def _publish(self, part: int, rounds: Rounds) -> None:
+        answered = [conversation for conversation in rounds.conversations if conversation.samples]
+        skipped = len(rounds.conversations) - len(answered)
+        if self._share.counts["prompts_skipped"] + skipped > self._share.manifest.facts["rows"] / 2:
+            raise StepError(
+                "bad-data",
+                "most prompts are longer than --max-total-length, or the chat template refuses "
+                f"them. The first is {self._rejects.first}",
+            )
+        counts = {"conversations": len(answered), "prompts_skipped": skipped, **rounds.counts}
+        counts |= count_tokens(sample for each in answered for sample in each.samples)
+        self._unpublished_tokens -= counts["supervised_tokens"]
+        with self._share.publishing(part, {"counts": counts}, may_stop=False) as path:
+            write_conversations(path, answered)
+
+    def run(self, engine: Decoder) -> None:
+        options, backlog = self._options, Backlog(self._batches(engine.max_length))
+
+        def on_tokens(count: int) -> None:
+            self._unpublished_tokens += count
+            most = options.max_tokens * sum(rounds.planned for rounds in backlog.open.values())
+            self._share.advance(backlog.open, min(self._unpublished_tokens / max(most, 1), 0.99))
+
+        sampling, at_once = sampling_of(options, self._chat), options.batch_size or engine.capacity
+        for (rounds, turn), answer in engine.stream(backlog.take, sampling, at_once, on_tokens):
+            rounds.record(turn, answer)
+            for finished in backlog.finished():
+                self._publish(*finished)
+        for finished in backlog.finished():
+            self._publish(*finished)
+        if self._share.left:
+            raise StopRequestedError
+
+
 def run(options: QueryOptions, job: Job, engine_name: str) -> None:
     prompts = PromptSet(options.data, options.data_split, options.num_samples)
     survey = prompts.survey(options.max_broken_share)
@@ -46,43 +103,22 @@ def run(options: QueryOptions, job: Job, engine_name: str) -> None:
         prompts = replace(prompts, limit=min(options.trial_samples, available))
         survey = prompts.survey(max_broken_share=1)
     target = Target(options.model, options.trust_remote_code)
-    chat = Chat(target, options.chat_template, options.chat_template_kwargs)
+    entry = EXISTING_SERVER if options.server_url else ENGINES[engine_name]
+    chat = chat_of(options, target, entry)
     manifest = _manifest(options, survey, target, chat)
-    manifest.settings.update(ENGINES[engine_name].settings(options.engine_flags))
+    manifest.settings.update(entry.settings(options.engine_flags))
     manifest.facts["rows_available"] = available
-    folder = PartFolder.create(Path(options.save), manifest)
-    share = Share(folder, job, "prompts")
+    share = Share(PartFolder.create(Path(options.save), manifest), job, "prompts")
     if not share.left:
         return
-    engine = ENGINES[engine_name].start(target, options.engine_flags)
-    sampling, rejects = sampling_of(options, chat), Rejects()
-    length = min(options.max_total_length, target.shape.max_positions or options.max_total_length)
-    job.progress.begin("working")
-    for part, batch in prompts.parts(share.left, folder.manifest.facts["part_size"]):
-        rounds = Rounds(
-            batch,
-            chat,
-            rejects,
-            max_tokens=options.max_tokens,
-            max_length=length,
-            seed=options.seed,
-        )
-        meter = token_meter(rounds.planned * options.max_tokens, partial(share.advance, part))
-        while turns := rounds.next_turns():
-            requests = [turn.request for turn in turns]
-            answers = engine.generate(requests, sampling, options.batch_size, on_tokens=meter)
-            for turn, answer in zip(turns, answers, strict=True):
-                rounds.record(turn, answer.tokens)
-        answered = [conversation for conversation in rounds.conversations if conversation.samples]
-        skipped = len(batch) - len(answered)
-        if share.counts["prompts_skipped"] + skipped > survey.rows / 2:
-            raise StepError(
-                "bad-data",
-                "most prompts are longer than --max-total-length, or the chat template refuses "
-                f"them. The first is {rejects.first}",
-            )
-        counts = {"conversations": len(answered), "prompts_skipped": skipped, **rounds.counts}
-        counts |= count_tokens(sample for each in answered for sample in each.samples)
-        with share.publishing(part, {"counts": counts}) as path:
-            write_conversations(path, answered)
+    launch = launch_of(options, job, target, options.max_total_length)
+    with entry.load().decoding(replace(launch, url=options.server_url)) as engine:
+        engine.prepare(None)
+        if engine.max_length < launch.length:
+            print(f"warning: the server ends every conversation at {engine.max_length} tokens")
+        chat.encoder = engine.encode_chat
+        job.progress.begin("working")
+        Query(options, job, share, chat, prompts).run(engine)
     print(share.summary())
+    if share.counts["answers_retokenised"]:
+        print("warning: the server gave text and no token ids, so its answers were tokenised here")

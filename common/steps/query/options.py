@@ -1,11 +1,22 @@
 """The options of the query."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
+from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from ...options.declaration import AlsoCalled, Content, Length, Reads, Writes
+from ...options.declaration import AlsoCalled, Content, EngineFlag, Length, Reads, Writes
 from ..declaration import EngineStepOptions, SamplingOptions
+
+
+def _web_address(url: str | None) -> str | None:
+    parts = urlsplit(url or "")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("it must be an address such as http://node7:8000/v1")
+    if parts.username or parts.query:
+        raise ValueError("give the address alone, and the key as the variable OPENAI_API_KEY")
+    return url
 
 
 class QueryOptions(SamplingOptions, EngineStepOptions):
@@ -34,9 +45,16 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
     max_total_length: Annotated[int, Content(), Length()] = Field(
         8192, ge=2, description="The longest conversation, in tokens. Prompts are never cut."
     )
-    batch_size: Annotated[int, AlsoCalled(("num_proc",))] = Field(
-        32, ge=1, description="Answers generated at once."
+    batch_size: Annotated[int | None, AlsoCalled(("num_proc", "concurrency"))] = Field(
+        None,
+        ge=1,
+        le=2**14,
+        description="Answers under way at once. Default: 32 on transformers, 64 at a URL, and "
+        "256 on a server, or more to fill vLLM's `--max-num-seqs`.",
     )
+    server_url: Annotated[
+        str | None, EngineFlag(), AlsoCalled(("base_url",)), AfterValidator(_web_address)
+    ] = Field(None, description="Start no engine, and ask this OpenAI-compatible server.")
     part_size: Annotated[int | None, Content()] = Field(
         None, ge=1, description="Rows in a part. Default: 1/64 of the input, from 16 to 256."
     )
@@ -50,6 +68,10 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
         0, ge=0, description="Leave out the parts before this one."
     )
     shard_id_step: Annotated[int, Content()] = Field(1, ge=1, description="Make every n-th part.")
+
+    @classmethod
+    def engine_of(cls, values: Mapping[str, Any]) -> str | None:
+        return None if values.get("server_url") else cls.script_engine
 
 
 class VllmQueryOptions(QueryOptions):

@@ -1,0 +1,49 @@
+"""What a step tells the engine that it starts."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .flags import Flags
+from .server.crew import Crew
+
+if TYPE_CHECKING:
+    from ..targets.target import Target
+
+
+@dataclass(frozen=True)
+class Launch:
+    target: "Target"
+    flags: Flags = field(default_factory=Flags)
+    """The recipe's, for the engine."""
+    max_length: int = 8192
+    """The longest sequence that the step will ask for."""
+    tensor_parallel: int = 1
+    expert_parallel: int = 1
+    expert_tensor_parallel: int = 1
+    measures: bool = False
+    """Whether answers are timed, so that nothing may be cached between requests."""
+    crew: Crew = field(default_factory=Crew)
+    shared_folder: Path | None = None
+    """One that all the job's nodes can write."""
+    startup_seconds: float | None = None
+    url: str | None = None
+
+    @property
+    def length(self) -> int:
+        return min(self.max_length, self.target.shape.max_positions or self.max_length)
+
+    def nodes_for(self, ranks: int) -> int:
+        """Every node of an engine holds the same number of its ranks."""
+        return max(n for n in range(1, self.crew.nodes + 1) if ranks % n == 0)
+
+    def hardware(self, ranks: int) -> str:
+        import torch
+
+        return f"{ranks} × {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "CPU"
+
+    @property
+    def dtype(self) -> str:
+        given = self.flags.value("dtype") or "auto"
+        stored = getattr(self.target.config.get_text_config(), "dtype", None) or given
+        return str(stored if given == "auto" else given).removeprefix("torch.")

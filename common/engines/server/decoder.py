@@ -1,0 +1,123 @@
+"""Decode on a server, and keep it full. Another way to draft restarts the server."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+from aiohttp import ClientResponse
+
+from ..launch import Launch
+from ..protocol import Answer, Request, Sampling, Speculation, Ticket
+from .client import RefusedError, UnansweredError, events
+from .connection import Connection
+from .identity import Served, identify
+from .replies import Dialect, Reply, gains_of
+
+CAPACITY = 256
+_TOO_LONG = re.compile(
+    r"context (length|window|size)|too long|longer than|max_(model|seq|input)_len|max_num_tokens",
+    re.IGNORECASE,
+)
+
+
+class ServedDecoder(ExitStack):
+    device = "cpu"
+    _connection: Connection
+    _served: Served
+
+    def __init__(
+        self,
+        launch: Launch,
+        dialect: Dialect,
+        connect: Callable[[Speculation | None], AbstractContextManager[Connection]],
+        *,
+        ranks: int = 1,
+        capacity: int = CAPACITY,
+        remembering: Sequence[str] = (),
+    ) -> None:
+        """`remembering` names the methods that draft from the answers to earlier requests."""
+        super().__init__()
+        self._launch, self._dialect, self._connect = launch, dialect, connect
+        self._remembering = remembering
+        self.hardware, self.dtype = launch.hardware(ranks), launch.dtype
+        self.capacity, self.max_length = capacity, launch.length
+        self._prepared: list[Speculation | None] = []
+        self._streamed = 0
+
+    def prepare(self, speculation: Speculation | None, afresh: bool = False) -> None:
+        remembers = speculation is not None and speculation.method in self._remembering
+        if self._prepared == [speculation] and not (afresh and remembers):
+            return
+        self.close()
+        self._connection = self.enter_context(self._connect(speculation))
+        self._served = identify(self._connection, self._launch)
+        self.max_length = min(self._launch.length, self._served.max_length or self._launch.length)
+        self._prepared = [speculation]
+
+    def stream(
+        self,
+        take: Callable[[int | None], list[tuple[Ticket, Request]]],
+        sampling: Sampling,
+        concurrency: int,
+        on_tokens: Callable[[int], None],
+    ) -> Iterator[tuple[Ticket, Answer]]:
+        flying: dict[Future[tuple[Reply, Answer]], Ticket] = {}
+        reported = self._streamed
+
+        def report() -> None:
+            nonlocal reported
+            if new := self._streamed - reported:
+                reported += new
+                on_tokens(new)
+
+        def fill() -> None:
+            for ticket, request in take(concurrency - len(flying)):
+                body = self._dialect.body(request, sampling, self._served.name)
+                read = partial(self._read, time.perf_counter())
+                flying[self._connection.client.send(self._dialect.path, body, read)] = ticket
+
+        fill()
+        while flying:
+            for future in self._connection.finished(flying, report):
+                yield flying.pop(future), self._answer(future, sampling)
+            fill()
+
+    async def _read(self, sent: float, response: ClientResponse) -> tuple[Reply, Answer]:
+        reply, timed = Reply(), Answer()
+        async for event in events(response):
+            before = len(reply.tokens)
+            self._dialect.read(event, reply)
+            self._streamed += len(reply.tokens) - before or int(not reply.tokens)
+            timed.seconds = time.perf_counter() - sent
+            timed.first_token_seconds = timed.first_token_seconds or timed.seconds
+        if reply.ending not in ("stop", "length"):
+            raise UnansweredError(f"an answer broke off: {reply.ending or 'the stream ended'}")
+        return reply, timed
+
+    def _answer(self, future: Future[tuple[Reply, Answer]], sampling: Sampling) -> Answer:
+        with self._connection.explaining_refusals():
+            try:
+                reply, answer = self._connection.result(future)
+            except RefusedError as error:
+                if error.status == 413 or _TOO_LONG.search(str(error)):
+                    return Answer(refusal=f"{self._connection.name} refuses it: {error}")
+                raise
+        tokenizer = self._launch.target.tokenizer
+        answer.retokenised = not reply.tokens and bool(reply.text)
+        answer.tokens = reply.tokens or tokenizer.encode(reply.text, add_special_tokens=False)
+        # Some servers trim the stop token, and the draft must learn where answers end.
+        if reply.ending == "stop" and not sampling.stop_ids.intersection(answer.tokens[-1:]):
+            named = reply.stop_token if reply.stop_token is not None else tokenizer.eos_token_id
+            answer.tokens += [named if named is not None else min(sampling.stop_ids)]
+        answer.gains = gains_of(reply.accepted, len(answer.tokens))
+        answer.refusal = "" if answer.tokens else f"{self._connection.name} had no room to answer"
+        return answer
+
+    def encode_chat(
+        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
+    ) -> list[int]:
+        return self._served.encode_chat(messages, open_turn, arguments)

@@ -1,0 +1,71 @@
+"""Make sure that a server runs the target: token ids mean nothing to another tokenizer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...data.messages import BrokenRowError
+from ...errors import StepError
+from ..launch import Launch
+from .client import RefusedError
+from .connection import Connection
+
+_SAMPLE = "Draft heads guess 3 tokens; the target verifies them."
+
+
+@dataclass(frozen=True)
+class Served:
+    """The model on a server."""
+
+    connection: Connection
+    name: str
+    max_length: int | None
+
+    def encode_chat(
+        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
+    ) -> list[int]:
+        body = {
+            "model": self.name,
+            "messages": list(messages),
+            "add_generation_prompt": open_turn,
+            "chat_template_kwargs": arguments,
+        }
+        try:
+            return list(self.connection.ask("/tokenize", body)["tokens"])
+        except RefusedError as error:
+            raise BrokenRowError(f"{self.connection.name} cannot encode it: {error}") from None
+
+
+def _listed(connection: Connection, launch: Launch) -> Served:
+    listing = connection.ask("/v1/models")
+    models = listing.get("data") if isinstance(listing, dict) else None
+    if not models:
+        raise StepError("server-refused", f"{connection.name} lists no model at /v1/models")
+    asked = launch.flags.value("served_model_name")
+    wanted = (m for m in models if (asked or launch.target.name) in (m["id"], m.get("root")))
+    only = models[0] if connection.process or (len(models) == 1 and not asked) else None
+    if not (model := next(wanted, only)):
+        raise StepError(
+            "server-refused",
+            f"{connection.name} has {', '.join(m['id'] for m in models[:20])}, and not "
+            f"{asked or launch.target.name}. Name one with --served-model-name, before `--`.",
+        )
+    return Served(connection, model["id"], model.get("max_model_len"))
+
+
+def identify(connection: Connection, launch: Launch) -> Served:
+    with connection.explaining_refusals():
+        served = _listed(connection, launch)
+    try:
+        body = {"model": served.name, "prompt": _SAMPLE, "add_special_tokens": False}
+        said = connection.ask("/tokenize", body)
+    except RefusedError:
+        return served
+    theirs = said.get("tokens") if isinstance(said, dict) else None
+    if theirs and theirs != launch.target.tokenizer.encode(_SAMPLE, add_special_tokens=False):
+        raise StepError(
+            "wrong-input",
+            f"{connection.name} runs {served.name}, whose tokenizer is not that of "
+            f"{launch.target.name}",
+        )
+    return served

@@ -1,0 +1,75 @@
+"""How a server is asked for an answer, and how its events add up to one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..protocol import Request, Sampling
+
+
+@dataclass
+class Reply:
+    """What a server has said so far about one request."""
+
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    ending: str | None = None
+    """`stop` or `length`. Anything else is a fault."""
+    stop_token: int | None = None
+    accepted: list[int] = field(default_factory=list)
+    """The drafted tokens that were accepted, for each step that had any."""
+
+    def end(self, ending: str, matched: object) -> None:
+        self.ending = ending
+        self.stop_token = matched if isinstance(matched, int) else None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    path: str
+    body: Callable[[Request, Sampling, str], dict[str, Any]]
+    """The last argument is the model's name on the server."""
+    read: Callable[[dict[str, Any], Reply], None]
+
+
+def server_seed(request: Request) -> int:
+    """In the range that every engine takes."""
+    return request.seed % 2**31
+
+
+def completion_body(request: Request, sampling: Sampling, model: str) -> dict[str, Any]:
+    """For `/v1/completions`, with the additions that vLLM, SGLang and TensorRT-LLM share."""
+    return {
+        "model": model,
+        "prompt": request.prompt,
+        "max_tokens": request.max_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        **({"top_k": sampling.top_k} if sampling.top_k else {}),
+        **({"seed": server_seed(request)} if sampling.temperature else {}),
+        "stop_token_ids": sorted(sampling.stop_ids),
+        "stream": True,
+    }
+
+
+def read_completion(event: dict[str, Any], reply: Reply) -> None:
+    for choice in event.get("choices") or ():
+        reply.tokens += choice.get("token_ids") or ()
+        reply.text += choice.get("text") or ""
+        if choice.get("finish_reason"):
+            reply.end(
+                choice["finish_reason"], choice.get("stop_reason", choice.get("matched_stop"))
+            )
+
+
+def gains_of(accepted: Sequence[int], tokens: int) -> list[int]:
+    """Tokens per step, as our own decoder counts them.
+
+    Servers leave out the steps that had no draft, and count drafted tokens past an answer's end.
+    """
+    gains = [count + 1 for count in accepted]
+    excess = sum(gains) - max(tokens - 1, 0)
+    for at in reversed(range(len(gains))):
+        cut = max(min(excess, gains[at] - 1), 0)
+        gains[at], excess = gains[at] - cut, excess - cut
+    return gains[: len(gains) - excess] if excess > 0 else gains + [1] * -excess

@@ -1,0 +1,108 @@
+"""The `vllm serve` of each node."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from ...errors import StepError
+from ..flags import Flags
+from ..launch import Launch
+from ..program import VLLM
+from ..protocol import Speculation
+from ..server.connection import Connection, serving
+from ..server.process import LOOPBACK, Command, free_port
+from ..serving import PLACEMENT, VllmOptions
+
+_SPECULATION = ("speculative_config", "sc", "spec_method", "spec_model", "spec_tokens")
+# As drafts/ngram.py looks, so that the baseline is the same on every engine.
+_LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 4}
+_HAS_SUFFIX = (
+    "import importlib.util as u, os, sys;"
+    "built_in = os.path.dirname(u.find_spec('vllm').origin) + '/v1/worker/gpu/spec_decode/suffix';"
+    "sys.exit(not (u.find_spec('arctic_inference') or os.path.isdir(built_in)))"
+)
+
+
+def ranks_of(launch: Launch) -> int:
+    options = launch.flags.typed(VllmOptions)
+    return launch.tensor_parallel * options.pipeline_parallel_size * options.data_parallel_size
+
+
+def has_suffix_decoding() -> bool:
+    """Asks vLLM's own Python. Newer releases have it built in; older ones need a package."""
+    beside = VLLM.path and shutil.which("python3", path=Path(VLLM.path).resolve().parent)
+    asked = subprocess.run(
+        [beside or sys.executable, "-P", "-c", _HAS_SUFFIX], capture_output=True, check=False
+    )
+    return asked.returncode == 0
+
+
+def _recipes_own(flags: Flags) -> dict[str, object]:
+    """Such as `draft_tensor_parallel_size`."""
+    with suppress(ValueError):
+        if isinstance(given := json.loads(flags.value("speculative_config") or "{}"), dict):
+            return given
+    raise StepError("bad-argument", "give --speculative-config as one JSON object")
+
+
+def speculation_flags(flags: Flags, speculation: Speculation | None) -> Flags:
+    """`flags`, with this way to draft in place of their own."""
+    plain = flags.without((*_SPECULATION, "per_request_spec_decode_metrics"))
+    if speculation is None:
+        return plain
+    config: dict[str, object] = dict(_LOOKUP) if speculation.method == "ngram" else {}
+    if speculation.folder:
+        config = _recipes_own(flags) | {"model": speculation.folder}
+    chosen = {"method": speculation.method, "num_speculative_tokens": speculation.length}
+    return plain | Flags.of(
+        {"speculative-config": config | chosen, "per-request-spec-decode-metrics": "detailed"}
+    )
+
+
+def _defaults(launch: Launch) -> Flags:
+    return Flags.of(
+        {
+            # A model's full context may need more KV cache than the GPUs have left.
+            "max-model-len": launch.length,
+            # Else the checkpoint's own penalties and limits would apply, unasked.
+            "generation-config": "vllm",
+            "disable-uvicorn-access-log": True,
+            "enable-expert-parallel": launch.expert_parallel > 1,
+            "no-enable-prefix-caching": launch.measures,
+        }
+    )
+
+
+def _node_flags(launch: Launch, nodes: int) -> list[Flags]:
+    if nodes == 1:
+        return [Flags()]
+    meeting = {
+        "distributed-executor-backend": "mp",
+        "nnodes": nodes,
+        "master-addr": launch.crew.head,
+        "master-port": free_port(),
+    }
+    return [Flags.of(meeting | {"node-rank": n, "headless": n > 0}) for n in range(nodes)]
+
+
+def serve(
+    launch: Launch, flags: Flags, environment: dict[str, str] | None = None, folder: str = ""
+) -> AbstractContextManager[Connection]:
+    nodes, target = launch.nodes_for(ranks_of(launch)), launch.target
+    ours = {
+        "tensor-parallel-size": launch.tensor_parallel,
+        "trust-remote-code": target.trust_remote_code,
+    }
+    common = _defaults(launch) | flags.without(PLACEMENT) | Flags.of(ours)
+    variables = {"VLLM_NO_USAGE_STATS": "1", **(environment or {})}
+    if nodes == 1 and flags.value("distributed_executor_backend") != "ray":
+        variables["VLLM_HOST_IP"] = LOOPBACK
+    commands = [
+        Command(VLLM, ["serve", target.name, *(common | own).words], variables, folder)
+        for own in _node_flags(launch, nodes)
+    ]
+    return serving(launch, commands, flags.value("api_key") or os.environ.get("VLLM_API_KEY"))

@@ -1,0 +1,37 @@
+"""vLLM for the query, the dump and the benchmark."""
+
+from contextlib import AbstractContextManager
+
+from ..launch import Launch
+from ..protocol import Speculation
+from ..server.connection import Connection
+from ..server.decoder import CAPACITY, ServedDecoder
+from ..serving import VllmOptions
+from .command import has_suffix_decoding, ranks_of, serve, speculation_flags
+from .dialect import dialect
+from .states import extracting
+
+__all__ = ["baselines", "decoding", "extracting"]
+
+
+def baselines() -> list[str]:
+    return ["ngram", *["suffix"] * has_suffix_decoding()]
+
+
+def decoding(launch: Launch) -> ServedDecoder:
+    def connect(speculation: Speculation | None) -> AbstractContextManager[Connection]:
+        # A query keeps a draft of the recipe's own: it only makes the query faster.
+        flags = speculation_flags(launch.flags, speculation) if launch.measures else launch.flags
+        return serve(launch, flags)
+
+    options = launch.flags.typed(VllmOptions)
+    # Some requests wait in the server's queue, so that a finished one is replaced at once.
+    batch = (options.max_num_seqs or 0) * 5 // 4
+    return ServedDecoder(
+        launch,
+        dialect(timed=launch.measures),
+        connect,
+        ranks=ranks_of(launch),
+        capacity=max(batch, CAPACITY) * options.data_parallel_size,
+        remembering=["suffix"],
+    )

@@ -1,0 +1,142 @@
+"""Hidden states from vLLM, which writes each prompt's to a file and answers with its name."""
+
+import fcntl
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from ...data.names import FINAL, layer_name
+from ...errors import StepError
+from ..flags import Flags
+from ..launch import Launch
+from ..protocol import REFERENCE_TOKENS
+from ..server.client import whole
+from ..server.connection import Connection
+from ..server.decoder import CAPACITY
+from ..server.identity import identify
+from ..serving import VllmOptions
+from .command import serve, speculation_flags
+
+_WRITE_SECONDS = 600
+
+
+def _flags(launch: Launch, layers: list[int], folder: str) -> Flags:
+    connector = {"kv_connector": "ExampleHiddenStatesConnector"}
+    if not torch.cuda.is_available():
+        module = f"{__package__}.cpu_connector"
+        connector = {"kv_connector": "CpuHiddenStatesConnector", "kv_connector_module_path": module}
+    needed = {
+        "speculative-config": {
+            "method": "extract_hidden_states",
+            "num_speculative_tokens": 1,
+            "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": layers}},
+        },
+        "kv-transfer-config": connector
+        | {"kv_role": "kv_producer", "kv_connector_extra_config": {"shared_storage_path": folder}},
+        # No states are computed for a cached prefix.
+        "no-enable-prefix-caching": True,
+        # Every request generates one token, which is never fed back.
+        "max-model-len": launch.length + 1,
+    }
+    return speculation_flags(launch.flags, None) | Flags.of(needed)
+
+
+@contextmanager
+def extracting(launch: Launch, layers: Sequence[int]) -> Iterator["VllmExtractor"]:
+    # The id past the last layer is its output, before the final norm.
+    captured = sorted({*layers, launch.target.shape.layers})
+    # The first rank of each replica writes. Only replicas put one on another node.
+    is_spread = launch.crew.nodes > 1 and launch.flags.typed(VllmOptions).data_parallel_size > 1
+    place = launch.shared_folder if is_spread else None
+    with tempfile.TemporaryDirectory(prefix="draftline-states-", dir=place) as folder:
+        flags, environment = (
+            _flags(launch, captured, folder),
+            {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"},
+        )
+        with serve(launch, flags, environment, folder) as connection:
+            yield VllmExtractor(launch, connection, captured)
+
+
+class VllmExtractor:
+    def __init__(self, launch: Launch, connection: Connection, captured: list[int]) -> None:
+        self._connection, self._captured = connection, captured
+        self._served = identify(connection, launch)
+        self._vocabulary, self.max_length = launch.target.shape.vocab_size, launch.length
+
+    def encode_chat(
+        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
+    ) -> list[int]:
+        return self._served.encode_chat(messages, open_turn, arguments)
+
+    def _send(self, tokens: list[int], **more: object) -> Future[Any]:
+        body = {"model": self._served.name, "prompt": tokens, "max_tokens": 1, "temperature": 0}
+        return self._connection.client.send("/v1/completions", body | more, whole)
+
+    def _await_writer(self, lock: Path) -> None:
+        """The answer comes before the file. A plain wait would outlast a server that hangs."""
+        deadline = time.monotonic() + _WRITE_SECONDS
+        with lock.open("rb") as stream:
+            while True:
+                try:
+                    return fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    self._connection.check(patience=0.002)
+                    if time.monotonic() > deadline:
+                        raise
+
+    def _collect(self, future: Future[Any], tokens: list[int]) -> tuple[dict[str, Any], Tensor]:
+        """The answer, and its states [tokens, captured, hidden]."""
+        with self._connection.explaining_refusals():
+            answer = self._connection.result(future)
+        name = (answer.get("kv_transfer_params") or {}).get("hidden_states_path")
+        if not name:
+            raise StepError("bad-states", "vLLM's answer names no file of hidden states")
+        file, lock = Path(name), Path(f"{name}.lock")
+        try:
+            self._await_writer(lock)
+            stored = load(file.read_bytes())
+        except (OSError, SafetensorError) as error:
+            self._connection.check(patience=5)
+            said = f"vLLM did not write {file}: {error}. If that disk is full, set TMPDIR."
+            raise StepError("bad-states", said) from None
+        file.unlink()
+        lock.unlink()
+        if stored["token_ids"].tolist() != tokens:
+            raise StepError("tokens-changed", "vLLM's states are of other tokens than it was sent")
+        return answer, stored["hidden_states"]
+
+    def extract(
+        self, samples: Sequence[list[int]], layers: Sequence[int], batch_tokens: int
+    ) -> Iterator[tuple[int, dict[str, Tensor]]]:
+        """Two batches are under way, so that the server works while one is stored."""
+        flying: deque[tuple[int, Future[Any]]] = deque()
+        sent = held = 0
+        while flying or sent < len(samples):
+            while sent < len(samples) and len(flying) < CAPACITY:
+                if len(flying) > 1 and held + len(samples[sent]) > 2 * batch_tokens:
+                    break
+                flying.append((sent, self._send(samples[sent])))
+                held, sent = held + len(samples[sent]), sent + 1
+            number, future = flying.popleft()
+            held -= len(samples[number])
+            _, states = self._collect(future, samples[number])
+            named = {layer_name(n): states[:, self._captured.index(n)] for n in layers}
+            yield number, named | {FINAL: states[:, -1]}
+
+    def reference(self, tokens: list[int]) -> tuple[Tensor, list[Tensor]]:
+        future = self._send(tokens, logprobs=REFERENCE_TOKENS, return_tokens_as_token_ids=True)
+        answer, _ = self._collect(future, tokens)
+        known = torch.full((self._vocabulary,), -torch.inf)
+        for token, value in answer["choices"][0]["logprobs"]["top_logprobs"][0].items():
+            known[int(token.removeprefix("token_id:"))] = value
+        return known, []

@@ -1,0 +1,106 @@
+"""Take one measurement on an engine that is prepared for it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ...data.held_out import HeldOut
+from ...data.prompts import Prompt, Rejects
+from ...engines.protocol import Answer, Decoder, Request, Sampling
+from ...targets.chat import Chat
+from ..backlog import Backlog
+from ..turns import Rounds, sampling_of
+from .options import BenchOptions
+from .results import Measured
+
+# Not one of the benchmark's prompts: a method that remembers answers would know it afterwards.
+_WARM_UP = [{"role": "user", "content": "Count from one to twenty, then count back down again."}]
+_WARM_UP_TOKENS = 8
+
+
+class Timer:
+    def __init__(self, options: BenchOptions, engine: Decoder, chat: Chat) -> None:
+        self._options, self._engine, self._chat = options, engine, chat
+        self._sampling = sampling_of(options, chat)
+        self._rejects = Rejects()
+
+    def _each(
+        self,
+        requests: Iterable[Request],
+        sampling: Sampling,
+        concurrency: int,
+        on_tokens: Callable[[int], None],
+    ) -> Iterator[tuple[int, Answer]]:
+        waiting = list(enumerate(requests))
+
+        def take(count: int | None) -> list[tuple[int, Request]]:
+            taken = waiting[:count]
+            del waiting[:count]
+            return taken
+
+        return self._engine.stream(take, sampling, concurrency, on_tokens)
+
+    def warm_up(self, concurrency: int) -> None:
+        room = max(self._engine.max_length - _WARM_UP_TOKENS, 1)
+        request = Request(self._chat.prompt_ids(_WARM_UP)[-room:], _WARM_UP_TOKENS)
+        list(self._each([request] * concurrency, self._sampling, concurrency, lambda _: None))
+
+    def conversations(
+        self,
+        prompts: Sequence[Prompt],
+        concurrency: int,
+        plain: Mapping[int, Measured] | None,
+        advance: Callable[[float], None],
+    ) -> list[Measured]:
+        """Later turns follow the answers in `plain`, so all methods get the same requests."""
+        options = self._options
+        limits = {"max_tokens": options.output_length, "max_length": self._engine.max_length}
+        rounds = Rounds(prompts, self._chat, self._rejects, **limits, seed=options.seed)
+        backlog, on_tokens = (
+            Backlog([(0, rounds)]),
+            _meter(rounds.planned * options.output_length, advance),
+        )
+        measured: dict[int, Measured] = defaultdict(Measured)
+        began = time.perf_counter()
+        for (_, turn), answer in self._engine.stream(
+            backlog.take, self._sampling, concurrency, on_tokens
+        ):
+            prompt, expected = turn.prompt, answer
+            if plain is not None:
+                known = plain.get(prompt.id, Measured()).answers[turn.number :]
+                expected = Answer(known[0]) if known else Answer(refusal="it has no plain answer")
+            if not (answer.refusal or expected.refusal):
+                total = measured[prompt.id]
+                total.prompt, total.category = prompt.id, prompt.category
+                total.add(answer)
+                total.identical &= answer.tokens == expected.tokens
+                total.answers += [answer.tokens] * (plain is None)
+            rounds.record(turn, expected)
+        seconds = (time.perf_counter() - began) / max(len(measured), 1)
+        return [replace(measured[number], seconds=seconds) for number in sorted(measured)]
+
+    def held_out(
+        self, samples: Sequence[HeldOut], concurrency: int, advance: Callable[[float], None]
+    ) -> list[Measured]:
+        """Greedily and to the stored answers' lengths, as the trainer's figure assumes."""
+        requests = [Request(sample.prompt, sample.answer_tokens) for sample in samples]
+        on_tokens = _meter(sum(request.max_tokens for request in requests), advance)
+        answers = self._each(requests, Sampling(self._chat.stop_ids), concurrency, on_tokens)
+        return [
+            Measured(len(answer.tokens), gains=answer.gains, prompt=number)
+            for number, answer in sorted(answers, key=lambda pair: pair[0])
+            if not answer.refusal
+        ]
+
+
+def _meter(expected: int, report: Callable[[float], None]) -> Callable[[int], None]:
+    """Turns counts of new tokens into the fraction of `expected` that is done."""
+    seen = 0
+
+    def on_tokens(count: int) -> None:
+        nonlocal seen
+        seen += count
+        report(min(seen / max(expected, 1), 0.99))
+
+    return on_tokens
