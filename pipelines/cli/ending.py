@@ -31,6 +31,11 @@ def _show_results(results: dict[str, Any], output: Output) -> None:
         output.say(
             f"Its output equals the target's on {draft['identical_to_target']:.0%} of the prompts."
         )
+    for best in results["recommended"] if len(results["sweep"]) > 1 else ():
+        said = "With {concurrency} at once, the best draft length is {draft_length}".format(**best)
+        output.say(f"{said}: {speed_in_words(best['speedup'])}.")
+    for warning in results["warnings"]:
+        output.say(f"warning: {warning}", "yellow")
 
 
 def show_ending(status: RunStatus, output: Output) -> None:

@@ -58,10 +58,9 @@ class Crew:
 
 
 def _listening_address(head: str) -> str:
-    """A machine may know its own name as a loopback address, which no other node can reach."""
+    """Debian gives a machine's own name an address that no other node can reach."""
     address = socket.gethostbyname(head)
-    is_own_name = head.partition(".")[0] == socket.gethostname().partition(".")[0]
-    return "" if is_own_name and address.startswith("127.") else address
+    return "" if address == "127.0.1.1" else address
 
 
 def _late(who: str) -> StepError:

@@ -11,6 +11,8 @@ _LONGEST_LINE = 2**16
 _QUOTED = 1000
 # Older errors were survived, so they are not the cause.
 _RECENT_SECONDS = 60
+# vLLM lists some sixty of them at each start.
+_ROUTE = b"] Route: /"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(
     r"(\([\w ]+ pid=\d+\) |\[rank\d+\]: |(ERROR|CRITICAL) [\d: -]+ \[[^\]]+\] ?|\[[\d: -]+\w*\] )*"
@@ -34,7 +36,7 @@ class ServerOutput:
     def _relay(self, stream: IO[bytes]) -> None:
         with stream:
             while raw := stream.readline(_LONGEST_LINE):
-                if not self.muted:
+                if not (self.muted or _ROUTE in raw):
                     line = raw.decode(errors="replace")
                     sys.stdout.write(line)
                     self._read(line)

@@ -54,8 +54,22 @@ def test_decoding_delivers_what_training_measured_on_the_prompts_it_never_saw(be
     assert methods["draft"]["acceptance_length"] == pytest.approx(
         held_out["acceptance_length"], rel=0.25
     )
+    assert results["held_out"]["acceptance_length"] == pytest.approx(
+        results["held_out"]["in_training"], rel=0.01
+    )
+    assert not results["warnings"]
     batched = bench("--concurrency", 8, name="b")["methods"]["draft"]
     assert batched["acceptance_by_position"] == methods["draft"]["acceptance_by_position"]
+
+
+def test_it_warns_when_the_engine_delivers_far_less_than_training_measured(
+    bench, stand_ins, tmp_path, capsys
+):
+    stand_ins.misbehave(useless=True)
+    [warning] = bench("--engine", "VLLM", "--baselines", "false")["warnings"]
+    assert "same 8 held-out prompts, acceptance length is 1.00 in vLLM and was" in warning
+    assert f"warning: {warning}" in capsys.readouterr().out
+    assert warning in (tmp_path / "a/README.md").read_text()
 
 
 def test_a_failed_gate_keeps_the_results(bench, tmp_path):
@@ -70,6 +84,10 @@ def test_figures_are_tokens_per_step_and_the_gate_looks_at_the_whole_interval():
     figures = method_figures(drafted, plain, draft_length=3)
     assert figures["acceptance_length"] == 1.9
     assert figures["acceptance_by_position"] == [0.4, 0.3, 0.2]
+    for rate, (low, high) in zip(
+        [0.4, 0.3, 0.2], figures["acceptance_by_position_ci95"], strict=True
+    ):
+        assert 0 <= low < rate < high <= 1
     assert figures["speedup"] == 0.5
     low, high = figures["acceptance_length_ci95"]
     assert low < 1.9 < 2.2 < high

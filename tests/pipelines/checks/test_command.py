@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from common.steps.table import SCRIPTS
 from pipelines.review import destination_of, obstacles, review_file
 from tests.support.commands import ROOT
 from tests.support.recipes import EAGLE3, LISTS, codes, dry_run, not_checked, only_error
@@ -78,7 +77,6 @@ def test_a_launch_refuses_an_engine_that_cannot_run_even_by_force(launcher):
         "task_3.args.block_size=8",
         "task_3.args.speculative_algorithm=DFLASH",
         "task_3.args={speculative_algorithm: MTP, draft_model_dir: null}",
-        "task_3.args.engine=SGLANG",
         "task_3.args.engine=TRTLLM",
     ],
 )
@@ -93,19 +91,6 @@ def test_an_option_that_cannot_run_yet_loads_and_is_refused_at_launch(tmp_path, 
     assert "a launch is refused" in not_checked(said)
     assert refused(f"pipeline.{override}") == [("not-supported", "command line")]
     assert refused() == []
-
-
-@pytest.mark.parametrize("name", [n for n, s in SCRIPTS.items() if s.options.unsupported({})])
-def test_the_script_of_an_engine_that_cannot_run_says_so(name):
-    words = {"query": "-- --data a --save b", "dump": "--input-data a --output-dir b"}
-    ended = subprocess.run(
-        ["bash", ROOT / name, *words[SCRIPTS[name].step].split()],
-        env={"DRAFTLINE_PYTHON": sys.executable, "HF_MODEL_CKPT": "m", "PATH": "/usr/bin:/bin"},
-        capture_output=True,
-        text=True,
-    )
-    assert ended.returncode == 2
-    assert "error[not-supported]" in ended.stderr
 
 
 def test_the_examples_pass_strictly_with_no_environment_socket_write_or_torch(tmp_path):

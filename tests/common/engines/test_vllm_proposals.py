@@ -1,0 +1,150 @@
+"""vLLM must propose what our decoder proposes. Equal output would only show that a draft loads."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections import defaultdict
+
+import pytest
+from safetensors.torch import load_file
+
+from common.drafts.table import ALGORITHMS
+from common.engines.hf.engine import HfEngine
+from common.engines.protocol import Request, Sampling, Speculation
+from common.targets.target import Target
+from common.targets.weights import TargetWeights
+from tests.support.commands import DUMP, QUERY, ROOT, TRAIN, conversations, run_step
+from tests.support.tiny import save_tiny_model, write_prompts
+from tests.support.vllm import ON_A_CPU
+
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm-proposals")]
+
+LENGTH, TOKENS = 3, 24
+GEOMETRY = "eagle.eagle_architecture_config"
+# The dump's layers, and the options of training.
+TRAINED = {
+    "plain": ("eagle", []),
+    "unusual": ("0,3,6", ["eagle.draft_vocab_size=48", f"{GEOMETRY}.partial_rotary_factor=0.5"]),
+    "two-layers": ("2,7", []),
+}
+DRAFTS = ["plain/export", "unusual/export", "unusual/export/speculators", "two-layers/export"]
+
+
+@pytest.fixture(scope="module")
+def folder(vllm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("proposals")
+    model = save_tiny_model(folder / "model", num_hidden_layers=8, initializer_range=0.2)
+    prompts = write_prompts(folder / "prompts.jsonl", 16)
+    sizes = ["--max-tokens", TOKENS, "--save", folder / "data"]
+    run_step(QUERY, "--model", model, "--", "--data", prompts, *sizes)
+    for name, (layers, options) in TRAINED.items():
+        paths = ["--input-data", folder / "data", "--output-dir", folder / name / "states"]
+        run_step(DUMP, "--model", model, *paths, "--aux-layers", layers)
+        run_step(
+            TRAIN,
+            f"data.offline_data_path={folder / name / 'states'}",
+            f"training.output_dir={folder / name / 'train'}",
+            f"training.export_dir={folder / name / 'export'}",
+            *("training.max_steps=80", "training.lr=3e-3", "training.training_seq_len=256"),
+            *("training.ar_validate_steps=0", *options),
+        )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def prompts(folder):
+    samples = [each["samples"][0] for each in conversations(folder / "data")[:4]]
+    return [sample["input_ids"][: sample["loss_mask"].index(1)] for sample in samples]
+
+
+@pytest.fixture(scope="module")
+def theirs(vllm, folder, prompts):
+    order = {"model": str(folder / "model"), "method": "eagle3", "prompts": prompts}
+    order |= {"drafts": [str(folder / name) for name in DRAFTS], "length": LENGTH, "tokens": TOKENS}
+    (folder / "order.json").write_text(json.dumps(order))
+    script = ROOT / "tests/support/vllm_proposals.py"
+    ended = subprocess.run(
+        [vllm / "python", "-P", script, folder / "order.json", folder / "result.json"],
+        env=os.environ | ON_A_CPU,
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 0, (ended.stdout + ended.stderr)[-4000:]
+    results = json.loads((folder / "result.json").read_text())
+    return {name: results[str(folder / name)] for name in DRAFTS}
+
+
+def ours(model, draft, prompts):
+    """For each prompt: the proposals of every step, and what the steps gained."""
+    target, algorithm = Target(str(model)), ALGORITHMS["eagle3"]
+    loaded = algorithm.module().load(draft, TargetWeights.load(target, algorithm.target_weights))
+    engine, proposals = HfEngine(target.load_model()), []
+
+    def recording():
+        proposer = loaded.proposer()
+        propose = proposer.propose
+        proposals.append([])
+
+        def propose_and_record(verified, count):
+            proposals[-1] += propose(verified, count)
+            return proposals[-1][-1:]
+
+        proposer.propose = propose_and_record
+        return proposer
+
+    speculation = Speculation("eagle3", LENGTH, recording)
+    gains = [
+        engine.generate([Request(prompt, TOKENS)], Sampling(frozenset()), 1, speculation)[0].gains
+        for prompt in prompts
+    ]
+    return proposals, gains
+
+
+def agreeing(first, second):
+    pairs = [pair for a, b in zip(first, second, strict=True) for pair in zip(a, b, strict=False)]
+    return sum(a == b for a, b in pairs) / len(pairs)
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_vllm_proposes_the_tokens_that_our_decoder_proposes(folder, prompts, theirs, name):
+    proposals, gains = ours(folder / "model", folder / name.removesuffix("/speculators"), prompts)
+    # vLLM drafts once more, after the last token.
+    assert [steps[:-1] for steps in theirs[name]["proposals"]] == proposals
+    assert len({token for steps in proposals for step in steps for token in step}) > 10
+    assert {1, 2} < {gain for each in gains for gain in each}
+
+
+@pytest.mark.parametrize("fault", ["layers", "rotary"])
+def test_that_comparison_notices_a_wrong_convention(folder, prompts, theirs, fault, tmp_path):
+    draft = shutil.copytree(folder / "unusual/export", tmp_path / "draft")
+    config = json.loads((draft / "config.json").read_text())
+    if fault == "layers":
+        config["eagle_aux_hidden_state_layer_ids"] = [2, 4, 5]
+    else:
+        config["rope_parameters"]["partial_rotary_factor"] = 1.0
+    (draft / "config.json").write_text(json.dumps(config))
+    proposals, _ = ours(folder / "model", draft, prompts)
+    assert agreeing(theirs["unusual/export"]["proposals"], proposals) < 0.9
+
+
+FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}
+FUSED |= {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_the_export_fills_every_tensor_of_vllms_model_by_its_full_name(folder, theirs, name):
+    """Its loader would not notice a missing one."""
+    exported = defaultdict(list)
+    for key, tensor in load_file(folder / name / "model.safetensors").items():
+        exported[".".join(FUSED.get(word, word) for word in key.split("."))].append(tensor.shape)
+    exported.pop("t2d", None)
+    stacked = {key: [sum(s[0] for s in each), *each[0][1:]] for key, each in exported.items()}
+    expected = {
+        key.removeprefix("model.").replace("draft_id_to_target_id", "d2t"): shape
+        for key, shape in theirs[name]["shapes"].items()
+        if "embed_tokens" not in key
+    }
+    # vLLM pads the rows of a head to a multiple of 64.
+    stacked["lm_head.weight"][0] += -stacked["lm_head.weight"][0] % 64
+    assert stacked == expected

@@ -1,0 +1,51 @@
+"""Runs in vLLM's own Python: what it proposes with each draft, and the tensors that it expects.
+
+python vllm_proposals.py ORDER.json RESULT.json
+"""
+
+import gc
+import json
+import sys
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+
+
+def measure(order, draft):
+    llm = LLM(
+        order["model"],
+        dtype="float32",
+        enforce_eager=True,
+        max_model_len=256,
+        enable_prefix_caching=False,
+        async_scheduling=False,
+        speculative_config={
+            "method": order["method"],
+            "model": draft,
+            "num_speculative_tokens": order["length"],
+        },
+    )
+    [runner] = llm.collective_rpc(lambda worker: worker.model_runner)
+    propose, proposals = runner.propose_draft_token_ids, []
+
+    def recording(*words, **named):
+        proposed = propose(*words, **named)
+        proposals[-1].append(proposed[0].tolist())
+        return proposed
+
+    runner.propose_draft_token_ids = recording
+    for prompt in order["prompts"]:
+        proposals.append([])
+        sampling = SamplingParams(temperature=0, max_tokens=order["tokens"], ignore_eos=True)
+        llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
+    shapes = {name: list(p.shape) for name, p in runner.drafter.model.named_parameters()}
+    llm.llm_engine.engine_core.shutdown()
+    return {"proposals": proposals, "shapes": shapes}
+
+
+if __name__ == "__main__":
+    order, results = json.loads(Path(sys.argv[1]).read_text()), {}
+    for draft in order["drafts"]:
+        results[draft] = measure(order, draft)
+        gc.collect()
+    Path(sys.argv[2]).write_text(json.dumps(results))
