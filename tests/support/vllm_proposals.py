@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from vllm import LLM, SamplingParams
+from vllm.model_executor.layers.linear import LinearBase
 
 
 def measure(order, draft):
@@ -39,6 +40,10 @@ def measure(order, draft):
         sampling = SamplingParams(temperature=0, max_tokens=order["tokens"], ignore_eos=True)
         llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
     shapes = {name: list(p.shape) for name, p in runner.drafter.model.named_parameters()}
+    # On a CPU it repacks a linear layer's weight, and leaves the parameter empty.
+    for name, layer in runner.drafter.model.named_modules():
+        if isinstance(layer, LinearBase):
+            shapes[f"{name}.weight"] = [layer.output_size, layer.input_size]
     llm.llm_engine.engine_core.shutdown()
     return {"proposals": proposals, "shapes": shapes}
 

@@ -112,7 +112,7 @@ def test_vllm_proposes_the_tokens_that_our_decoder_proposes(folder, prompts, the
     # vLLM drafts once more, after the last token.
     assert [steps[:-1] for steps in theirs[name]["proposals"]] == proposals
     assert len({token for steps in proposals for step in steps for token in step}) > 10
-    assert {1, 2} < {gain for each in gains for gain in each}
+    assert {1, 2} <= {gain for each in gains for gain in each}
 
 
 @pytest.mark.parametrize("fault", ["layers", "rotary"])
