@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from slurm_factory.sites import LocalSite
 
 from .checks.codes import SILENCEABLE
+from .checks.machine import engine_is_here
 from .checks.steps import refusals
 from .checks.table import run_checks
 from .findings import Estimate, Finding, RecipeError, Unchecked, has_errors
@@ -115,6 +116,7 @@ def review_file(
 def obstacles(plan: Plan) -> list[Finding]:
     """What a dry run lets pass, and no launch can: not even a forced one."""
     refused = [finding for task in plan.active for finding in refusals(task)]
+    refused += [finding for task in plan.active for finding in engine_is_here(task, plan)]
     return _tidied(refused, plan.recipe) + missing_secrets(plan)
 
 

@@ -78,11 +78,11 @@ def leading(job: Job, engine: str | None, argv: list[str]) -> Iterator[Job]:
         _join_mpi(job, argv)
     if layout == "per-node" and not job.is_first_on_node:
         sys.exit(0)
-    if layout == "per-node" and job.node_rank:
-        follow(job.head, job.port, job.node_rank)
-        sys.exit(0)
-    job.progress.watchdog.start()
     try:
+        if layout == "per-node" and job.node_rank:
+            follow(job.head, job.port, job.node_rank)
+            sys.exit(0)
+        job.progress.watchdog.start()
         with gathering(job.head, job.port, job.nodes if layout == "per-node" else 1) as crew:
             yield replace(job, crew=crew)
     except StepError as error:

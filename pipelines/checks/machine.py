@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from common.data.sources import is_hub_name
+from common.engines.table import ENGINES
 from common.options.declaration import SCRATCH, Reads, Writes
 
 from ..findings import Finding, Result, Unchecked
@@ -41,6 +42,19 @@ def one_node_suffices(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         message = f"{task.name} asks for {nodes} nodes, and a local run has one"
         at = task.source.place_of("slurm_config", "nodes")
         yield Finding.error("too-large-for-here", message, at, f"set it to 1, or {_ELSEWHERE}")
+
+
+def engine_is_here(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    """For a launch only. A task may bring its engine by `reqs`, or by paths of its own."""
+    settings, names = task.source.settings, (task.engine, task.step and task.step.fallback)
+    brings = settings.reqs or settings.reqs_file or {"PATH", "PYTHONPATH"} & set(task.environment)
+    programs = [server for name in names if name and (server := ENGINES[name].server)]
+    if plan.destination.executor != "local" or brings or task.unsupported or not programs:
+        return
+    if not any(program.is_installed for program in programs):
+        message = f"{task.name} needs {programs[0].name}, which this machine lacks"
+        fix = "install it (for vLLM: uv run --extra vllm), or set pipeline.global_vars.engine=hf"
+        yield Finding.error("not-supported", message, task.source_of("engine"), fix)
 
 
 def weights_fit_here(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Finding]:

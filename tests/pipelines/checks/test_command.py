@@ -93,6 +93,20 @@ def test_an_option_that_cannot_run_yet_loads_and_is_refused_at_launch(tmp_path, 
     assert refused() == []
 
 
+def test_a_local_launch_needs_its_engine_on_this_machine(tmp_path, stand_ins):
+    (tmp_path / "recipe.yaml").write_text(EAGLE3)
+
+    def refused(engine):
+        file, words = str(tmp_path / "recipe.yaml"), [f"pipeline.global_vars.engine={engine}"]
+        plan = review_file(file, words, None, lambda r: destination_of(r, "local")).plan
+        return [finding.message for finding in obstacles(plan)]
+
+    assert refused("vllm") == []
+    (stand_ins.programs / "vllm").unlink()
+    assert refused("vllm")[0] == "task_0 needs vLLM, which this machine lacks"
+    assert refused("hf") == []
+
+
 def test_the_examples_pass_strictly_with_no_environment_socket_write_or_torch(tmp_path):
     watched = f"""
 import os, runpy, sys
