@@ -14,7 +14,7 @@ _CHOICES = {
     "when": ("start", "outside", "machine", "load", "work", "check"),
     "retry": ("never", "manual", "automatic"),
 }
-_PATTERN_KEYS = ("signs", "errors", "hints", "notices", "unless")
+_PATTERN_KEYS = ("signs", "errors", "hints", "notices", "topics", "frames", "unless")
 
 Patterns = tuple[re.Pattern[str], ...]
 
@@ -37,10 +37,13 @@ class Mode:
     codes: list[str] = field(default_factory=list)
     vague_codes: list[str] = field(default_factory=list)
     yields_to: list[str] = field(default_factory=list)
+    may_be_survived: bool = False
     signs: Patterns = ()
     errors: Patterns = ()
     hints: Patterns = ()
     notices: Patterns = ()
+    topics: Patterns = ()
+    frames: Patterns = ()
     unless: Patterns = ()
 
 

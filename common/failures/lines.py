@@ -1,6 +1,7 @@
 """What one line of a log says: which failure it shows, if any, and how surely."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -11,17 +12,24 @@ _LONGEST = 1200
 
 _LEVEL = re.compile(
     r"(?P<quiet>\b(INFO|DEBUG|TRACE|NOTICE|WARNING|(?<!NCCL )WARN)\b(?![=_])|\w*Warning:"
-    r"|(?<!\w)[IW]\d{4} \d\d:|\[[IW]\d* "
+    r"|(?<!\w)[IW]\d{4} \d\d:|\[[IW](\d* |\])"
     r"|(?i:(?<![\w.])(warning|note|hint|tip)[:\[]|\[(info|debug|warn|warning)\]"
     r"|level\W{1,4}(info|debug|warn)))"
     r"|\b(ERROR|FATAL|CRITICAL)\b|\berror[:\[]|\w(Error|Exception):"
 )
 _EXCEPTION = re.compile(r"(?<![\w.])[\w.]*[a-zA-Z](Error|Exception|Interrupt)(: |:?$)|\berror\[")
-_ERROR = re.compile(
-    r"(error|exception|fatal|critical|failed|failure)(:|\(|\]|\[| -| \|)|\berror \d|nccl warn"
-    r"|\berror while|what\(\):|\[e\d* |\be\d{4} \d|core dumped|segmentation fault"
+# Slurm, pyxis, Apptainer, pydantic and TensorRT-LLM report errors without an exception's name.
+_REPORTED_ERROR = re.compile(
+    r"\b(s[a-z]+|slurm\S+|pyxis): (error|fatal): |FATAL:|^(\S+ ){0,6}(Error|ERROR):|Value error, "
+    r"|\[(E|ERROR)\] |\[[EF]\d* \d|\"error\": ?[\"{]"
 )
-_LEVEL_OF_ERROR = re.compile(r"\b(ERROR|FATAL|CRITICAL)\b")
+# A programmer's slip may name any subject.
+_SLIP = re.compile(r"\b(Type|Attribute|Name|Index|UnboundLocal|Syntax)Error")
+_ERROR = re.compile(
+    r"(?<![\w./-])(?<!\b0 )(?<!\bno )(error|exception|fatal|critical|failed|failure|cannot|unable)"
+    r"\b(?![=.]\w|['\"]?: (0|none|null|false)\b)|error\(|nccl warn|what\(\):|\[e\d* |\be\d{4} \d"
+    r"|core dumped|segmentation fault|command not found"
+)
 _OUR_CODE = re.compile(r"(?:^|[\s:\]])error\[([a-z-]+)\]: ")
 _RANK = re.compile(r"\[(?:rank ?|default)(\d+)\]|Worker_(?:\w+_)?TP(\d+)| TP(\d+)\]|^ *(\d+): ")
 
@@ -29,7 +37,7 @@ _RANK = re.compile(r"\[(?:rank ?|default)(\d+)\]|Worker_(?:\w+_)?TP(\d+)| TP(\d+
 _CODE = re.compile(
     r"""(^|[\]):] |  )\s*(raise \w|except[ :]|(el)?if .*:$|print\(|logg(er|ing)\.\w+\(|\#\s|f["']"""
     r"""|file "|(from \S+ )?import \w+$|def \w+\(|class \w+[(:])|^".*",?\)*$"""
-    r"|^\++ |^│.*\d+ [│ ]|::test_\w+|\b(grep|echo) [-\"']"
+    r"|^\++ |^│.*\d+ [│ ]|::test_\w+|\w = \w+(_dict|_mapping)\[|\b(grep|echo) [-\"']"
 )
 _QUOTING = re.compile(
     r"""\b(prompt|content|text|question|answer|response|completion|instruction|user|assistant)"""
@@ -37,7 +45,7 @@ _QUOTING = re.compile(
 )
 _SURVIVED = re.compile(
     r"\b(retrying|will retry|trying (again|port|another|next)|(fall(ing|s)?|fell) back"
-    r"|ignor(ed|ing)|skipping|continuing|recovered|harmless|non-fatal)\b"
+    r"|ignor(ed|ing)|ignore import|optional (dep|mod|pack)\w+|skipping|continuing|recovered|harmless|non-fatal)\b"
 )
 # These count only before the match, in its sentence: real errors go on to give advice.
 _SUPPOSING = re.compile(
@@ -45,7 +53,8 @@ _SUPPOSING = re.compile(
     r"|caught(?= \S*$)|handled|check(ing|ed)? for|watch(ing)? for|retr(y|ies) on"
     r"|(no|(?<![\w.=:] )(?<![\w.=:])0|zero|without|never)(?=( \w+)? $))\b((?![.!:] ).)*$"
 )
-_COUNTS_NONE = re.compile(r"[\w ]{0,16}['\"]? ?[:=] ?(0|false|none|no)\b(?![.\d])")
+_COUNTS_NONE = re.compile(r"[\w ]{0,16}['\"]? ?[:=] ?(0|false|none|no)\b(?![.\d]| \w)")
+_SUPPOSED = re.compile(r"((?![.!:] ).){0,60}\b(would|will|may|might|(dis|en)abled|handler|guard)\b")
 # What a process says because another, or an inner call, has failed.
 _ECHO = re.compile(
     r"engine ?(core|process).*(fail|died|fatal)|enginedead|engine(generate)?error|workerproc"
@@ -83,26 +92,64 @@ class Clue:
         return int(match[match.lastindex or 0]) if match else None
 
 
-def _states(patterns: Patterns, text: str) -> bool:
+class Tone(IntEnum):
+    """The graver a line, the looser the patterns that may judge it."""
+
+    QUIET = 0
+    PLAIN = 1
+    ERROR = 2
+    EXCEPTION = 3
+
+
+def _tone(line: str, text: str, continues: bool) -> Tone:
+    if (level := _LEVEL.search(line)) and level["quiet"]:
+        return Tone.QUIET
+    if _EXCEPTION.search(line) or _REPORTED_ERROR.search(line):
+        return Tone.ERROR if _SLIP.search(line) else Tone.EXCEPTION
+    return Tone.ERROR if continues or _ERROR.search(text) else Tone.PLAIN
+
+
+def _states(patterns: Patterns, text: str, tone: Tone) -> bool:
     """Whether the line says that it happened, and does not merely speak of it."""
-    for pattern in patterns:
-        if match := pattern.search(text):
-            before = text[max(match.start() - 120, 0) : match.start()]
-            quoted = _QUOTING.search(text, 0, match.start() + 1)
-            if not (quoted or _SUPPOSING.search(before) or _COUNTS_NONE.match(text, match.end())):
-                return True
+    for match in filter(None, (pattern.search(text) for pattern in patterns)):
+        before = text[max(match.start() - 120, 0) : match.start()]
+        in_passing = tone == Tone.PLAIN and (
+            before.endswith(tuple("\"'`")) or _SUPPOSED.match(text, match.end())
+        )
+        quoted = _QUOTING.search(text, 0, match.start() + 1)
+        denied = _SUPPOSING.search(before) or _COUNTS_NONE.match(text, match.end())
+        if not (in_passing or quoted or denied):
+            return True
     return False
 
 
-def _matched(text: str, quiet: bool, is_error: bool) -> tuple[Weight, Mode] | None:
-    found = []
-    for mode in modes().values():
-        if not quiet and _states(mode.signs + (mode.errors if is_error else ()), text):
-            found.append((Weight.SIGN, mode))
-        elif _states(mode.notices + (() if quiet else mode.hints), text):
-            found.append((Weight.HINT, mode))
-    allowed = [pair for pair in found if not any(p.search(text) for p in pair[1].unless)]
-    return min(allowed, key=lambda pair: pair[0], default=None)
+def _first_mode(text: str, fits: Callable[[Mode], bool]) -> Mode | None:
+    fitting = filter(fits, modes().values())
+    return next((mode for mode in fitting if not _mentions(mode.unless, text)), None)
+
+
+def _mentions(patterns: Patterns, text: str) -> bool:
+    return any(pattern.search(text) for pattern in patterns)
+
+
+def _matched(line: Line, text: str, tone: Tone) -> Clue | None:
+    def proves(mode: Mode) -> bool:
+        return _states(mode.signs + (mode.errors if tone >= Tone.ERROR else ()), text, tone)
+
+    def suggests(mode: Mode) -> bool:
+        hinted = tone > Tone.QUIET and _states(mode.hints, text, tone)
+        return hinted or _states(mode.notices, text, Tone.QUIET)
+
+    if tone > Tone.QUIET and (mode := _first_mode(text, proves)):
+        return Clue(line, Weight.SIGN, mode)
+    if mode := _first_mode(text, suggests):
+        return Clue(line, Weight.HINT, mode)
+    return None
+
+
+def _guessed(line: Line, text: str, key: Callable[[Mode], Patterns]) -> Clue | None:
+    mode = _first_mode(text, lambda mode: _mentions(key(mode), text))
+    return Clue(line, Weight.HINT, mode) if mode else None
 
 
 def _unexplained(line: Line, text: str) -> Clue:
@@ -120,21 +167,22 @@ def _shortened(line: Line) -> Line:
     return Line(line.number, f"{line.text[:_LONGEST]} … {line.text[start : start + _LONGEST]}")
 
 
-def clue_in(line: Line) -> Clue | None:
+def clue_in(line: Line, continues: bool = False) -> Clue | None:
+    """`continues`: an exception stands just above, and this may be more of its message."""
     line = _shortened(line)
-    text, level = line.text.lower(), _LEVEL.search(line.text)
-    quiet = bool(level and level["quiet"])
-    code = None if quiet else _OUR_CODE.search(text)
-    ours = mode_of_code(code[1]) if code else None
-    if code and ours and code[1] in ours.codes:
-        return Clue(line, Weight.CODE, ours)
-    if not ours and (_CODE.search(text) or _SURVIVED.search(text)):
+    text = line.text.lower()
+    tone = _tone(line.text, text, continues)
+    code = _OUR_CODE.search(text) if tone > Tone.QUIET else None
+    if code and (ours := mode_of_code(code[1])):
+        if code[1] in ours.codes:
+            return Clue(line, Weight.CODE, ours)
+        return _matched(line, text, tone) or Clue(line, Weight.VAGUE_CODE, ours)
+    if _CODE.search(text):
+        return _guessed(line, text, lambda mode: mode.frames) if tone > Tone.QUIET else None
+    if _SURVIVED.search(text):
         return None
-    is_error = not quiet and bool(
-        _ERROR.search(text) or _EXCEPTION.search(line.text) or _LEVEL_OF_ERROR.search(line.text)
-    )
-    if matched := _matched(text, quiet, is_error):
-        return Clue(line, *matched)
-    if ours:
-        return Clue(line, Weight.VAGUE_CODE, ours)
-    return _unexplained(line, text) if is_error and not _QUOTING.search(text) else None
+    clue = _matched(line, text, tone)
+    if clue or tone < Tone.ERROR or _QUOTING.search(text):
+        return clue
+    guess = _guessed(line, text, lambda mode: mode.topics) if tone == Tone.EXCEPTION else None
+    return guess or _unexplained(line, text)

@@ -20,7 +20,8 @@ ALARMS = tuple(
         *("exceed", "out of", "out_of", "oom", "alloc", "in use", "busy", "denied", "refuse"),
         *("mismatch", "nan", "finite", "inf,", "gated", "restricted", "custom code", "exit"),
         *("larger", "less than", "violates", "prolog", "watchdog", "mask", "-100", "gpu "),
-        *("core dump", "segmentation"),
+        *("core dump", "segmentation", "unrecognized", "unsupported", "awaiting"),
+        *('", line ', "_dict["),
     )
 )
 _COLOUR = re.compile(rb"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,200}\x07)")

@@ -15,6 +15,7 @@ _EVIDENCE_LINES = 4
 _KEPT_ERRORS = 50
 # Errors this close to each other belong to one event.
 _NEAR_LINES = 200
+_MESSAGE_LINES = 4
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,14 @@ class _Clues:
     def __init__(self) -> None:
         self._first: dict[tuple[str, Weight], list[Clue]] = {}
         self._last: deque[Clue] = deque(maxlen=_KEPT_ERRORS)
+        self._message_ends = 0
 
-    def add(self, clue: Clue) -> None:
+    def read(self, line: Line) -> None:
+        clue = clue_in(line, continues=line.number < self._message_ends)
+        if clue is None:
+            return
+        if clue.weight in (Weight.EXCEPTION, Weight.VAGUE_CODE):
+            self._message_ends = line.number + _MESSAGE_LINES
         kept = self._first.setdefault((clue.mode.id if clue.mode else "", clue.weight), [])
         if len(kept) < _KEPT_ERRORS:
             kept.append(clue)
@@ -76,11 +83,19 @@ def _is_overtaken(hint: Clue, error: Clue) -> bool:
     return gap < -_NEAR_LINES or (gap > 0 and (gap < _NEAR_LINES or error.rank is not None))
 
 
+def _gives_way(clue: Clue, mode: Mode, clues: list[Clue]) -> bool:
+    for other in clues:
+        if other.mode and other.mode is not mode and other.weight <= clue.weight:
+            far_later = other.line.number > clue.line.number + _NEAR_LINES
+            if other.mode.id in mode.yields_to or (mode.may_be_survived and far_later):
+                return True
+    return False
+
+
 def _deciding(clues: list[Clue]) -> Clue | None:
-    shown = {clue.mode.id for clue in clues if clue.mode}
     errors = [clue for clue in clues if clue.weight in (Weight.EXCEPTION, Weight.VAGUE_CODE)]
     for clue in clues:
-        if not clue.mode or (clue.weight > Weight.CODE and shown & set(clue.mode.yields_to)):
+        if not clue.mode or (clue.weight > Weight.CODE and _gives_way(clue, clue.mode, clues)):
             continue
         if clue.weight != Weight.HINT or not any(_is_overtaken(clue, error) for error in errors):
             return clue
@@ -105,6 +120,9 @@ def _verdict(clues: list[Clue]) -> Verdict:
     support = [clue for clue in clues if clue.mode is first.mode]
     if first.weight == Weight.VAGUE_CODE:
         support += _likeliest(clues)
+    elif first.weight == Weight.HINT:
+        after = range(first.line.number, first.line.number + _MESSAGE_LINES)
+        support += [c for c in clues if c.weight == Weight.EXCEPTION and c.line.number in after]
     lasting = any(c.mode and c.mode.retry == "never" and c.weight <= Weight.SIGN for c in clues)
     may_retry = first.mode.retry == "automatic" and not lasting
     return Verdict(first.mode, _distinct([first, *support]), may_retry)
@@ -120,6 +138,5 @@ def read_log(chunks: Iterable[bytes]) -> Verdict:
             sieve.forget()
             clues = _Clues()
         for line in sieve.sift(block[start:]):
-            if clue := clue_in(line):
-                clues.add(clue)
+            clues.read(line)
     return replace(_verdict(clues.by_weight()), last_lines=sieve.last_lines()[-_EVIDENCE_LINES:])

@@ -39,7 +39,7 @@ def test_a_mode_is_found_by_its_example_and_names_only_what_exists(mode):
     assert set(mode.stages) <= set(STAGES)
     assert set(mode.yields_to) <= set(modes())
     assert mode.mend in ("", *MENDS)
-    for pattern in mode.signs + mode.errors + mode.hints + mode.notices + mode.unless:
+    for pattern in (p for value in vars(mode).values() if type(value) is tuple for p in value):
         assert not re.search(r"(?<!\\)[A-Z]", pattern.pattern), "lines are matched in lower case"
         assert not pattern.search("")
 
