@@ -45,7 +45,8 @@ _QUOTING = re.compile(
 )
 _SURVIVED = re.compile(
     r"\b(retrying|will retry|trying (again|port|another|next)|(fall(ing|s)?|fell) back"
-    r"|ignor(ed|ing)|ignore import|optional (dep|mod|pack)\w+|skipping|continuing|recovered|harmless|non-fatal)\b"
+    r"|ignor(ed|ing)|ignore import|optional (dep|mod|pack)\w+"
+    r"|skipping|continuing|recovered|harmless|non-fatal)\b"
 )
 # These count only before the match, in its sentence: real errors go on to give advice.
 _SUPPOSING = re.compile(

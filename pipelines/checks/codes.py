@@ -18,7 +18,7 @@ READING = {
     "bad-argument": "A step's option has a wrong value, or none.",
     "missing-argument": "A step lacks an option or a variable that it needs.",
     "missing-separator": "A query's arguments lack the `--` after the engine's flags.",
-    "not-supported": "At launch: this version cannot run that option, or this machine lacks the engine.",
+    "not-supported": "At launch: this version cannot run that option, or the engine is not here.",
 }
 
 SILENCEABLE = {

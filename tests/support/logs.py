@@ -10,6 +10,7 @@ WARNING 03-02 10:00:02 [config.py:70] Chunked prefill is off, which may cause OO
 WARNING 03-02 10:00:02 [ops.py:21] Failed to import with ModuleNotFoundError("No module named 'x'")
 WARNING 03-02 10:00:03 [imports.py:40] ModuleNotFoundError: No module named 'deep_ep'
 INFO 03-02 10:00:04 [utils.py:9] Port 8000 is already in use, trying port 8001
+ERROR 03-02 10:00:04 [repo.py:9] Error retrieving safetensors: Repo id must be in the form 'a/b'
 [W302 10:00:05.1 socket.cpp:464] [c10d] failed to bind (errno: 98 - Address already in use).
 INFO 03-02 10:00:06 [args.py:1] args: trust_remote_code=True, chat_template=None, timeout=600
 The argument `trust_remote_code` is to be used with Auto classes. It has no effect and is ignored.

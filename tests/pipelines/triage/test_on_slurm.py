@@ -1,14 +1,18 @@
 """Failures provoked on real Slurm, diagnosed, and mended by the command that is printed."""
 
 import json
+import os
 import shlex
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.cluster import slurm
-from tests.support.commands import wait_for
+from tests.support.commands import states, wait_for
+from tests.support.tiny import tiny_recipe
 
 pytestmark = pytest.mark.slurm
 
@@ -52,6 +56,7 @@ def test_a_memory_kill_is_not_retried_and_is_mended_by_the_whole_node(cluster):
     assert (said["cause"], said["sure"]) == ("host-oom", True)
     assert said["overrides"] == ["pipeline.task_0.slurm_config.mem=0"]
     assert (scratch / "starts").read_text() == "\n"
+    assert run_printed_command(cluster, said)["state"] == "succeeded"
 
 
 def test_a_cancel_is_told_from_the_tasks_that_it_takes_along(cluster):
@@ -62,6 +67,51 @@ def test_a_cancel_is_told_from_the_tasks_that_it_takes_along(cluster):
     assert (said["cause"], said["task"], said["overrides"]) == ("cancelled", "task_0", [])
     (scratch / "gate").touch()
     assert run_printed_command(cluster, said)["state"] == "succeeded"
+
+
+def query(cluster, model, *words):
+    """Launch the first of the four tasks, and wait for it to fail."""
+    skipped = [f"pipeline.task_{n}.skip=true" for n in (1, 2, 3)]
+    recipe = tiny_recipe(cluster.folder, model)
+    return cluster.json("--yaml", recipe, "--yes", *skipped, *words, expect=1)
+
+
+def test_a_misspelt_model_is_mended_by_the_one_beside_it(cluster, tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path / "models/owl-7b-chat")
+    query(cluster, tmp_path / "models/olw-7b-chat", "--force")
+    said = cluster.json("triage")
+    assert said["cause"] == "model-not-found"
+    assert "succeeded" in states(run_printed_command(cluster, said))
+
+
+@pytest.fixture
+def small_disk(cluster, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], check=True)
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_is_named_even_if_it_takes_no_log(cluster, small_disk):
+    fill = "test -e /scratchspace/gate || cat /dev/zero > /scratchspace/large"
+    scratch, _ = launch(cluster, fill, f"job_dir={small_disk}")
+    said = diagnosis(cluster)
+    assert (said["cause"], said["retry"]) == ("disk-full", False)
+    (scratch / "large").rename(scratch / "gate").write_text("")
+    assert run_printed_command(cluster, said)["state"] == "succeeded"
+
+
+def test_a_dead_server_is_named_and_resumed(cluster, stand_ins, tiny_model):
+    stand_ins.misbehave(dies_after=20)
+    cluster.environment |= {k: os.environ[k] for k in ("PATH", "PYTHONPATH", "STAND_IN_NOTES")}
+    cluster.environment["STAND_IN_FAULTS"] = os.environ["STAND_IN_FAULTS"]
+    query(cluster, tiny_model, "pipeline.global_vars.engine=vllm")
+    said = cluster.json("triage")
+    print(said)
+    assert (said["cause"], said["task"]) == ("server-died", "task_0")
+    cluster.environment["STAND_IN_FAULTS"] = "{}"
+    assert "succeeded" in states(run_printed_command(cluster, said))
 
 
 def test_passing_faults_are_retried_with_no_launcher_and_the_first_to_fail_is_named(cluster):
