@@ -99,6 +99,14 @@ def _full_disk(run: Run) -> Case | None:
     return None
 
 
+def _unreachable(run: Run, element: Element, case: Case) -> Case:
+    """Slurm fails a job whose log it cannot open, and tells only the node's own log why."""
+    if case.mode or element.started or element.slurm_state != "FAILED" or len(case.evidence) > 1:
+        return case
+    said = Evidence(run.folder, None, f"element {element.index} failed, and left no log or mark")
+    return Case(modes()["run-folder-unreachable"], [said], sure=False)
+
+
 def _consequence(run: Run, task: TaskStatus) -> str:
     if not any(element.state == "failed" for element in task.elements):
         return "cancelled"
@@ -113,6 +121,7 @@ def diagnose(status: RunStatus) -> Diagnosis:
     cases = cases_of(run, task)
     if cases[0][1].mode is None and (full := _full_disk(run)):
         cases = [(element, case if case.mode else full) for element, case in cases]
+    cases = [(element, _unreachable(run, element, case)) for element, case in cases]
     element, case = cases[0]
     later = [other for other in tasks[tasks.index(task) + 1 :] if other.state != "skipped"]
     diagnosis = Diagnosis(

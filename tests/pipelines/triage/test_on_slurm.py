@@ -84,22 +84,26 @@ def test_a_misspelt_model_is_mended_by_the_one_beside_it(cluster, tiny_model, tm
     assert "succeeded" in states(run_printed_command(cluster, said))
 
 
-@pytest.fixture
-def small_disk(cluster, tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], check=True)
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
-def test_a_full_disk_is_named_even_if_it_takes_no_log(cluster, small_disk):
+def test_a_full_disk_is_named_even_if_it_takes_no_log(cluster):
+    disk = Path(os.environ["SLURM_CONF"]).parents[1] / "small-disk"
     fill = "test -e /scratchspace/gate || cat /dev/zero > /scratchspace/large"
-    scratch, _ = launch(cluster, fill, f"job_dir={small_disk}")
-    said = diagnosis(cluster)
+    scratch, _ = launch(cluster, fill, f"job_dir={disk}")
+    try:
+        said = diagnosis(cluster)
+    finally:
+        (scratch / "large").rename(scratch / "gate").write_text("")
     assert (said["cause"], said["retry"]) == ("disk-full", False)
-    (scratch / "large").rename(scratch / "gate").write_text("")
     assert run_printed_command(cluster, said)["state"] == "succeeded"
+
+
+def test_a_folder_that_only_the_login_node_has_is_named(cluster, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", disk], check=True)
+    try:
+        launch(cluster, ":", f"job_dir={disk}")
+        assert diagnosis(cluster)["cause"] == "run-folder-unreachable"
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def test_a_dead_server_is_named_and_resumed(cluster, stand_ins, tiny_model):
@@ -108,7 +112,6 @@ def test_a_dead_server_is_named_and_resumed(cluster, stand_ins, tiny_model):
     cluster.environment["STAND_IN_FAULTS"] = os.environ["STAND_IN_FAULTS"]
     query(cluster, tiny_model, "pipeline.global_vars.engine=vllm")
     said = cluster.json("triage")
-    print(said)
     assert (said["cause"], said["task"]) == ("server-died", "task_0")
     cluster.environment["STAND_IN_FAULTS"] = "{}"
     assert "succeeded" in states(run_printed_command(cluster, said))
