@@ -27,7 +27,7 @@ def query_rate(given: argparse.Namespace, folder: Path) -> tuple[float, list[lis
     own += ["--max-tokens", given.max_tokens, "--max-total-length", LENGTH]
     words = ["--model", given.model, *flags, *["--enforce-eager"] * given.eager, "--", *own]
     job = {"DRAFTLINE_PYTHON": sys.executable, "DRAFTLINE_PROGRESS_FILE": str(folder / "progress")}
-    script = ["bash", ROOT / "common/vllm/query.sh"]
+    script = ["bash", str(ROOT / "common/vllm/query.sh")]
     subprocess.run([*script, *map(str, words)], env=os.environ | job, stdout=sys.stderr, check=True)
     parts = sorted(folder.glob("data/part-*"))
     samples = [
