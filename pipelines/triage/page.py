@@ -19,7 +19,7 @@ QUESTIONS = {
     "machine": "An error of the node?",
     "load": "Failed while loading?",
     "work": "Failed while working?",
-    "check": "A check refused data or output?",
+    "check": "Refused by a check?",
 }
 _WIDTH = 100
 
