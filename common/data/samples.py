@@ -44,24 +44,6 @@ class Source(Protocol):
         """A sample's ids and loss mask, without the cost of its states."""
 
 
-class EveryToken:
-    """A source in which prompts carry loss too."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self.index = SampleIndex(source.index.lengths, source.index.lengths, source.index.keys)
-
-    def read(self, numbers: Sequence[int]) -> list[Sample]:
-        return [
-            Sample(s.tensors | {LOSS_MASK: torch.ones_like(s.tensors[LOSS_MASK])}, s.extras)
-            for s in self._source.read(numbers)
-        ]
-
-    def tokens(self, number: int) -> tuple[Tensor, Tensor]:
-        ids, mask = self._source.tokens(number)
-        return ids, torch.ones_like(mask)
-
-
 class Batch:
     """Samples laid end to end, with no padding: tensors are [tokens, ...].
 
@@ -108,6 +90,6 @@ class Batch:
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the GPU, which takes pinned memory."""
-    if device.type == "cuda":
+    if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

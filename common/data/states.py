@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..errors import StepError
 from .conversations import Tokens
+from .int8 import SCALE, restored
 from .names import INPUT_IDS, LOSS_MASK
 from .parts import PartFolder
 from .samples import Sample, SampleIndex
@@ -23,6 +24,7 @@ _DTYPES = {
     torch.float32: "F32",
     torch.bfloat16: "BF16",
     torch.float16: "F16",
+    torch.int8: "I8",
     torch.bool: "BOOL",
 }
 _OPEN_PARTS = 256
@@ -96,6 +98,18 @@ def open_part(path: Path) -> Any:
         ) from None
 
 
+def _rows(file: Any, names: Sequence[str], start: int, end: int) -> dict[str, Tensor]:
+    """As stored: an int8 state comes with its scale."""
+    present = set(file.keys())
+    scales = [name + SCALE for name in names if name + SCALE in present]
+    return {name: file.get_slice(name)[start:end] for name in (*names, *scales)}
+
+
+def stored_state(file: Any, name: str, row: int) -> Tensor:
+    """[1, hidden]. One that was stored in int8 comes in half precision."""
+    return restored(_rows(file, [name], row, row + 1), torch.bfloat16)[name]
+
+
 class StoredSamples:
     """A dump as a `Source`. Parts are memory-mapped, and only an index is held."""
 
@@ -123,8 +137,8 @@ class StoredSamples:
 
     def _read(self, number: int, states: Sequence[str]) -> dict[str, Tensor]:
         part, start = self._places[number]
-        file, end = self._part(part), start + self.index.lengths[number]
-        return {name: file.get_slice(name)[start:end] for name in (INPUT_IDS, LOSS_MASK, *states)}
+        end = start + self.index.lengths[number]
+        return _rows(self._part(part), (INPUT_IDS, LOSS_MASK, *states), start, end)
 
     def read(self, numbers: Sequence[int]) -> list[Sample]:
         return [Sample(self._read(number, self._states)) for number in numbers]

@@ -18,6 +18,8 @@ class Draft(nn.Module, ABC):
 
     length: int
     """The tokens that it is trained to draft in a row."""
+    reads: list[str]
+    """The names of the target's states that it takes as input."""
 
     def forward(self, batch: Batch) -> Tensor:
         return self.loss(batch)
@@ -55,3 +57,6 @@ class DraftModule(Protocol):
     ) -> Draft: ...
 
     def load(self, folder: Path, target: TargetWeights) -> Draft: ...
+
+    def reopen(self, options: Any, target: TargetWeights, folder: Path) -> Draft:
+        """An exported draft, ours or another's, to train further."""

@@ -10,27 +10,26 @@ from typing import Any
 from ...errors import StepError
 from ...targets.config import TargetShape
 from ...targets.geometry import ROPE_KEYS, draft_geometry
-from .options import Eagle3Options, Geometry
+from .options import Eagle3Options, Geometry, default_layers
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
+_BASE_ROPE: tuple[str, ...] = ("rope_theta", "partial_rotary_factor")
 _NORMS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 # What vLLM can vary and this implementation does not, each at the value that we compute.
 _FIXED: dict[str, object] = {
+    "model_type": "llama",
     "num_hidden_layers": 1,
     "hidden_act": "silu",
     "attention_bias": False,
-    **dict.fromkeys(_NORMS, False),
 }
 
 
 def _rope(target: TargetShape, suited: dict[str, Any], geometry: Geometry) -> dict[str, Any]:
     rope = dict(suited)
     if geometry.rope_scaling is not None:
-        unscaled = {
-            key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope
-        }
+        unscaled = {key: rope[key] for key in _BASE_ROPE if key in rope}
         rope = unscaled | geometry.rope_scaling
         rope.setdefault("rope_type", rope.pop("type", "default"))
     elif (
@@ -51,6 +50,35 @@ def _rope(target: TargetShape, suited: dict[str, Any], geometry: Geometry) -> di
     return rope
 
 
+def _flattened(stored: dict[str, Any]) -> dict[str, Any]:
+    if "transformer_layer_config" in stored:
+        outer = {
+            key: stored[key] for key in (*_NORMS, _LAYERS, "draft_vocab_size") if key in stored
+        }
+        stored = {"norm_before_residual": True} | stored["transformer_layer_config"] | outer
+    return {key: value for key, value in stored.items() if value is not None}
+
+
+def _with_defaults(stored: dict[str, Any], target_depth: int) -> dict[str, Any]:
+    """What vLLM assumes for the keys that other trainers leave out."""
+    nested, usual = stored.get("eagle_config", {}), list(default_layers(target_depth))
+    defaults: dict[str, Any] = {key: nested.get(key, False) for key in _NORMS}
+    # Writers count the nested ids in two ways, so only the usual layers can be told for sure.
+    if (nested.get(_LAYERS) or usual) in (usual, [layer - 1 for layer in usual]):
+        defaults[_LAYERS] = usual
+    if heads := stored.get("num_attention_heads"):
+        defaults |= {
+            "num_key_value_heads": heads,
+            "head_dim": stored.get("hidden_size", 0) // heads,
+        }
+    if "vocab_size" in stored:
+        defaults["draft_vocab_size"] = stored["vocab_size"]
+    rope = {key: stored[key] for key in _BASE_ROPE if key in stored}
+    rope |= stored.get("rope_scaling", {}) | stored.get("rope_parameters", {})
+    rope = {"rope_type": rope.pop("type", "default"), "rope_theta": 10000.0} | rope
+    return defaults | stored | {"rope_parameters": rope}
+
+
 @dataclass(frozen=True)
 class Eagle3Config:
     hidden_size: int
@@ -64,6 +92,10 @@ class Eagle3Config:
     vocab_size: int
     draft_vocab_size: int
     eagle_aux_hidden_state_layer_ids: list[int]
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
 
     @classmethod
     def for_target(
@@ -92,11 +124,11 @@ class Eagle3Config:
             vocab_size=target.vocab_size,
             draft_vocab_size=min(options.draft_vocab_size, target.vocab_size),
             eagle_aux_hidden_state_layer_ids=sorted(layers),
+            **geometry.model_dump(include=set(_NORMS)),
         )
 
     def _native_keys(self, dtype: str) -> dict[str, Any]:
         keys = {
-            "model_type": "llama",
             "dtype": dtype,
             "tie_word_embeddings": False,
             # vLLM sizes `fc` from this, not from the list of layer ids.
@@ -118,13 +150,16 @@ class Eagle3Config:
         return named | outer | {"dtype": dtype, "transformer_layer_config": layer}
 
     @classmethod
-    def read(cls, folder: Path) -> "Eagle3Config":
+    def read(cls, folder: Path, target_depth: int) -> "Eagle3Config":
+        """In the native form or in that of `speculators`, whoever wrote it."""
         path = folder / "config.json"
         try:
-            stored = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
+            stored = _with_defaults(_flattened(json.loads(path.read_bytes())), target_depth)
+        except (OSError, ValueError, TypeError, AttributeError) as error:
             raise StepError("missing-input", f"cannot read the draft's {path}: {error}") from None
         problems = [f"it lacks {f.name}" for f in fields(cls) if f.name not in stored]
+        if stored["rope_parameters"]["rope_type"] not in ROPE_KEYS:
+            problems.append(f"its rope is {stored['rope_parameters']['rope_type']}")
         problems += [f"{k} is {stored[k]}" for k, v in _FIXED.items() if stored.get(k, v) != v]
         if problems:
             raise StepError(

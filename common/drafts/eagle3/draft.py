@@ -34,12 +34,21 @@ def create(
     kept = most_frequent(token_counts, config.draft_vocab_size)
     with torch.no_grad():
         model.d2t.copy_(kept - torch.arange(len(kept)))
-        model.lm_head.weight.copy_(target.tensors["head"][kept])
+        if options.eagle_head_init == "target":
+            model.lm_head.weight.copy_(target.tensors["head"][kept])
     return Eagle3Draft(model, target, options)
 
 
 def load(folder: Path, target: TargetWeights) -> "Eagle3Draft":
     return Eagle3Draft(read_draft(folder, target), target, Eagle3Options())
+
+
+def reopen(options: Eagle3Options, target: TargetWeights, folder: Path) -> "Eagle3Draft":
+    check_alignment()
+    model = read_draft(folder, target)
+    # Exports ship no embedding, so train with the one that the engine will use.
+    model.embedding = target.tensors["embedding"]
+    return Eagle3Draft(model, target, options)
 
 
 def _in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
@@ -53,14 +62,16 @@ class Eagle3Draft(Draft):
         super().__init__()
         self.model = model
         self.length = options.eagle_ttt_steps
+        self.reads = [layer_name(i) for i in model.config.eagle_aux_hidden_state_layer_ids]
         self._options = options
+        model.lm_head.weight.requires_grad_(not options.eagle_freeze_head)
         self._measure = losses_and_slopes
         kept = torch.arange(len(model.d2t)) + model.d2t
         draft_ids = torch.full((target.shape.vocab_size,), OUTSIDE)
         draft_ids[kept] = torch.arange(len(kept))
         self.register_buffer("draft_ids", draft_ids, persistent=False)
         self.target_head, self.reduced_head = TargetHead(target), TargetHead(target, kept)
-        if options.eagle_use_torch_compile and torch.cuda.is_available():
+        if options.eagle_use_torch_compile:
             model.midlayer.mlp.compile(dynamic=True)
             self._measure = torch.compile(losses_and_slopes, dynamic=True)
 
@@ -69,7 +80,7 @@ class Eagle3Draft(Draft):
         anchors = Anchors.of(batch, options.eagle_ttt_steps)
         tokens, guessers, guessed = anchors.by_token()
         steps = zip(unroll(self.model, batch, anchors), send(guessers, device), strict=True)
-        hidden = self.model.norm(torch.stack([h.index_select(0, which) for h, which in steps]))
+        hidden = self.model.normed(torch.stack([h.index_select(0, which) for h, which in steps]))
         decay = options.eagle_loss_decay_factor ** torch.arange(options.eagle_ttt_steps)
         rows = send(tokens, device)
         lesson = Lesson(

@@ -36,13 +36,16 @@ def write_draft(
 
 def read_draft(folder: Path, target: TargetWeights) -> Eagle3Model:
     """Strictly: a missing tensor would stay random, and show only as low acceptance."""
-    config, shape = Eagle3Config.read(folder), target.shape
+    config, shape = Eagle3Config.read(folder, target.shape.layers), target.shape
     fits = (config.hidden_size, config.vocab_size) == (shape.hidden_size, shape.vocab_size)
     if not fits or max(config.eagle_aux_hidden_state_layer_ids) > shape.layers:
         raise StepError("wrong-input", f"the draft in {folder} is for a target of another shape")
     try:
         stored = load_file(folder / _WEIGHTS)
-        tensors = {name.replace("layers.0.", "midlayer."): t for name, t in stored.items()}
+        tensors = {
+            name.removeprefix("model.").replace("layers.0.", "midlayer."): tensor
+            for name, tensor in stored.items()
+        }
         tensors.pop("t2d", None)
         model = Eagle3Model(config, tensors.pop("embed_tokens.weight", target.tensors["embedding"]))
         if config.draft_vocab_size == config.vocab_size:

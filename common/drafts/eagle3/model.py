@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...data.names import layer_name
+from ..precision import product_type
 from ..rotary import Rotary
 from .config import Eagle3Config
 
@@ -20,8 +21,8 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class _Norm(nn.RMSNorm):
-    def __init__(self, config: Eagle3Config) -> None:
-        super().__init__(config.hidden_size, eps=config.rms_norm_eps)
+    def __init__(self, config: Eagle3Config, states: int = 1) -> None:
+        super().__init__(states * config.hidden_size, eps=config.rms_norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
         # Under autocast the input is bf16 and the weight fp32, and the fused kernel wants one type.
@@ -69,8 +70,12 @@ class Eagle3Model(nn.Module):
     def __init__(self, config: Eagle3Config, embedding: Tensor) -> None:
         super().__init__()
         self.config = config
-        fused = len(config.eagle_aux_hidden_state_layer_ids) * config.hidden_size
-        self.fc = _linear(fused, config.hidden_size)
+        states = len(config.eagle_aux_hidden_state_layer_ids)
+        self.fc_norm = nn.ModuleList(
+            _Norm(config) if config.fc_norm else nn.Identity() for _ in range(states)
+        )
+        self.input_norm = _Norm(config, states) if config.norm_before_fc else nn.Identity()
+        self.fc = _linear(states * config.hidden_size, config.hidden_size)
         self.midlayer = _Layer(config)
         self.norm = _Norm(config)
         self.lm_head = _linear(config.hidden_size, config.draft_vocab_size)
@@ -83,14 +88,17 @@ class Eagle3Model(nn.Module):
 
     def fuse(self, states: Mapping[str, Tensor]) -> Tensor:
         """The target's states, each [..., hidden] -> the first step's hidden state."""
-        chosen = [states[layer_name(i)] for i in self.config.eagle_aux_hidden_state_layer_ids]
-        fused: Tensor = self.fc(torch.cat(chosen, dim=-1).to(self.fc.weight.dtype))
+        layers = zip(self.config.eagle_aux_hidden_state_layer_ids, self.fc_norm, strict=True)
+        joined = torch.cat([norm(states[layer_name(i)]) for i, norm in layers], dim=-1)
+        fused: Tensor = self.fc(self.input_norm(joined).to(product_type(self.fc.weight)))
         return fused
 
     def attention_input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         """tokens [...], hidden [..., hidden] -> [..., 2 * hidden]."""
         embedded = self.midlayer.input_layernorm(functional.embedding(tokens, self.embedding))
-        return torch.cat([embedded, self.midlayer.hidden_norm(hidden)], dim=-1)
+        joined = torch.cat([embedded, self.midlayer.hidden_norm(hidden)], dim=-1)
+        # Once here, or autocast would keep a copy for each of the three projections.
+        return joined.to(product_type(joined))
 
     def _heads(self, projected: Tensor) -> Tensor:
         return torch.unflatten(projected, -1, (-1, self.config.head_dim)).transpose(-3, -2)
@@ -105,14 +113,20 @@ class Eagle3Model(nn.Module):
         return keys, self._heads(attention.v_proj(inputs))
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        """The rest of the layer. Its output, before `norm`, is the next step's hidden state."""
+        """The rest of the layer. Its output is the next step's hidden state."""
         layer = self.midlayer
+        hidden = layer.hidden_norm(hidden) if self.config.norm_before_residual else hidden
         hidden = hidden + layer.self_attn.o_proj(attended.transpose(-3, -2).flatten(-2))
-        output: Tensor = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-        return output
+        hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        return self.norm(hidden) if self.config.norm_output else hidden
+
+    def normed(self, hidden: Tensor) -> Tensor:
+        """From the layer's output to the head's input."""
+        normed: Tensor = hidden if self.config.norm_output else self.norm(hidden)
+        return normed
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.lm_head(self.norm(hidden))
+        logits: Tensor = self.lm_head(self.normed(hidden))
         return logits
 
     def best_tokens(self, hidden: Tensor) -> Tensor:

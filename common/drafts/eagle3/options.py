@@ -1,7 +1,7 @@
 """The `eagle.*` training options."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -40,6 +40,18 @@ class Geometry(Options):
     partial_rotary_factor: Annotated[float | None, Content()] = Field(
         None, gt=0, le=1, description="Share of a head that is rotated. Default: the target's."
     )
+    fc_norm: Annotated[bool, Content()] = Field(
+        False, description="Norm each of the target's states before they are fused."
+    )
+    norm_before_fc: Annotated[bool, Content()] = Field(
+        False, description="Norm the target's states together before they are fused."
+    )
+    norm_before_residual: Annotated[bool, Content()] = Field(
+        False, description="Start the residual from the normed state. SGLang lacks this."
+    )
+    norm_output: Annotated[bool, Content()] = Field(
+        False, description="Feed each step the last one's output after the final norm."
+    )
     hidden_size: Annotated[int | None, Planned()] = Field(
         None, ge=1, description="A hidden size other than the target's."
     )
@@ -73,8 +85,14 @@ class Eagle3Options(Options):
     draft_vocab_size: Annotated[int, Content(), AlsoCalled((f"{_GEOMETRY}.draft_vocab_size",))] = (
         Field(32000, ge=2, description="How many of the most frequent tokens the draft predicts.")
     )
+    eagle_head_init: Annotated[Literal["target", "random"], Content()] = Field(
+        "target", description="Start the head as the target's rows, or at random."
+    )
+    eagle_freeze_head: Annotated[bool, Content()] = Field(
+        False, description="Leave the head as it starts."
+    )
     eagle_use_torch_compile: bool = Field(
-        False, description="Compile the draft's MLP and loss. Ignored on a CPU."
+        False, description="Compile the draft's MLP and loss. It needs a C++ compiler."
     )
     eagle_architecture_config: Geometry = Geometry.model_construct()
 

@@ -15,6 +15,8 @@ from ...errors import StepError
 
 VERSION = 1
 
+Optimizers = list[torch.optim.Optimizer]
+
 
 @dataclass
 class Position:
@@ -50,10 +52,10 @@ class Checkpoints:
     def weights(self, step: int) -> dict[str, Tensor]:
         return load_file(self._path(step) / "model.safetensors")
 
-    def save(self, model: nn.Module, optimizer: torch.optim.Optimizer, position: Position) -> None:
+    def save(self, model: nn.Module, optimizers: Optimizers, position: Position) -> None:
         weights: Any
         moments: Any
-        weights, moments = distributed.get_state_dict(model, optimizer, options=_whole(True))
+        weights, moments = distributed.get_state_dict(model, optimizers, options=_whole(True))
         if not self._writes:
             return
         flat = {
@@ -70,7 +72,7 @@ class Checkpoints:
             if step != position.best_step:
                 discard(self._path(step))
 
-    def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Position:
+    def restore(self, model: nn.Module, optimizers: Optimizers) -> Position:
         if self._writes:
             for leftover in self._folder.glob(".step-*.tmp"):
                 remove_leftovers(self._folder / leftover.name.split(".")[1])
@@ -84,7 +86,7 @@ class Checkpoints:
                 "unknown-format",
                 f"{folder} has format version {version}, and this draftline reads {VERSION}",
             )
-        moments: Any = distributed.get_optimizer_state_dict(model, optimizer)
+        moments: Any = distributed.get_optimizer_state_dict(model, optimizers)
         moments["state"] = {}
         for key, tensor in load_file(folder / "optimizer.safetensors").items():
             name, kind = key.split("/")
@@ -92,7 +94,7 @@ class Checkpoints:
         weights: Any = self.weights(steps[-1])
         distributed.set_state_dict(
             model,
-            optimizer,
+            optimizers,
             model_state_dict=weights,
             optim_state_dict=moments,
             options=_whole(False),

@@ -1,24 +1,22 @@
 """What training reads: a dump of ours or one of Model-Optimizer's, as one kind of source."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...data.manifest import has_manifest
 from ...data.modelopt import ModeloptSamples, dumped_files
 from ...data.names import FINAL, INPUT_IDS, LOSS_MASK, layer_name
 from ...data.parts import PartFolder, finished_share
-from ...data.samples import Sample, Source
+from ...data.samples import Source
 from ...data.states import StoredSamples
 from ...drafts.table import Algorithm
 from ...errors import StepError
 from ...targets.target import Target
-from ...targets.teacher import TargetHead, normalised
+from ...targets.teacher import TargetHead
 from ...targets.weights import TargetWeights
 from ..probes import first_probes, verify_teacher
 from .options import TrainOptions
@@ -29,7 +27,8 @@ _JUDGED_SAMPLES, _JUDGED_TOKENS = 8, 64
 @dataclass(frozen=True)
 class TrainingInput:
     source: Source
-    """Its final states are from after the final norm."""
+    norm: str | None
+    """The kind of final norm that its final states still need, if any."""
     layers: list[int]
     target: Target
     weights: TargetWeights
@@ -37,24 +36,6 @@ class TrainingInput:
     """What names the data in training's manifest."""
     truncated_tokens: int
     notes: list[str] = field(default_factory=list)
-
-
-class _Normed:
-    """A source whose final states are from before the final norm, with that norm applied."""
-
-    def __init__(self, source: Source, target: TargetWeights, kind: str) -> None:
-        self._source, self._target, self._kind = source, target, kind
-        self.index = source.index
-
-    def tokens(self, number: int) -> tuple[Tensor, Tensor]:
-        return self._source.tokens(number)
-
-    def _normed(self, sample: Sample) -> Sample:
-        final = normalised(sample.tensors[FINAL], self._target, self._kind)
-        return Sample(sample.tensors | {FINAL: final}, sample.extras)
-
-    def read(self, numbers: Sequence[int]) -> list[Sample]:
-        return [self._normed(sample) for sample in self._source.read(numbers)]
 
 
 def _require_supervision(source: Source, folder: Path, lost: int) -> None:
@@ -90,7 +71,8 @@ def _from_dump(folder: Path, options: TrainOptions, algorithm: Algorithm) -> Tra
     norm = verify_teacher(first_probes(dump, parts), weights, made)
     share = finished_share(dump.manifest, parts)
     return TrainingInput(
-        _Normed(source, weights, norm) if norm else source,
+        source,
+        norm,
         made["layers"],
         target,
         weights,
@@ -135,7 +117,9 @@ def _from_modelopt(
     listing = "".join(f"{path.relative_to(folder)} {path.stat().st_size}\n" for path in files)
     settings = {"hidden_states": hashlib.sha256(listing.encode()).hexdigest()[:16]}
     note = f"taking the .pt files for the outputs of layers {[layer - 1 for layer in layers]}"
-    return TrainingInput(source, layers, target, weights, settings, source.truncated_tokens, [note])
+    return TrainingInput(
+        source, None, layers, target, weights, settings, source.truncated_tokens, [note]
+    )
 
 
 def open_input(options: TrainOptions, algorithm: Algorithm) -> TrainingInput:

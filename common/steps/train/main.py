@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -10,15 +10,18 @@ from torch import Tensor
 
 from ...data import held_out
 from ...data.manifest import Manifest, claim, has_manifest
-from ...data.samples import Batch, EveryToken, Source
+from ...data.names import layer_name
 from ...drafts.protocol import Draft
 from ...drafts.speculators import Verifier
-from ...drafts.table import ALGORITHMS
+from ...drafts.table import ALGORITHMS, Algorithm
+from ...errors import StepError
 from ...options.declaration import Content
+from ...targets.target import Target
 from ..job import Job
 from .answers import first_answers
 from .export import check_export_is_free, export_draft
-from .inputs import open_input
+from .feed import Feed
+from .inputs import TrainingInput, open_input
 from .options import TrainOptions
 from .order import split
 from .team import Team
@@ -27,49 +30,76 @@ from .trainer import Trainer
 _COMPARED_SAMPLES = 64
 
 
-def _token_counts(source: Source, samples: Sequence[int], vocab_size: int) -> Tensor:
-    counts = torch.zeros(vocab_size, dtype=torch.int64)
+def _token_counts(data: TrainingInput, samples: Sequence[int], answers_only: bool) -> Tensor:
+    counts = torch.zeros(data.target.shape.vocab_size, dtype=torch.int64)
     for number in samples:
-        ids, mask = source.tokens(number)
-        counts.index_add_(0, ids, mask.long())
+        ids, mask = data.source.tokens(number)
+        counts.index_add_(0, ids, mask.long() if answers_only else torch.ones_like(ids))
     return counts
 
 
-def _load_rounded(draft: Draft, weights: dict[str, Tensor], dtype: torch.dtype) -> Draft:
+def _draft_folder(name: str) -> Path:
+    weights, _ = (Target(name).file(file) for file in ("model.safetensors", "config.json"))
+    if weights is None:
+        raise StepError("missing-input", f"the draft {name} has no model.safetensors")
+    return weights.parent
+
+
+def _new_draft(
+    options: TrainOptions, algorithm: Algorithm, data: TrainingInput, counts: Tensor
+) -> Draft:
+    group, start = getattr(options, algorithm.option_group), options.model.draft_name_or_path
+    if not start:
+        return algorithm.module().create(group, data.weights, data.layers, counts)
+    draft = algorithm.module().reopen(group, data.weights, _draft_folder(start))
+    if not set(draft.reads) <= (held := set(map(layer_name, data.layers))):
+        raise StepError(
+            "wrong-input",
+            f"the draft {start} reads {', '.join(draft.reads)}, "
+            f"and the data holds {', '.join(sorted(held))}",
+        )
+    return draft
+
+
+def _load_rounded(draft: Draft, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
     draft.load_state_dict(
         {k: w.to(dtype) if w.is_floating_point() else w for k, w in weights.items()}
     )
-    return draft
 
 
 @torch.no_grad()
 def _write_held_out(
-    path: Path, draft: Draft, source: Source, samples: Sequence[int], team: Team, job: Job
+    path: Path, draft: Draft, feed: Feed, samples: Sequence[int], team: Team, job: Job
 ) -> None:
     answers: list[held_out.HeldOut] = []
     draft.to(team.device)
     with team.accelerator.autocast():
         for number in samples[:_COMPARED_SAMPLES]:
-            answers += first_answers(draft, Batch.of(source.read([number])).to(team.device))
+            answers += first_answers(draft, feed.batch([number]))
             job.progress.update()
     draft.cpu()
     held_out.write_held_out(path, answers)
 
 
-def run(options: TrainOptions, job: Job, algorithm_name: str) -> None:
-    algorithm, training = ALGORITHMS[algorithm_name], options.training
-    data = open_input(options, algorithm)
-    source, target = data.source, data.target
-    samples = split(source.index, options.data.held_out_share)
+def _verifier(target: Target) -> Verifier:
+    return Verifier(target.name, target.stored_config().get("architectures") or [])
 
+
+def _train(
+    options: TrainOptions,
+    job: Job,
+    algorithm: Algorithm,
+    data: TrainingInput,
+    team: Team,
+    feed: Feed,
+) -> None:
+    training, index = options.training, data.source.index
+    samples = split(index, options.data.held_out_share)
     torch.manual_seed(training.seed)
-    taught = source if training.answer_only_loss else EveryToken(source)
-    counts = _token_counts(taught, samples[0], target.shape.vocab_size)
-    group = getattr(options, algorithm.option_group)
-    create = partial(algorithm.module().create, group, data.weights, data.layers, counts)
-    draft = create()
+    counts = _token_counts(data, samples[0], training.answer_only_loss)
+    draft = _new_draft(options, algorithm, data, counts)
 
-    named = {"algorithm": algorithm.name, "model": target.name}
+    named = {"algorithm": algorithm.name, "model": data.target.name}
     facts = {
         "training_samples": len(samples[0]),
         "held_out_samples": len(samples[1]),
@@ -82,17 +112,16 @@ def run(options: TrainOptions, job: Job, algorithm_name: str) -> None:
     exported = Manifest("draft", named | {"training": trained.digest})
     check_export_is_free(export, exported)
 
-    team = Team(training)
     team.say(", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in facts.items()))
     for note in data.notes:
         team.say(note)
-    team.accelerator.init_trackers("draftline")
-    trainer = Trainer(draft, source, samples, training, team, job)
-    trainer.run()
+    trainer = Trainer(draft, feed, samples, training, team, job)
+    with team.tracking(trained.digest, settings):
+        trainer.run()
     if team.leads and not has_manifest(export):
-        step = trainer.position.best_step
-        best = _load_rounded(create(), trainer.checkpoints.weights(step), team.dtype)
-        _write_held_out(output / held_out.FILE, best, source, samples[1], team, job)
+        step, best = trainer.position.best_step, _new_draft(options, algorithm, data, counts)
+        _load_rounded(best, trainer.checkpoints.weights(step), team.dtype)
+        _write_held_out(output / held_out.FILE, best, feed, samples[1], team, job)
         history = (line for line in trainer.position.history if line["step"] == step)
         exported.facts["held_out"] = next(line for line in history if "acceptance_length" in line)
         exported.facts["held_out_file"] = os.path.relpath(output / held_out.FILE, export)
@@ -102,9 +131,18 @@ def run(options: TrainOptions, job: Job, algorithm_name: str) -> None:
             module=algorithm.module(),
             draft=best,
             target=data.weights,
-            verifier=Verifier(target.name, target.stored_config().get("architectures") or []),
+            verifier=_verifier(data.target),
             dtype=team.dtype,
-            keys=[source.index.keys[number] for number in samples[0]],
+            keys=[index.keys[number] for number in samples[0]],
         )
         print(f"exported step {step} to {export}")
+
+
+def run(options: TrainOptions, job: Job, algorithm_name: str) -> None:
+    algorithm = ALGORITHMS[algorithm_name]
+    data = open_input(options, algorithm)
+    team = Team(options.training)
+    feed = Feed(data.source, data.weights, data.norm, team.device, team.dtype)
+    with closing(feed):
+        _train(options, job, algorithm, data, team, feed)
     team.accelerator.end_training()

@@ -27,6 +27,11 @@ class ModelGroup(Options):
     model_name_or_path: Annotated[str | None, Reads(("model",))] = Field(
         None, description="The target. Default: the one that made the dump."
     )
+    draft_name_or_path: Annotated[str | None, Content(), Reads(("draft",))] = Field(
+        None,
+        description="A draft to start from: a folder or a Hub id. It brings its own geometry and "
+        "vocabulary.",
+    )
     trust_remote_code: Annotated[bool, FromEnvironment("TRUST_REMOTE_CODE")] = Field(
         False, description="Run the Python code that the checkpoint ships."
     )
@@ -67,12 +72,28 @@ class TrainingGroup(Options):
         None, description="Train for this many steps, in place of a number of epochs."
     )
     learning_rate: Annotated[float, Content(), AlsoCalled(("training.lr",))] = Field(
-        1e-4, gt=0, description="AdamW's peak rate. It falls linearly after the warm-up."
+        1e-4, gt=0, description="The peak rate."
+    )
+    lr_scheduler_type: Annotated[
+        Literal["linear", "cosine", "warmup_stable_decay", "constant"], Content()
+    ] = Field(
+        "linear",
+        description="How the rate falls after the warm-up. `warmup_stable_decay` holds it, and "
+        "falls over the last fifth.",
+    )
+    optim: Annotated[Literal["adamw", "muon"], Content()] = Field(
+        "adamw", description="With `muon`, the head and the norms stay on AdamW."
+    )
+    state_noise: Annotated[float, Content()] = Field(
+        0.0,
+        ge=0,
+        le=10,
+        description="Gaussian noise on the draft's inputs, relative to their size.",
     )
     warmup_steps: Annotated[int | None, Content()] = Field(
         None, ge=0, description="Steps of rising rate. Default: 5% of all, at most 1000."
     )
-    weight_decay: Annotated[float, Content()] = Field(0.0, ge=0, description="AdamW's decay.")
+    weight_decay: Annotated[float, Content()] = Field(0.0, ge=0, description="Decoupled decay.")
     max_grad_norm: Annotated[float, Content()] = Field(
         1.0, gt=0, description="Clip gradients here."
     )
@@ -89,7 +110,7 @@ class TrainingGroup(Options):
     seed: Annotated[int, Content()] = Field(
         0, ge=0, lt=2**32, description="Seeds the weights and the order of the data."
     )
-    bf16: bool = Field(True, description="Compute in bfloat16 on a GPU. A CPU uses float32.")
+    bf16: bool | None = Field(None, description="Compute in bfloat16. Default: only on a GPU.")
     parallelism: Literal["ddp", "fsdp"] = Field(
         "ddp", description="`ddp`, or `fsdp` to shard the weights and the optimizer over the ranks."
     )

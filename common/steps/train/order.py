@@ -13,6 +13,8 @@ from ...errors import StepError
 Row = list[int]
 
 _MOST_HELD_OUT = 512
+_WAITING = 512
+_SLACK = 0.005
 
 
 def split(index: SampleIndex, held_out_share: float) -> tuple[list[int], list[int]]:
@@ -30,19 +32,31 @@ def split(index: SampleIndex, held_out_share: float) -> tuple[list[int], list[in
     )
 
 
+def _best_fill(waiting: Sequence[int], lengths: Sequence[int], room: int) -> list[int]:
+    """The places in `waiting`, last first, of samples that fill `room` best. Early ones win."""
+    # Bit n of an entry says whether some of the samples before it add up to n.
+    sums, within, enough = [1], (2 << room) - 1, room - int(room * _SLACK)
+    for sample in waiting:
+        if sums[-1] >> enough:
+            break
+        sums.append((sums[-1] | sums[-1] << lengths[sample]) & within)
+    chosen, total = [], sums[-1].bit_length() - 1
+    for place in reversed(range(len(sums) - 1)):
+        if not sums[place] >> total & 1:
+            chosen.append(place)
+            total -= lengths[waiting[place]]
+    return chosen
+
+
 def pack(samples: Sequence[int], lengths: Sequence[int], row_length: int) -> list[Row]:
-    """Put each sample, in turn, in the fullest row that has room for it."""
+    """Each row starts with the sample that has waited longest, and is filled from the next."""
     rows: list[Row] = []
-    rooms: list[tuple[int, int]] = []
-    shortest = min(lengths[sample] for sample in samples)
-    for sample in samples:
-        at = bisect.bisect_left(rooms, (lengths[sample], 0))
-        room, row = rooms.pop(at) if at < len(rooms) else (row_length, len(rows))
-        if row == len(rows):
-            rows.append([])
-        rows[row].append(sample)
-        if room - lengths[sample] >= shortest:
-            bisect.insort(rooms, (room - lengths[sample], row))
+    waiting: list[int] = []
+    coming = iter(samples)
+    while waiting := waiting + list(itertools.islice(coming, _WAITING - len(waiting))):
+        first = waiting.pop(0)
+        chosen = _best_fill(waiting, lengths, row_length - lengths[first])
+        rows.append([first, *(waiting.pop(place) for place in chosen)])
     return rows
 
 

@@ -1,5 +1,6 @@
 """The ranks that train together: precision, wrapping, and agreeing on what to do next."""
 
+import hashlib
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,8 @@ from .options import TrainingGroup
 class Team:
     def __init__(self, options: TrainingGroup) -> None:
         gpu = torch.cuda.is_available()
-        self.dtype = torch.bfloat16 if gpu and options.bf16 else torch.float32
+        half = gpu if options.bf16 is None else options.bf16
+        self.dtype = torch.bfloat16 if half else torch.float32
         self.accelerator: Any = Accelerator(
             cpu=not gpu,
             mixed_precision="bf16" if self.dtype == torch.bfloat16 else "no",
@@ -57,6 +59,21 @@ class Team:
         yield
         if isinstance(model, FSDPModule):
             model.reshard()
+
+    @contextmanager
+    def tracking(self, name: str, settings: dict[str, Any]) -> Iterator[None]:
+        """A tracker is closed on a stop too, so that it loses nothing."""
+        config = {k: v if isinstance(v, int | float) else str(v)[:250] for k, v in settings.items()}
+        run = hashlib.sha256(f"{self.accelerator.project_dir} {name}".encode()).hexdigest()[:16]
+        # A resume goes on in the same W&B run, and starts an MLflow run of the same name.
+        arguments = {"wandb": {"id": run, "resume": "allow"}, "mlflow": {"run_name": run}}
+        self.accelerator.init_trackers("draftline", config, arguments)
+        try:
+            yield
+        finally:
+            for tracker in self.accelerator.trackers:
+                tracker.finish()
+            self.accelerator.trackers.clear()
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank raises it."""

@@ -69,7 +69,11 @@ def served_logits(weights, config, embedding, sample, anchor, fed):
         hidden = output
         if position <= anchor:
             ids = config["eagle_aux_hidden_state_layer_ids"]
-            hidden = linear("fc", torch.cat([sample.tensors[f"layer_{i}"][position] for i in ids]))
+            states = [sample.tensors[f"layer_{i}"][position] for i in ids]
+            if config["fc_norm"]:
+                states = [norm(f"fc_norm.{n}", state) for n, state in enumerate(states)]
+            x = torch.cat(states)
+            hidden = linear("fc", norm("input_norm", x) if config["norm_before_fc"] else x)
         embedded = norm("layers.0.input_layernorm", embedding[token])
         x = torch.cat([embedded, norm("layers.0.hidden_norm", hidden)])
         q, k, v = (linear(f"layers.0.self_attn.{n}_proj", x).view(-1, size) for n in "qkv")
@@ -77,18 +81,27 @@ def served_logits(weights, config, embedding, sample, anchor, fed):
         values.append(v.repeat_interleave(len(q) // len(k), 0))
         shares = ((torch.stack(keys) * rope(q, position)).sum(-1) / size**0.5).softmax(0)
         attended = (shares[..., None] * torch.stack(values)).sum(0).flatten()
+        hidden = x[HIDDEN:] if config["norm_before_residual"] else hidden
         hidden = hidden + linear("layers.0.self_attn.o_proj", attended)
         x = norm("layers.0.post_attention_layernorm", hidden)
         x = functional.silu(linear("layers.0.mlp.gate_proj", x)) * linear("layers.0.mlp.up_proj", x)
         output = hidden + linear("layers.0.mlp.down_proj", x)
         logits.append(linear("lm_head", norm("norm", output)))
+        output = norm("norm", output) if config["norm_output"] else output
     return logits[anchor:]
 
 
-@pytest.mark.parametrize("rope", [{}, {"partial_rotary_factor": 0.25}])
-def test_training_time_test_gives_the_logits_of_drafting_step_by_step(tmp_path, rope):
+@pytest.mark.parametrize(
+    ("rope", "norms"),
+    [
+        ({}, []),
+        ({"partial_rotary_factor": 0.25}, ["fc_norm"]),
+        ({}, ["norm_before_fc", "norm_before_residual", "norm_output"]),
+    ],
+)
+def test_training_time_test_gives_the_logits_of_drafting_step_by_step(tmp_path, rope, norms):
     target = make_target(**rope)
-    draft = make_draft(target)
+    draft = make_draft(target, eagle_architecture_config=dict.fromkeys(norms, True))
     weights, config = exported(draft, tmp_path)
     samples = [make_sample([0, 0, 0, 0, 1, 1, 1]), make_sample([0, 0, 1, 1, 0, 0, 0, 0, 1, 1, 1])]
     batch = Batch.of(samples)

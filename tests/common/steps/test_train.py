@@ -19,7 +19,9 @@ def test_it_learns_keeps_the_last_and_the_best_and_exports_the_best(train, tmp_p
     exported = train("training.max_steps=100", "training.save_steps=7", "data.held_out_share=0.2")
     scores = metrics(tmp_path / "a", "acceptance_length")
     best = max(scores, key=lambda step: (scores[step], step))
-    assert scores[best] > scores[13] + 0.15
+    losses = metrics(tmp_path / "a", "held_out_loss")
+    assert scores[best] > 2
+    assert losses[100] < losses[13] * 0.8
     checkpoints = tmp_path / "a/train/checkpoints"
     assert {int(path.name[5:]) for path in checkpoints.iterdir()} == {98, 100, best}
     kept = load_file(checkpoints / f"step-{best:08d}/model.safetensors")

@@ -1,0 +1,71 @@
+"""From sample numbers to batches on the device, made ahead while the device trains."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol, TypeVar
+
+import torch
+
+from ...data.int8 import restored
+from ...data.names import FINAL
+from ...data.samples import Batch, Source
+from ...targets.teacher import normalised
+from ...targets.weights import TargetWeights
+
+_AHEAD = 2
+
+
+class _Order(Protocol):
+    @property
+    def samples(self) -> Sequence[int]: ...
+
+
+Order = TypeVar("Order", bound=_Order)
+
+
+class Feed:
+    """One thread does all the reading, so a source need not be safe for several.
+
+    `norm` is the kind of final norm that the source's final states still need, if any.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        target: TargetWeights,
+        norm: str | None,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.index = source.index
+        self._source, self._norm, self._device, self._dtype = source, norm, device, dtype
+        norms = {k: v.to(device) for k, v in target.tensors.items() if k.startswith("final_norm")}
+        self._target = TargetWeights(target.shape, norms)
+        self._reader = ThreadPoolExecutor(1, "feed")
+        if device.type == "cuda":
+            # Each thread has its own current device.
+            self._reader.submit(torch.cuda.set_device, device.index or 0).result()
+
+    def _make(self, numbers: Sequence[int]) -> Batch:
+        batch = Batch.of(self._source.read(numbers)).to(self._device)
+        # After the copy: the device is far faster at this, and half as much crosses the bus.
+        batch.tensors = restored(batch.tensors, self._dtype)
+        if self._norm:
+            batch.tensors[FINAL] = normalised(batch.tensors[FINAL], self._target, self._norm)
+        return batch
+
+    def batch(self, numbers: Sequence[int]) -> Batch:
+        return self._reader.submit(self._make, numbers).result()
+
+    def ahead(self, orders: Iterable[Order]) -> Iterator[tuple[Order, Batch]]:
+        waiting: deque[tuple[Order, Future[Batch]]] = deque()
+        for order in orders:
+            waiting.append((order, self._reader.submit(self._make, order.samples)))
+            if len(waiting) > _AHEAD:
+                yield waiting[0][0], waiting.popleft()[1].result()
+        while waiting:
+            yield waiting[0][0], waiting.popleft()[1].result()
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
