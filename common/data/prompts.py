@@ -21,6 +21,8 @@ class Prompt:
     place: str
     messages: list[Message]
     category: str = ""
+    unwritten: int = 0
+    """The user's turns that the target is yet to write, after `messages`."""
 
     @property
     def key(self) -> int:
@@ -68,17 +70,26 @@ class Survey:
 class PromptSet:
     """Reads its source anew each time, so memory does not grow with it."""
 
-    source: str
+    source: str | None
     split: str | None = None
     limit: int | None = None
     require: Callable[[list[Message]], None] = lambda messages: None
+    blanks: int = 0
+    """Rows that follow the source's, and whose `blank_turns` the target writes."""
+    blank_turns: int = 1
 
     def read(self, rejects: Rejects | None = None) -> Iterator[Prompt]:
-        return itertools.islice(self._usable(rejects), self.limit)
+        first = 0
+        for prompt in itertools.islice(self._usable(rejects), self.limit):
+            first += 1
+            yield prompt
+        for number in range(self.blanks):
+            place = f"written prompt {number + 1}"
+            yield Prompt(first + number, place, [], unwritten=self.blank_turns)
 
     def _usable(self, rejects: Rejects | None) -> Iterator[Prompt]:
         ids = itertools.count()
-        for row in source_rows(self.source, self.split):
+        for row in source_rows(self.source, self.split) if self.source else ():
             try:
                 if row.problem:
                     raise BrokenRowError(row.problem)
@@ -97,10 +108,12 @@ class PromptSet:
         for prompt in self.read(rejects):
             digest.update(json.dumps(prompt.messages).encode())
             rows += 1
-        rejects.enforce(rows, max_broken_share)
-        if not rows:
+        usable = rows - self.blanks
+        rejects.enforce(usable, max_broken_share)
+        if self.source and not usable:
             raise StepError("bad-data", f"{self.source} holds no rows")
-        print(f"{self.source}: {rows} usable rows, {rejects.count} skipped")
+        if self.source:
+            print(f"{self.source}: {usable} usable rows, {rejects.count} skipped")
         return Survey(rows, rejects.count, digest.hexdigest()[:16])
 
     def parts(self, wanted: Iterable[int], size: int) -> Iterator[tuple[int, list[Prompt]]]:

@@ -27,7 +27,6 @@ _DTYPES = {
     torch.int8: "I8",
     torch.bool: "BOOL",
 }
-_OPEN_PARTS = 256
 
 
 class PartWriter:
@@ -87,6 +86,9 @@ class PartWriter:
         if not self._starts:
             self._begin({})
 
+    def finish_without_states(self) -> None:
+        self._begin({})
+
 
 def open_part(path: Path) -> Any:
     try:
@@ -111,13 +113,17 @@ def stored_state(file: Any, name: str, row: int) -> Tensor:
 
 
 class StoredSamples:
-    """A dump as a `Source`. Parts are memory-mapped, and only an index is held."""
+    """A dump as a `Source`. Only an index is held.
+
+    A part is mapped anew for each sample's states. Pages of one that stayed mapped would count as
+    the job's memory, which would then grow to the size of the dump.
+    """
 
     def __init__(
         self, folder: PartFolder, parts: Sequence[int], states: Sequence[str], max_length: int
     ) -> None:
-        self._part = functools.lru_cache(_OPEN_PARTS)(lambda part: open_part(folder.path(part)))
-        self._states = states
+        self._folder, self._states = folder, states
+        self._part = functools.lru_cache(1)(lambda part: open_part(folder.path(part)))
         self._places: list[tuple[int, int]] = []
         self.index = SampleIndex([], [], [])
         self.truncated_tokens = 0
@@ -138,7 +144,8 @@ class StoredSamples:
     def _read(self, number: int, states: Sequence[str]) -> dict[str, Tensor]:
         part, start = self._places[number]
         end = start + self.index.lengths[number]
-        return _rows(self._part(part), (INPUT_IDS, LOSS_MASK, *states), start, end)
+        file = open_part(self._folder.path(part)) if states else self._part(part)
+        return _rows(file, (INPUT_IDS, LOSS_MASK, *states), start, end)
 
     def read(self, numbers: Sequence[int]) -> list[Sample]:
         return [Sample(self._read(number, self._states)) for number in numbers]

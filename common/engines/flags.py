@@ -43,6 +43,10 @@ class Flags:
         given = ((k, v) for k, v in values.items() if v is not None and v is not False)
         return cls(tuple((f"--{name}", *words(value)) for name, value in given))
 
+    @classmethod
+    def dashed(cls, values: Mapping[str, object]) -> "Flags":
+        return cls.of({name.replace("_", "-"): value for name, value in values.items()})
+
     @property
     def words(self) -> list[str]:
         return [word for group in self.groups for word in group]

@@ -28,6 +28,8 @@ class Launch:
     """One that all the job's nodes can write."""
     startup_seconds: float | None = None
     url: str | None = None
+    devices: str | None = None
+    """The GPUs of a server that may not use all of the job's."""
 
     @property
     def length(self) -> int:

@@ -15,20 +15,22 @@ REFERENCE_TOKENS = 8
 
 
 @dataclass(frozen=True)
+class Sampling:
+    stop_ids: frozenset[int]
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
+@dataclass(frozen=True)
 class Request:
     """With its own seed, an answer does not depend on its neighbours in a batch."""
 
     prompt: list[int]
     max_tokens: int
     seed: int = 0
-
-
-@dataclass(frozen=True)
-class Sampling:
-    stop_ids: frozenset[int]
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int | None = None
+    sampling: Sampling | None = None
+    """In place of the stream's."""
 
 
 @dataclass(frozen=True)

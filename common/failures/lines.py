@@ -54,7 +54,7 @@ _SUPPOSING = re.compile(
     r"|caught(?= \S*$)|handled|check(ing|ed)? for|watch(ing)? for|retr(y|ies) on"
     r"|(no|(?<![\w.=:] )(?<![\w.=:])0|zero|without|never)(?=( \w+)? $))\b((?![.!:] ).)*$"
 )
-_COUNTS_NONE = re.compile(r"[\w ]{0,16}['\"]? ?[:=] ?(0|false|none|no)\b(?![.\d]| \w)")
+_COUNTS_NONE = re.compile(r"(?! reason=)[\w ]{0,16}['\"]? ?[:=] ?(0|false|none|no)\b(?![.\d]| \w)")
 _SUPPOSED = re.compile(r"((?![.!:] ).){0,60}\b(would|will|may|might|(dis|en)abled|handler|guard)\b")
 # What a process says because another, or an inner call, has failed.
 _ECHO = re.compile(

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import sys
+from contextlib import ExitStack
 from importlib import import_module
 
 from ..errors import RETRY_STATUS, StepError, StopRequestedError
@@ -15,7 +16,7 @@ from .ranks import become_ranks
 from .table import SCRIPTS
 
 
-def _run(job: Job, name: str, words: list[str]) -> None:
+def _run(job: Job, name: str, words: list[str], stack: ExitStack) -> None:
     script = SCRIPTS[name]
     if {"--help", "-h"} & set(words):
         print(help_text(script.options))
@@ -24,11 +25,14 @@ def _run(job: Job, name: str, words: list[str]) -> None:
     # Progress bars fill a log with carriage returns.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     job.progress.begin("loading")
-    if options.layout == "per-gpu":
-        become_ranks(job, [name, *words])
     if "DRAFTLINE_UNDER_SRUN" in os.environ:
         # Slurm announces a preemption with TERM, to the step alone.
         signal.signal(signal.SIGTERM, lambda *_: job.request_stop())
+    if options.layout == "per-gpu":
+        if not is_rank(os.environ):
+            node = import_module(f".{script.step}.around", __package__)
+            stack.enter_context(node.around(options, job, script.variant))
+        become_ranks(job, [name, *words])
     script, options, engine = choose_engine(script, options)
     try:
         with leading(job, engine, [name, *words]) as own:
@@ -42,7 +46,8 @@ def _run(job: Job, name: str, words: list[str]) -> None:
 def main() -> int:
     job = Job.from_environment(os.environ)
     try:
-        _run(job, sys.argv[1], sys.argv[2:])
+        with ExitStack() as stack:
+            _run(job, sys.argv[1], sys.argv[2:], stack)
     except StepError as error:
         if error.exit_status == RETRY_STATUS:
             job.note_retry()

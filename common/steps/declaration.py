@@ -21,7 +21,10 @@ _ALWAYS = ("pydantic", "jinja2", "torch", "transformers", "safetensors")
 
 class StepOptions(Options):
     layout: ClassVar[Layout] = "one"
-    """How many processes the step runs, and where. An engine brings its own layout."""
+    """How many processes the step runs, and where. An engine brings its own layout.
+
+    A `per-gpu` step has a module `around`, which each node enters before its ranks start.
+    """
     shardable: ClassVar[bool] = False
     """Whether its array may have several elements."""
     starts_on_a_share: ClassVar[bool] = False
@@ -32,6 +35,16 @@ class StepOptions(Options):
     def engine_of(cls, values: Mapping[str, Any]) -> str | None:
         """The engine that the step starts, from the values of its options."""
         return None
+
+    @classmethod
+    def live_engine_of(cls, values: Mapping[str, Any]) -> str | None:
+        """The engine that runs the target beside the step's own ranks."""
+        return None
+
+    @classmethod
+    def caches(cls, values: Mapping[str, Any]) -> tuple[str, ...]:
+        """The options that name an input which the step makes itself, where it is missing."""
+        return ()
 
     @classmethod
     def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:

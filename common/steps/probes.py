@@ -5,7 +5,7 @@ A skipped norm, a wrong head or another model raises no error by itself. It only
 
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.names import FINAL, layer_name
+from ..data.names import FINAL, INPUT_IDS, layer_name
 from ..data.parts import PartFolder
-from ..data.states import open_part
+from ..data.states import open_part, stored_state
 from ..engines.protocol import REFERENCE_TOKENS, Extractor
 from ..errors import StepError
 from ..targets import teacher
@@ -38,10 +38,16 @@ class Probe:
     log_probabilities: list[float]
 
 
-def _stored(path: Path, place: dict[str, Any], name: str) -> Tensor:
-    file = open_part(path)
-    row = int(file.get_tensor("offsets")[place["sample"]]) + place["position"]
-    state: Tensor = file.get_slice(name)[row : row + 1]
+StateAt = Callable[[dict[str, Any], str], Tensor]
+"""From a sample's number and a position in it, and a state's name, to that state [1, hidden]."""
+
+
+def stored_in(part: Path) -> StateAt:
+    def state(place: dict[str, Any], name: str) -> Tensor:
+        file = open_part(part)
+        row = int(file.get_tensor("offsets")[place["sample"]]) + place["position"]
+        return stored_state(file, name, row)
+
     return state
 
 
@@ -58,24 +64,39 @@ def _check_layer(layer: int, stored: Tensor, reference: Sequence[Tensor]) -> Non
 
 
 def take_probes(
-    engine: Extractor, part: Path, samples: Sequence[list[int]], layers: Sequence[int]
+    engine: Extractor, state: StateAt, samples: Sequence[list[int]], layers: Sequence[int]
 ) -> list[dict[str, Any]]:
-    """For the receipt of a part that has just been written."""
+    """As a part's receipt holds them."""
     probes = []
     for number, ids in enumerate(samples[:_PER_PART]):
         prefix = ids[:-1][:_LONGEST_PREFIX]
         place = {"sample": number, "position": len(prefix) - 1}
         log_probabilities, layer_inputs = engine.reference(prefix)
         for layer in layers:
-            _check_layer(layer, _stored(part, place, layer_name(layer)), layer_inputs)
+            _check_layer(layer, state(place, layer_name(layer)), layer_inputs)
         values, tokens = log_probabilities.topk(REFERENCE_TOKENS)
         probes.append(place | {"tokens": tokens.tolist(), "log_probabilities": values.tolist()})
     return probes
 
 
+def _probes(state: StateAt, taken: list[dict[str, Any]]) -> Iterator[Probe]:
+    for probe in taken:
+        yield Probe(state(probe, FINAL), probe["tokens"], probe["log_probabilities"])
+
+
 def probes_of(part: Path, receipt: dict[str, Any]) -> Iterator[Probe]:
-    for probe in receipt["probes"]:
-        yield Probe(_stored(part, probe, FINAL), probe["tokens"], probe["log_probabilities"])
+    return _probes(stored_in(part), receipt["probes"])
+
+
+def live_probes(
+    engine: Extractor, samples: Sequence[dict[str, Tensor]], layers: Sequence[int]
+) -> list[Probe]:
+    def state(place: dict[str, Any], name: str) -> Tensor:
+        sample: dict[str, Tensor] = samples[place["sample"]]
+        return sample[name][place["position"], None].cpu()
+
+    ids = [sample[INPUT_IDS].tolist() for sample in samples]
+    return list(_probes(state, take_probes(engine, state, ids, layers)))
 
 
 def first_probes(dump: PartFolder, parts: Sequence[int]) -> list[Probe]:

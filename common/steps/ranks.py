@@ -22,6 +22,8 @@ def become_ranks(job: Job, argv: list[str]) -> None:
             f"--node-rank={job.node_rank}",
             f"--master-addr={job.head}",
             f"--master-port={job.port}",
+            # A node may come hours late, from its share of a dump. One that fails ends the job.
+            "--rdzv-conf=timeout=86400",
         ]
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..data.conversations import Conversation
 from ..data.messages import BrokenRowError, Message
@@ -16,6 +16,7 @@ from .declaration import EngineStepOptions, SamplingOptions
 
 # vLLM's tokenizer modes that render the checkpoint's own template.
 _TEMPLATE_MODES = ("auto", "hf", "slow")
+_QUESTION_TOKENS, _QUESTION_TRIES = 128, 8
 
 
 def chat_of(options: EngineStepOptions, target: Target, engine: EngineEntry) -> Chat:
@@ -47,6 +48,8 @@ class Turn:
     history: list[Message]
     request: Request
     number: int
+    is_question: bool = False
+    """The target writes the user's turn."""
 
 
 def _check_stored(turn: Turn, answer: list[int], supervised_before: list[int]) -> None:
@@ -79,7 +82,8 @@ class Rounds:
         self._due = [(p, each, 0) for p, each in zip(prompts, self.conversations, strict=True)]
         self._ready: list[Turn] = []
         self._asked = 0
-        self.planned = sum(len(list(answer_slots(prompt.messages))) for prompt in prompts)
+        self._empty_questions: Counter[int] = Counter()
+        self.planned = sum(len(list(answer_slots(p.messages))) + p.unwritten for p in prompts)
         self.counts: Counter[str] = Counter(
             answers=0, answers_cut_short=0, turns_dropped=self._all_turns(prompts)
         )
@@ -87,10 +91,34 @@ class Rounds:
     @staticmethod
     def _all_turns(prompts: Sequence[Prompt]) -> int:
         pairs = ((p.messages[at - 1], m) for p in prompts for at, m in enumerate(p.messages) if at)
-        return sum(m["role"] == "assistant" != before["role"] for before, m in pairs)
+        written = sum(m["role"] == "assistant" != before["role"] for before, m in pairs)
+        return written + sum(prompt.unwritten for prompt in prompts)
+
+    def _question(self, prompt: Prompt, conversation: Conversation, number: int) -> Turn:
+        """A chat model that is shown the start of a user's turn goes on as a user would."""
+        ids, stop_ids = self._chat.question_opening(conversation.messages)
+        room = min(_QUESTION_TOKENS, (self._max_length - len(ids)) // 2)
+        tries = self._empty_questions[prompt.id]
+        if not ids or room < 1 or tries == _QUESTION_TRIES:
+            raise BrokenRowError("the target writes no prompt, or has no room for one")
+        seed = hash((self._seed, prompt.id, number, tries))
+        request = Request(ids, room, seed, Sampling(stop_ids, temperature=1))
+        return Turn(prompt, conversation, conversation.messages, request, number, is_question=True)
+
+    def _record_question(self, turn: Turn, tokens: list[int]) -> None:
+        prompt = turn.prompt
+        if text := self._chat.text(tokens).strip():
+            added = [{"role": "user", "content": text}, {"role": "assistant", "content": ""}]
+            messages = [*prompt.messages, *added]
+            prompt = replace(prompt, messages=messages, unwritten=prompt.unwritten - 1)
+        else:
+            self._empty_questions[prompt.id] += 1
+        self._due.append((prompt, turn.conversation, turn.number))
 
     def _turn(self, prompt: Prompt, conversation: Conversation, number: int) -> Turn | None:
         slots = list(answer_slots(prompt.messages))
+        if number == len(slots) and prompt.unwritten:
+            return self._question(prompt, conversation, number)
         if not slots:
             raise BrokenRowError("no assistant turn comes before the first tool result")
         if number >= len(slots):
@@ -136,6 +164,10 @@ class Rounds:
         if answer.refusal:
             self._reject(turn.prompt, turn.conversation, answer.refusal)
             return
+        if turn.is_question:
+            self._record_question(turn, answer.tokens)
+            return
+        turn.conversation.key = turn.prompt.key
         reply = {"role": "assistant", "content": self._chat.text(answer.tokens)}
         turn.conversation.messages = [*turn.history, reply]
         before = turn.conversation.supervised_ids()

@@ -21,6 +21,9 @@ class Watchdog:
     def feed(self, phase: str) -> None:
         self._phase, self._fed = phase, time.monotonic()
 
+    def seconds_for(self, phase: str) -> float | None:
+        return self._minutes.get(phase, 0) * 60 or None
+
     def start(self) -> None:
         threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
 

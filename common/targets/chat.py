@@ -78,6 +78,13 @@ class Chat:
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         return self._render(messages, open_turn=True)
 
+    def question_opening(self, messages: Sequence[Message]) -> tuple[list[int], frozenset[int]]:
+        """The ids up to where a user would go on writing, and the tokens that end their turn."""
+        one, other = (self.prompt_ids([*messages, {"role": "user", "content": c}]) for c in "A7")
+        closing = one[len(one) - _shared_length(one[::-1], other[::-1]) :]
+        marker = [token for token in closing if token in self._tokenizer.added_tokens_decoder][:1]
+        return one[: _shared_length(one, other)], self.stop_ids.union(marker)
+
     def text(self, answer: Sequence[int]) -> str:
         kept = [token for token in answer if token not in self.stop_ids]
         return str(self._tokenizer.decode(kept, skip_special_tokens=True))

@@ -20,6 +20,7 @@ _TRAINED_LAYERS = "eagle.eagle_architecture_config.eagle_aux_hidden_state_layer_
 def _source(task: PlannedTask, plan: Plan) -> PlannedTask | None:
     """The task whose output ties this one to a model. Prompts tie it to none."""
     step = {"dump": "query", "train": "dump", "bench": "train"}.get(task.step_name)
+    step = "query" if task.live_engine else step
     return plan.feeder(task, step) if step else None
 
 
@@ -56,7 +57,7 @@ def same_model(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         return
     relation = _relation(ours, theirs)
     # Training rebuilds the target's logits from the states, so it needs the very same head.
-    if relation != "same" and (relation != "variant" or task.step_name == "train"):
+    if relation != "same" and (relation != "variant" or source.step_name == "dump"):
         yield Finding.of(
             relation == "different",
             "model-mismatch",

@@ -56,7 +56,7 @@ def scratch_inputs_are_written(task: PlannedTask, plan: Plan) -> Iterator[Result
     mounted = [mount.split(":")[1] for mount in container.mounts] if container else []
     made = [folder for _, folder, _ in _outputs(earlier)]
     made += [folder for folder in mounted if folder.startswith(f"{SCRATCH}/")]
-    for option, path in task.paths(Reads):
+    for option, path in task.needs:
         if not is_under(path, SCRATCH) or any(is_under(path, folder) for folder in made):
             continue
         if unknown := [other.name for other in earlier if not _outputs_are_known(other)]:

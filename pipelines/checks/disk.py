@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from common.data.names import INT8_BLOCK
 from common.steps.dump.options import stored_layers
 
 from ..findings import Estimate, Finding, Result, Unchecked
@@ -43,13 +44,16 @@ def _samples(task: PlannedTask, query: PlannedTask | None, plan: Plan) -> int | 
         query.value("num_samples") if query else None,
         _rows_of(plan.host_path(source)) if source and not plan.destination.ssh else None,
     )
-    return min(filter(None, limits), default=None)
+    found = min(filter(None, limits[1:]), default=None) if source else 0
+    written = (query.value("write_prompts") or 0) if query else 0
+    return min(filter(None, (limits[0], None if found is None else found + written)), default=None)
 
 
 def _tokens(task: PlannedTask, query: PlannedTask | None) -> int:
     limits = [task.value("max_seq_len"), 2**31]
     if query and (answer := query.value("max_tokens")):
-        limits += [query.value("max_total_length"), _PROMPT_TOKENS + answer]
+        turns = (query.value("write_prompts") and query.value("written_turns")) or 1
+        limits += [query.value("max_total_length"), turns * (_PROMPT_TOKENS + answer)]
     return int(min(filter(None, limits)))
 
 
@@ -62,12 +66,13 @@ def dump_fits_disk(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Re
         yield Unchecked("disk for the dump: the target's hidden size or its layers are not known")
         return
     samples, tokens = _samples(task, query, plan), _tokens(task, query)
+    bits = 8 + 16 / INT8_BLOCK if task.value("store") == "int8" else 16
     counted = min(samples or 1000, 2**40)
-    needed = counted * tokens * (len(layers) + 1) * hidden * 2 / 1e9
+    needed = counted * tokens * (len(layers) + 1) * hidden * bits / 8e9
     free = _free_gb(plan.host_path(task.value("output_dir")), plan)
     assumptions = (
         f"{'' if samples else 'for every '}{counted:,} samples, if each has {tokens} tokens; "
-        f"a token has {len(layers) + 1} states of {hidden} values in 16 bits"
+        f"a token has {len(layers) + 1} states of {hidden} values in {bits:g} bits"
     )
     yield Estimate(task.name, "disk", needed, free, assumptions)
     if samples is None:
@@ -80,5 +85,6 @@ def dump_fits_disk(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Re
             "disk-space",
             f"{task.name} may write {needed:,.0f} GB, and the disk has {free:,.0f} GB free",
             query.source_of("num_samples") if query and limited else task.source_of("output_dir"),
-            f"choose another job_dir, or use at most {int(counted * free / needed):,} samples",
+            f"choose another job_dir, use at most {int(counted * free / needed):,} samples, "
+            f"{'halve it with --store int8, ' * (bits == 16)}or extend eagle3-online",
         )

@@ -43,6 +43,17 @@ def ranks_fit_gpus(task: PlannedTask, plan: Plan) -> Iterator[Result]:
     )
 
 
+def server_leaves_gpus(task: PlannedTask, _: Plan) -> Iterator[Finding]:
+    taken, each = task.value("data.engine_gpus"), task.source.slurm.gpus_per_node
+    if task.live_engine and ENGINES[task.live_engine].is_server and 0 < (each or 0) <= (taken or 0):
+        yield Finding.error(
+            "gpus-too-few",
+            f"{task.name} gives {taken} of a node's {each} GPUs to vLLM, and none to training",
+            task.source_of("data.engine"),
+            f"set pipeline.{task.name}.slurm_config.gpus_per_node={taken + 1}, or data.engine=hf",
+        )
+
+
 def node_has_the_gpus(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     asked, there = task.source.slurm.gpus_per_node or 0, plan.recipe.profile.gpus_per_node
     if plan.destination.executor == "slurm" and there is not None and asked > there:

@@ -20,7 +20,7 @@ def inputs_exist(task: PlannedTask, plan: Plan) -> Iterator[Result]:
     """A cluster's nodes may see paths that this machine does not."""
     earlier, place = plan.before(task), plan.destination
     made = [SCRATCH, *(path for other in earlier for _, path in other.paths(Writes))]
-    for option, written in task.paths(Reads):
+    for option, written in task.needs:
         path = plan.host_path(written)
         here = written in plan.sent_inputs or (not place.ssh and os.path.exists(path))
         if here or any(is_under(written, folder) for folder in made):
@@ -46,7 +46,10 @@ def one_node_suffices(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
 
 def engine_is_here(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     """For a launch only. A task may bring its engine by `reqs`, or by paths of its own."""
-    settings, names = task.source.settings, (task.engine, task.step and task.step.fallback)
+    settings, names = (
+        task.source.settings,
+        (task.engine, task.live_engine, task.step and task.step.fallback),
+    )
     brings = settings.reqs or settings.reqs_file or {"PATH", "PYTHONPATH"} & set(task.environment)
     programs = [server for name in names if name and (server := ENGINES[name].server)]
     if plan.destination.executor != "local" or brings or task.unsupported or not programs:
@@ -59,7 +62,7 @@ def engine_is_here(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
 
 def weights_fit_here(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Finding]:
     size = target.facts.gb or target.facts.counted_gb
-    if plan.destination.executor != "local" or not (size and task.engine):
+    if plan.destination.executor != "local" or not (size and (task.engine or task.live_engine)):
         return
     from slurm_factory.local import memory_gb  # A dry run for Slurm need not pay for this.
 

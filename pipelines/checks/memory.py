@@ -15,6 +15,7 @@ from .gpus import Gpu, Ranks
 _GIB = 2**30 / 1e9
 # How far a count from the shapes may lie above the real size.
 _ROUGHNESS = 1.25
+_CHUNK_TOKENS = 1024
 _NO_MEMORY = "GPU memory: no cluster profile gives gpu_memory_gb or a known gpu_type"
 
 
@@ -93,16 +94,19 @@ def draft_fits_gpu(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Re
     sharded = task.value("training.parallelism") == "fsdp"
     state = 16 * trained / (max(task.source.slurm.gpus, 1) if sharded else 1)
     frozen = 2 * 4 * vocabulary * hidden
-    activations = 4 * tokens * (vocabulary + steps * (3 * drafted + 2 * mlp + 10 * hidden))
-    needed, room = (state + frozen + activations) / 1e9, _gpu_gb(plan)
+    # Logits exist for one chunk of tokens at a time.
+    logits = 4 * min(tokens, _CHUNK_TOKENS) * (2 * steps + 2) * drafted
+    activations = logits + 4 * tokens * steps * (2 * mlp + 10 * hidden)
+    live = (target.facts.gb or target.facts.counted_gb or 0) * (task.live_engine == "hf")
+    needed, room = live + (state + frozen + activations) / 1e9, _gpu_gb(plan)
     assumptions = (
         f"a draft of {trained / 1e6:.0f}M parameters with AdamW, the target's embeddings and head, "
         f"and {steps} steps over {tokens} tokens, all in 32 bits"
-    )
+    ) + f"; the whole target, {live:.4g} GB, beside it" * bool(live)
     yield Estimate(task.name, "GPU memory", needed, room, assumptions)
     if room is None:
         yield Unchecked(_NO_MEMORY)
     elif needed > room and task.source.slurm.gpus_per_node != 0:
         message = f"{task.name} may need {needed:.0f} GB on each GPU, and one has {room:.0f} GB"
-        fix = f"lower {names[1]} or {names[0]}"
+        fix = "set data.engine=vllm, or dump first" if live else f"lower {names[1]} or {names[0]}"
         yield Finding.warning("gpu-memory", message, task.source_of(names[rows > 1]), fix)

@@ -87,7 +87,8 @@ def chats_can_be_rendered(task: PlannedTask, target: Target, plan: Plan) -> Iter
 
 
 def engine_gives_states(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
-    engine, dumps = plan.engine(task), task.step_name == "dump"
+    engine = plan.engine(task) or task.live_engine
+    dumps = task.step_name == "dump" or task.live_engine
     if engine in (None, "hf") or not (dumps or task.algorithm in ("eagle3", "dflash")):
         return
     supported = target.family.eagle3_in_vllm if engine == "vllm" else None
@@ -99,9 +100,9 @@ def engine_gives_states(task: PlannedTask, target: Target, plan: Plan) -> Iterat
             "target-not-supported",
             f"vLLM has no EAGLE3 support for {target.facts.type or target.name}, so {task.name} "
             f"cannot {'dump its states' if dumps else 'draft for it'}",
-            task.source_of("engine"),
+            task.source_of("data.engine" if task.live_engine else "engine"),
             "use transformers: common/eagle3/dump_offline_data_hf.sh and --engine HF, "
-            "or the template's variables dump_engine and bench_engine",
+            "or the template's variables dump_engine, train_engine and bench_engine",
         )
 
 

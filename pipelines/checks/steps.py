@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator
 
+from common.engines.flags import Flags
 from common.engines.table import ENGINES
-from common.errors import closest, did_you_mean
+from common.errors import StepError, closest, did_you_mean
 from common.options.declaration import (
     EngineFlag,
     FromEnvironment,
@@ -88,6 +89,17 @@ def engine_flags_parse(task: PlannedTask, _: Plan) -> Iterator[Finding]:
         message = f"{ENGINES[str(task.engine)].name} engine: {problem.message}"
         at = task.place_of_problem(problem, flags.words)
         yield Finding.error(problem.code, message, at, problem.fix)
+
+
+def live_engine_flags_parse(task: PlannedTask, _: Plan) -> Iterator[Finding]:
+    if task.live_engine:
+        try:
+            ENGINES[task.live_engine].settings(
+                Flags.dashed(task.value("data.engine_args") or {}).words
+            )
+        except StepError as error:
+            at, fix = task.source_of("data.engine_args"), "docs/options.md lists the engine's flags"
+            yield Finding.error("bad-argument", f"data.engine_args: {error}", at, fix)
 
 
 def passed_flags_are_meant(task: PlannedTask, _: Plan) -> Iterator[Result]:

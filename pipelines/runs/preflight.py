@@ -26,7 +26,7 @@ _MINUTES = 30
 
 def _packages(plan: "Plan", task: PlannedTask) -> Iterator[str]:
     yield from task.step.options.packages if task.step else ()
-    if engine := plan.engine(task):
+    if engine := plan.engine(task) or task.live_engine:
         yield from ENGINES[engine].packages
     elif task.value("server_url"):
         yield "aiohttp"
@@ -43,7 +43,7 @@ def _inputs(plan: "Plan", task: PlannedTask) -> Iterator[str]:
     earlier = plan.before(task)
     if all(other.step for other in earlier):
         made = [SCRATCH, *(path for other in earlier for _, path in other.paths(Writes))]
-        for _, path in task.paths(Reads):
+        for _, path in task.needs:
             given = plan.as_given(path, in_container=True)
             if os.path.isabs(given) and not any(is_under(path, folder) for folder in made):
                 yield given

@@ -24,6 +24,7 @@ from .tasks import PlannedTask
 
 TWIN = "twin"
 _ANSWER_TOKENS = 16
+_WRITTEN_PROMPTS = 8
 _GEOMETRY = "eagle.eagle_architecture_config."
 _NO_ENGINE_SIZES = dict.fromkeys(("tensor_parallel_size", "expert_parallel_size"))
 
@@ -44,6 +45,7 @@ _SMALL: dict[str, dict[str, object]] = {
         **{_GEOMETRY + key: None for key in ("intermediate_size", "head_dim")},
         **{_GEOMETRY + key: None for key in ("num_attention_heads", "num_key_value_heads")},
         **{f"training.{key}": None for key in ("warmup_steps", "report_to", "logging_steps")},
+        **dict.fromkeys(("data.engine", "data.engine_gpus", "data.engine_args")),
         "data.held_out_share": 0.25,
         "training.max_steps": 20,
         "training.ar_validate_steps": 10,
@@ -88,6 +90,8 @@ def _small_task(task: PlannedTask, relocation: Relocation, twin: str) -> dict[st
     if task.step is None or task.skipped or task.step_name not in _SMALL:
         return {"inline": "true", "skip": True}
     values = task.parsed.values | _SMALL[task.step_name] | _inputs(task, relocation.of(task), twin)
+    if written := task.value("write_prompts"):
+        values["write_prompts"] = min(written, _WRITTEN_PROMPTS)
     if listed := stored_layers(str(values.get("aux_layers", "")), None):
         values["aux_layers"] = ",".join(map(str, range(min(len(listed), 5))))
     on_hf = (name for name, s in SCRIPTS.items() if (s.step, s.variant) == (task.step_name, "hf"))

@@ -14,6 +14,7 @@ class Relocation:
 
     def __init__(self, plan: Plan) -> None:
         written = [os.path.normpath(path) for task in plan.active for _, path in task.paths(Writes)]
+        written += [os.path.normpath(path) for task in plan.active for path in task.caches]
         self._moved = {
             path: path if is_under(path, SCRATCH) else f"{SCRATCH}/moved-{number}"
             for number, path in enumerate(written)

@@ -18,9 +18,10 @@ def _names(plan: "Plan") -> dict[str, str]:
     names: dict[str, str] = {}
     for task in plan.active:
         name = task.value(option := task.option_with(MODEL))
-        # Training that names no model takes the one that made its dump.
-        if not task.gives(option) and (dump := plan.feeder(task, "dump")):
-            name = names.get(dump.name)
+        # Training that names no model takes the one that made its input.
+        maker = plan.feeder(task, "dump") or (task.live_engine and plan.feeder(task, "query"))
+        if not task.gives(option) and maker:
+            name = names.get(maker.name)
         if name:
             names[task.name] = os.path.normpath(name)
     return names

@@ -83,6 +83,10 @@ class PlannedTask:
         return self.step.options.engine_of(self.parsed.settled) if self.step else None
 
     @property
+    def live_engine(self) -> str | None:
+        return self.step.options.live_engine_of(self.parsed.settled) if self.step else None
+
+    @property
     def algorithm(self) -> str | None:
         return self.step.options.algorithm_of(self.parsed.settled) if self.step else None
 
@@ -145,6 +149,17 @@ class PlannedTask:
         declared = options_of(self.step.options) if self.step else ()
         values: dict[str, Any] = self.parsed.values
         return [(o, values[o.name]) for o in declared if o.mark(mark) and values.get(o.name)]
+
+    @property
+    def caches(self) -> list[str]:
+        """The inputs that it makes itself, where they are missing."""
+        names = self.step.options.caches(self.parsed.settled) if self.step else ()
+        return [path for option, path in self.paths(Reads) if option.name in names]
+
+    @property
+    def needs(self) -> list[tuple[Option, str]]:
+        """The inputs that must exist when it starts."""
+        return [(option, path) for option, path in self.paths(Reads) if path not in self.caches]
 
     def parse(self) -> None:
         if self.step:

@@ -30,7 +30,9 @@ def _sizes(task: PlannedTask, plan: Plan) -> dict[str, object]:
         return {"debug_max_num_conversations": SAMPLES}
     if task.step_name == "train":
         steps = {"max_steps": _STEPS, "ar_validate_steps": 0, "warmup_steps": None}
-        return {"training": steps | {"report_to": None}}
+        few = task.value("data.data_path") and not plan.feeder(task, "query")
+        data = {"data": {"num_samples": SAMPLES}} if few else {}
+        return {"training": steps | {"report_to": None}, **data}
     if task.step_name == "bench":
         return {
             "num_requests": min(task.value("num_requests"), _REQUESTS),

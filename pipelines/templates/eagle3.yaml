@@ -9,12 +9,14 @@ pipeline:
     data: Magpie-Align/Magpie-Llama-3.1-Pro-300K-Filtered
     trust_remote_code: null
     num_samples: null
+    write_prompts: null
     max_tokens: 2048
     max_seq_len: 4096
     temperature: 0
     chat_template: null
     chat_template_kwargs: null
-    learning_rate: 1e-4
+    store: null
+    learning_rate: null
     epochs: 1
     draft_vocab_size: 32000
     draft_length: 3
@@ -47,6 +49,7 @@ pipeline:
       data: <<global_vars.data>>
       save: /scratchspace/data
       num-samples: <<global_vars.num_samples>>
+      write-prompts: <<global_vars.write_prompts>>
       max-tokens: <<global_vars.max_tokens>>
       max-total-length: <<global_vars.max_seq_len>>
       temperature: <<global_vars.temperature>>
@@ -60,6 +63,7 @@ pipeline:
       input-data: /scratchspace/data
       output-dir: /scratchspace/offline_hidden_states
       max-seq-len: <<global_vars.max_seq_len>>
+      store: <<global_vars.store>>
     environment:
       HF_MODEL_CKPT: <<global_vars.train_model>>
     slurm_config:

@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from common.engines.hf.options import CAPACITY
 from common.errors import closest
+from common.steps.train.options import default_rate
 from slurm_factory.settings import seconds_of
 
 from ..review import Review
@@ -22,7 +24,7 @@ Proposals = Iterator[list[str]]
 FILL_IN = "PATH_OR_HUB_ID"
 _SHORTEST_LIMIT = 10 * 60
 _MOST_GPUS = 8
-_BATCHES = ("batch_size", "batch_tokens", "concurrency")
+_USUAL_HIDDEN_SIZE = 4096
 # A module's name is not always its package's, and a guess might install a stranger's.
 _PACKAGES = ("accelerate", "datasets", "pyarrow", "tensorboard", "tiktoken", "wandb")
 
@@ -59,9 +61,14 @@ def _more_time(failure: Failure) -> Proposals:
 
 def _smaller_batch(failure: Failure) -> Proposals:
     task = failure.task
-    for name in _BATCHES:
-        if (size := task.value(name) or 0) > 1:
-            yield [failure.option(name, size // 2)]
+    # Only transformers needs memory for each request. A server's is set aside at its start.
+    if task.step_name == "query" and task.engine == "hf":
+        yield [failure.option("batch_size", (task.value("batch_size") or CAPACITY) // 2 or 1)]
+    if (size := task.value("batch_tokens") or 0) > 1:
+        yield [failure.option("batch_tokens", size // 2)]
+    if (most := max(task.value("concurrency") or [1])) > 1:
+        lower = dict.fromkeys(min(each, most // 2) for each in task.value("concurrency"))
+        yield [failure.option("concurrency", ",".join(map(str, lower)))]
     rows, passes = "training.per_device_train_batch_size", "training.gradient_accumulation_steps"
     # The same rows in a step, so that the checkpoints stay good.
     if (size := task.value(rows) or 0) > 1:
@@ -174,7 +181,10 @@ def _more_patience(failure: Failure) -> Proposals:
 
 
 def _lower_rate(failure: Failure) -> Proposals:
-    if rate := failure.task.value("training.learning_rate"):
+    target = failure.plan.targets.get(failure.task.name)
+    usual = default_rate((target and target.facts.hidden_size) or _USUAL_HIDDEN_SIZE)
+    if failure.task.step_name == "train":
+        rate = failure.task.value("training.learning_rate") or usual
         yield [failure.option("training.learning_rate", f"{min(rate / 5, 1e-3):.3g}")]
 
 

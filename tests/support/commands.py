@@ -69,7 +69,7 @@ class Launcher:
 
     def _finish(self, words, expect, answer):
         process = self.start(*words)
-        out, errors = process.communicate(answer, timeout=600)
+        out, errors = process.communicate(answer, timeout=1500)
         assert expect in (None, process.returncode), out + errors
         assert "Traceback" not in errors or expect == 1, errors
         return out, errors

@@ -118,7 +118,8 @@ class Eagle3Model(nn.Module):
         hidden = layer.hidden_norm(hidden) if self.config.norm_before_residual else hidden
         hidden = hidden + layer.self_attn.o_proj(attended.transpose(-3, -2).flatten(-2))
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-        return self.norm(hidden) if self.config.norm_output else hidden
+        output: Tensor = self.norm(hidden) if self.config.norm_output else hidden
+        return output
 
     def normed(self, hidden: Tensor) -> Tensor:
         """From the layer's output to the head's input."""

@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
+
+from .layer import RoomyLayer
 
 
 def allows_gaps(model: Any) -> bool:
@@ -21,6 +24,9 @@ class CachedTarget:
     def __init__(self, model: Any, rows: int) -> None:
         self._model = model
         self._cache = DynamicCache(config=model.config)
+        self._cache.layers = [
+            RoomyLayer() if type(layer) is DynamicLayer else layer for layer in self._cache.layers
+        ]
         # transformers renamed the argument within the versions that we support.
         named = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in named else "past_key_values"
@@ -69,6 +75,23 @@ class CachedTarget:
         self.mask = (self.mask & kept)[:, : columns - shared]
         self._cache.crop(-shared)
 
-    def keep(self, rows: Tensor) -> None:
-        self._cache.reorder_cache(rows)
-        self.mask = self.mask[rows]
+    def keep(self, rows: list[int]) -> None:
+        moves = [(to, row) for to, row in enumerate(rows) if to != row]
+        kept = torch.tensor(rows, device=self.mask.device)
+        holes, fillers = kept.new_tensor(moves).reshape(-1, 2).T
+        for layer in self._cache.layers:
+            if not isinstance(layer, RoomyLayer):
+                layer.reorder_cache(kept)
+            elif layer.is_initialized:
+                layer.keep(len(rows), holes, fillers)
+        self.mask = self.mask[kept]
+
+    def absorb(self, other: "CachedTarget", own_columns: int) -> None:
+        """Append its rows. Of this one's columns, only the last `own_columns` still count."""
+        for layer, added in zip(self._cache.layers, other._cache.layers, strict=True):
+            if layer.is_initialized:
+                layer.drop_first(self.mask.shape[1] - own_columns)
+                layer.absorb(added)
+        masks = (self.mask[:, -own_columns:], other.mask)
+        width = max(mask.shape[1] for mask in masks)
+        self.mask = torch.cat([functional.pad(mask, (width - mask.shape[1], 0)) for mask in masks])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...speculation import Verified
 from ..protocol import Answer, Request, Sampling, Speculation
+from .batches import padded
 from .cache import CachedTarget
 from .capture import capturing
 from .sampling import pick
@@ -18,6 +19,7 @@ from .sampling import pick
 @dataclass
 class _Sequence:
     request: Request
+    sampling: Sampling
     answer: Answer = field(default_factory=Answer)
     proposal: list[int] = field(default_factory=list)
     finished: bool = False
@@ -26,27 +28,19 @@ class _Sequence:
     def room(self) -> int:
         return self.request.max_tokens - len(self.answer.tokens)
 
-    def accept(self, picked: list[int], stop_ids: frozenset[int]) -> int:
+    def accept(self, picked: list[int]) -> int:
         """Take the target's tokens up to the first that was not proposed. Gives their number."""
         first = not self.answer.tokens
         gain = 0
         for token, proposed in zip(picked, [*self.proposal, None], strict=False):
             self.answer.tokens.append(token)
             gain += 1
-            self.finished = token in stop_ids or self.room == 0
+            self.finished = token in self.sampling.stop_ids or self.room == 0
             if self.finished or token != proposed:
                 break
         if not first:
             self.answer.gains.append(gain)
         return gain
-
-
-def padded(rows: Sequence[list[int]], device: torch.device, left: bool) -> tuple[Tensor, Tensor]:
-    """Tokens [batch, longest], and a mask of those that are real."""
-    width = max(map(len, rows))
-    filled = [[-1] * (width - len(r)) + r if left else r + [-1] * (width - len(r)) for r in rows]
-    tokens = torch.tensor(filled, device=device)
-    return tokens.clamp(min=0), tokens >= 0
 
 
 class BatchDecoder:
@@ -58,35 +52,44 @@ class BatchDecoder:
         speculation: Speculation | None,
     ) -> None:
         self._model = model
-        self._sampling = sampling
         self._length = speculation.length if speculation else 0
         self._proposer = speculation.proposer() if speculation and speculation.proposer else None
         self._target = CachedTarget(model, len(requests))
-        self._live = [_Sequence(request) for request in requests]
+        self._live = [_Sequence(request, request.sampling or sampling) for request in requests]
         self._began = time.perf_counter()
 
+    @property
+    def under_way(self) -> list[Answer]:
+        return [sequence.answer for sequence in self._live]
+
+    def absorb(self, other: "BatchDecoder") -> "BatchDecoder":
+        """Go on with its rows too. Both are past their prefill, and neither speculates."""
+        if other._live:
+            fed = (len(s.request.prompt) + len(s.answer.tokens) - 1 for s in self._live)
+            self._target.absorb(other._target, own_columns=max(fed))
+            self._live += other._live
+        return self
+
     def run(self, on_tokens: Callable[[int], None]) -> list[Answer]:
-        answers = [sequence.answer for sequence in self._live]
+        answers = self.under_way
         with capturing(self._model, self._proposer.layers if self._proposer else ()) as states:
-            on_tokens(self._step(states, prefill=True))
+            on_tokens(self.step(states, prefill=True))
             if self._proposer:
                 self._target.prepare_roll_back(self._length)
             while self._live:
-                on_tokens(self._step(states, prefill=False))
+                on_tokens(self.step(states, prefill=False))
         return answers
 
-    def _step(self, states: dict[str, Tensor], prefill: bool) -> int:
+    def step(self, states: dict[str, Tensor], prefill: bool) -> int:
+        """Gives the number of new tokens. `states` is what the forward pass captures."""
         live = self._live
         rows = [s.request.prompt if prefill else s.answer.tokens[-1:] + s.proposal for s in live]
         tokens, real = padded(rows, self._model.device, left=prefill)
         wanted = 1 if prefill else tokens.shape[1]
         logits, positions = self._target.feed(tokens, real, wanted)
         seeds, done = [s.request.seed for s in live], [len(s.answer.tokens) for s in live]
-        picked = pick(logits, self._sampling, seeds, done).to(tokens.device)
-        gains = [
-            sequence.accept(row, self._sampling.stop_ids)
-            for sequence, row in zip(live, picked.tolist(), strict=True)
-        ]
+        picked = pick(logits, [s.sampling for s in live], seeds, done).to(tokens.device)
+        gains = [sequence.accept(row) for sequence, row in zip(live, picked.tolist(), strict=True)]
         seconds = time.perf_counter() - self._began
         for answer in (sequence.answer for sequence in live):
             answer.first_token_seconds, answer.seconds = (
@@ -122,10 +125,12 @@ class BatchDecoder:
             sequence.proposal = proposal[: max(sequence.room - 1, 0)]
 
     def _drop_finished(self) -> None:
-        rows = [row for row, sequence in enumerate(self._live) if not sequence.finished]
+        """The last rows fill the holes, so that the others stay where they are."""
+        going = [row for row, sequence in enumerate(self._live) if not sequence.finished]
+        last = reversed(going)
+        rows = [next(last) if self._live[row].finished else row for row in range(len(going))]
         if rows and len(rows) < len(self._live):
-            kept = torch.tensor(rows, device=self._model.device)
-            self._target.keep(kept)
+            self._target.keep(rows)
             if self._proposer:
-                self._proposer.keep(kept)
+                self._proposer.keep(torch.tensor(rows, device=self._model.device))
         self._live = [self._live[row] for row in rows]

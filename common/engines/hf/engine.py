@@ -12,10 +12,12 @@ from ...errors import StepError
 from ...targets.classes import decoder
 from ..launch import Launch
 from ..protocol import Answer, Request, Sampling, Speculation, Ticket
+from .batches import alike, longest_first, padded
 from .cache import allows_gaps
 from .capture import capturing
-from .decoding import BatchDecoder, padded
-from .options import HfOptions
+from .decoding import BatchDecoder
+from .options import CAPACITY, HfOptions
+from .refilling import refilling
 
 
 def _loaded(launch: Launch) -> "HfEngine":
@@ -29,6 +31,8 @@ def _loaded(launch: Launch) -> "HfEngine":
             attn_implementation=options.attn_implementation,
         ),
         launch.length,
+        # Speculation cannot refill, so plain decoding that is timed against it must not either.
+        refills=not launch.measures,
     )
 
 
@@ -44,15 +48,11 @@ def baselines() -> list[str]:
     return ["ngram"]
 
 
-def _longest_first(rows: Sequence[list[int]]) -> list[int]:
-    """Neighbours need little padding, and a batch too large for memory fails at once."""
-    return sorted(range(len(rows)), key=lambda number: -len(rows[number]))
-
-
 class HfEngine:
-    capacity = 32
+    capacity = CAPACITY
 
-    def __init__(self, model: Any, max_length: int = 2**31) -> None:
+    def __init__(self, model: Any, max_length: int = 2**31, refills: bool = True) -> None:
+        self._refills = refills and allows_gaps(model)
         self._model, self.max_length = model, max_length
         self._speculation: Speculation | None = None
         self.device = str(model.device)
@@ -72,6 +72,9 @@ class HfEngine:
         concurrency: int,
         on_tokens: Callable[[int], None],
     ) -> Iterator[tuple[Ticket, Answer]]:
+        if self._refills and not self._speculation:
+            yield from refilling(self._model, take, sampling, concurrency, on_tokens)
+            return
         while taken := take(None):
             requests = [request for _, request in taken]
             answers = self.generate(requests, sampling, concurrency, self._speculation, on_tokens)
@@ -97,7 +100,7 @@ class HfEngine:
                 "with sliding or linear attention, the transformers engine speculates for one "
                 "request at a time: set --concurrency 1",
             )
-        order = _longest_first([request.prompt for request in requests])
+        order = longest_first([request.prompt for request in requests])
         answers: dict[int, Answer] = {}
         for first in range(0, len(order), concurrency):
             numbers = order[first : first + concurrency]
@@ -111,10 +114,7 @@ class HfEngine:
     def extract(
         self, samples: Sequence[list[int]], layers: Sequence[int], batch_tokens: int
     ) -> Iterator[tuple[int, dict[str, Tensor]]]:
-        order = _longest_first(samples)
-        while order:
-            size = max(1, batch_tokens // len(samples[order[0]]))
-            numbers, order = order[:size], order[size:]
+        for numbers in alike(samples, batch_tokens):
             # Padded, not packed: packing corrupts the states of sparse and linear attention.
             tokens, real = padded([samples[n] for n in numbers], self._model.device, left=False)
             with capturing(self._model, layers) as states:

@@ -6,6 +6,9 @@ from pydantic import Field
 
 from ...options.declaration import Content, Options
 
+CAPACITY = 32
+"""Requests at once, unless a step says otherwise."""
+
 
 class HfOptions(Options):
     """Flags of the transformers engine."""

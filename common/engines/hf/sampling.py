@@ -9,22 +9,32 @@ from torch import Tensor
 from ..protocol import Sampling
 
 
-def pick(logits: Tensor, sampling: Sampling, seeds: Sequence[int], done: Sequence[int]) -> Tensor:
+def _draw(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
+    scaled, order = logits.float() / sampling.temperature, None
+    # Sorting a vocabulary can take longer than a small model does.
+    if sampling.top_k or sampling.top_p < 1:
+        scaled, order = scaled.topk(min(sampling.top_k or 2**31, scaled.shape[-1]))
+    chances = scaled.softmax(-1)
+    if sampling.top_p < 1:
+        chances = chances * (chances.cumsum(-1) - chances < sampling.top_p)
+    bounds = chances.cumsum(-1)
+    found = torch.searchsorted(bounds, draws[..., None] * bounds[..., -1:])
+    return (found if order is None else order.gather(-1, found))[..., 0]
+
+
+def pick(
+    logits: Tensor, samplings: Sequence[Sampling], seeds: Sequence[int], done: Sequence[int]
+) -> Tensor:
     """logits [batch, places, vocabulary] -> tokens [batch, places].
 
     `done` counts each answer's tokens so far. Since a place always draws the same number,
     speculation and batching leave a sampled answer as it is.
     """
-    if sampling.temperature == 0:
-        return logits.argmax(-1)
-    ranked, order = (logits.float() / sampling.temperature).sort(dim=-1, descending=True)
-    chances = ranked[..., : sampling.top_k].softmax(-1)
-    if sampling.top_p < 1:
-        chances = chances * (chances.cumsum(-1) - chances < sampling.top_p)
-    bounds = chances.cumsum(-1)
-    draws = [
-        [random.Random(f"{seed}/{start + place}").random() for place in range(logits.shape[1])]
-        for seed, start in zip(seeds, done, strict=True)
-    ]
-    drawn = torch.tensor(draws, device=logits.device)[..., None] * bounds[..., -1:]
-    return order.gather(-1, torch.searchsorted(bounds, drawn))[..., 0]
+    picked, places = logits.max(-1).indices, range(logits.shape[1])
+    for sampling in {each for each in samplings if each.temperature}:
+        rows = [row for row, each in enumerate(samplings) if each == sampling]
+        draws = [
+            [random.Random(f"{seeds[r]}/{done[r] + p}").random() for p in places] for r in rows
+        ]
+        picked[rows] = _draw(logits[rows], sampling, torch.tensor(draws, device=logits.device))
+    return picked

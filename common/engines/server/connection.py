@@ -54,7 +54,7 @@ class Connection:
             return future.result()
         except UnansweredError as error:
             if self.process is None:
-                said = f"{self.name} gave no answer in {_URL_ATTEMPTS} tries: {error}"
+                said = f"{self.name} gave no answer in repeated tries: {error}"
                 raise UnreachableError("server-unreachable", said) from None
             self.check(patience=2)
             said = f"{self.name} no longer answers ({error}). {self.process.output.cause}"
@@ -113,8 +113,9 @@ def serving(
 
 
 @contextmanager
-def visiting(url: str, api_key: str | None) -> Iterator[Connection]:
-    client = Client(url, api_key, _URL_ATTEMPTS)
+def visiting(url: str, api_key: str | None, is_ours: bool = False) -> Iterator[Connection]:
+    """`is_ours`: another process of this job started it."""
+    client = Client(url, api_key, _OWN_ATTEMPTS if is_ours else _URL_ATTEMPTS)
     try:
         yield Connection(f"the server at {url}", client)
     finally:

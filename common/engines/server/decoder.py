@@ -65,7 +65,7 @@ class ServedDecoder(ExitStack):
         concurrency: int,
         on_tokens: Callable[[int], None],
     ) -> Iterator[tuple[Ticket, Answer]]:
-        flying: dict[Future[tuple[Reply, Answer]], Ticket] = {}
+        flying: dict[Future[tuple[Reply, Answer]], tuple[Ticket, Sampling]] = {}
         reported = self._streamed
 
         def report() -> None:
@@ -76,14 +76,16 @@ class ServedDecoder(ExitStack):
 
         def fill() -> None:
             for ticket, request in take(concurrency - len(flying)):
-                body = self._dialect.body(request, sampling, self._served.name)
+                own = request.sampling or sampling
+                body = self._dialect.body(request, own, self._served.name)
                 read = partial(self._read, time.perf_counter())
-                flying[self._connection.client.send(self._dialect.path, body, read)] = ticket
+                flying[self._connection.client.send(self._dialect.path, body, read)] = ticket, own
 
         fill()
         while flying:
             for future in self._connection.finished(flying, report):
-                yield flying.pop(future), self._answer(future, sampling)
+                ticket, own = flying.pop(future)
+                yield ticket, self._answer(future, own)
             fill()
 
     async def _read(self, sent: float, response: ClientResponse) -> tuple[Reply, Answer]:

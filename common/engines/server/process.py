@@ -28,6 +28,7 @@ class Command:
     """Defaults, which the job's own variables override."""
     folder: str = ""
     """A temporary one of the server's, to remove if the step is killed."""
+    devices: str | None = None
 
 
 def free_port() -> int:
@@ -47,9 +48,10 @@ class ServerProcess:
     def __init__(self, command: Command) -> None:
         self.name, port = command.program.name, free_port()
         self.url = f"http://{LOOPBACK}:{port}"
+        devices = {"CUDA_VISIBLE_DEVICES": command.devices} if command.devices else {}
         self._process = subprocess.Popen(
             [*command.program.argv, *command.words, "--host", LOOPBACK, "--port", str(port)],
-            env={"DO_NOT_TRACK": "1"} | command.environment | dict(os.environ),
+            env={"DO_NOT_TRACK": "1"} | command.environment | dict(os.environ) | devices,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

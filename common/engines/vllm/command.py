@@ -89,6 +89,10 @@ def _node_flags(launch: Launch, nodes: int) -> list[Flags]:
     return [Flags.of(meeting | {"node-rank": n, "headless": n > 0}) for n in range(nodes)]
 
 
+def api_key(flags: Flags) -> str | None:
+    return flags.value("api_key") or os.environ.get("VLLM_API_KEY")
+
+
 def serve(
     launch: Launch, flags: Flags, environment: dict[str, str] | None = None, folder: str = ""
 ) -> AbstractContextManager[Connection]:
@@ -101,8 +105,9 @@ def serve(
     variables = {"VLLM_NO_USAGE_STATS": "1", **(environment or {})}
     if nodes == 1 and flags.value("distributed_executor_backend") != "ray":
         variables["VLLM_HOST_IP"] = LOOPBACK
+    words = ["serve", target.name]
     commands = [
-        Command(VLLM, ["serve", target.name, *(common | own).words], variables, folder)
+        Command(VLLM, [*words, *(common | own).words], variables, folder, launch.devices)
         for own in _node_flags(launch, nodes)
     ]
-    return serving(launch, commands, flags.value("api_key") or os.environ.get("VLLM_API_KEY"))
+    return serving(launch, commands, api_key(flags))

@@ -21,11 +21,11 @@ from ..flags import Flags
 from ..launch import Launch
 from ..protocol import REFERENCE_TOKENS
 from ..server.client import whole
-from ..server.connection import Connection
+from ..server.connection import Connection, visiting
 from ..server.decoder import CAPACITY
 from ..server.identity import identify
 from ..serving import VllmOptions
-from .command import serve, speculation_flags
+from .command import api_key, serve, speculation_flags
 
 _WRITE_SECONDS = 600
 
@@ -51,20 +51,28 @@ def _flags(launch: Launch, layers: list[int], folder: str) -> Flags:
     return speculation_flags(launch.flags, None) | Flags.of(needed)
 
 
+def _captured(launch: Launch, layers: Sequence[int]) -> list[int]:
+    """The id past the last layer is its output, before the final norm."""
+    return sorted({*layers, launch.target.shape.layers})
+
+
 @contextmanager
-def extracting(launch: Launch, layers: Sequence[int]) -> Iterator["VllmExtractor"]:
-    # The id past the last layer is its output, before the final norm.
-    captured = sorted({*layers, launch.target.shape.layers})
+def serving_states(launch: Launch, layers: Sequence[int]) -> Iterator[Connection]:
     # The first rank of each replica writes. Only replicas put one on another node.
     is_spread = launch.crew.nodes > 1 and launch.flags.typed(VllmOptions).data_parallel_size > 1
     place = launch.shared_folder if is_spread else None
     with tempfile.TemporaryDirectory(prefix="draftline-states-", dir=place) as folder:
-        flags, environment = (
-            _flags(launch, captured, folder),
-            {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"},
-        )
-        with serve(launch, flags, environment, folder) as connection:
-            yield VllmExtractor(launch, connection, captured)
+        flags = _flags(launch, _captured(launch, layers), folder)
+        with serve(launch, flags, {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}, folder) as connection:
+            yield connection
+
+
+@contextmanager
+def extracting(launch: Launch, layers: Sequence[int]) -> Iterator["VllmExtractor"]:
+    """A URL is that of `serving_states` for the same layers, on this node."""
+    url, key = launch.url, api_key(launch.flags)
+    with visiting(url, key, is_ours=True) if url else serving_states(launch, layers) as connection:
+        yield VllmExtractor(launch, connection, _captured(launch, layers))
 
 
 class VllmExtractor:

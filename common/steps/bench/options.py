@@ -4,7 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from ...drafts.table import ALGORITHMS
 from ...engines.table import ENGINES
@@ -144,10 +151,17 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         )
         return absent | super().unsupported(values)
 
+    @field_validator("speculative_algorithm")
+    @classmethod
+    def _runs_on_its_engine(cls, name: str, others: ValidationInfo) -> str:
+        engine = others.data.get("engine")
+        if engine and (only := _ONLY_ON.get(name, engine)) != engine:
+            meant = ". Did you mean EAGLE3?" * (name == "eagle")
+            raise ValueError(f"it needs --engine {only.upper()}{meant}")
+        return name
+
     @model_validator(mode="after")
     def _suits_its_engine(self) -> Self:
-        if (only := _ONLY_ON.get(self.speculative_algorithm, self.engine)) != self.engine:
-            raise ValueError(f"{self.speculative_algorithm} needs --engine {only.upper()}")
         is_tree = self.eagle_topk > 1 or self.num_draft_tokens or self.multi_layer_eagle
         if is_tree and self.engine != "sglang":
             raise ValueError("draft trees and multi-layer EAGLE need --engine SGLANG")

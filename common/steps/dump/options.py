@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
 from ...drafts.table import ALGORITHMS
-from ...errors import did_you_mean
+from ...errors import StepError, did_you_mean
 from ...options.declaration import AlsoCalled, Content, Length, Planned, Reads, Writes
 from ..declaration import EngineStepOptions
+
+if TYPE_CHECKING:
+    from ...targets.config import TargetShape
 
 _BY_GROUP = {name: a for a in ALGORITHMS.values() for name in (a.option_group, a.name)}
 _LIST = re.compile(r"\[?\s*\d{1,4}([\s,]+\d{1,4})*\s*\]?")
@@ -53,6 +56,9 @@ class DumpOptions(EngineStepOptions):
         "Model-Optimizer does. Manifests and exports count by inputs, which is one more. "
         "`dflash` cannot run yet.",
     )
+    store: Annotated[Literal["full", "int8"], Content()] = Field(
+        "full", description="`full` is the engine's own type. `int8` takes 53% of 16 bits."
+    )
     debug_max_num_conversations: Annotated[int | None, Content(), AlsoCalled(("num_samples",))] = (
         Field(None, ge=1, description="Use only the first so many conversations.")
     )
@@ -72,9 +78,13 @@ class DumpOptions(EngineStepOptions):
         name = values.get("aux_layers", "")
         return _BY_GROUP[name].name if name in _BY_GROUP else name if name == _DFLASH else None
 
-    def layers(self, depth: int, first_clean: int) -> list[int]:
+    def layers_of(self, target: "TargetShape") -> list[int]:
         """The layers whose inputs are stored."""
+        depth, first_clean = target.layers, target.first_clean_layer
         layers = stored_layers(self.aux_layers, depth) or []
+        if layers[-1] > depth:
+            said = f"layer {layers[-1] - 1} is asked for, and the target's last is {depth - 1}"
+            raise StepError("bad-argument", said)
         if _LIST.fullmatch(self.aux_layers):
             return layers
         # Default layers move up, past those that deepstack changes, and stay distinct.

@@ -72,7 +72,7 @@ class Query:
             )
         counts = {"conversations": len(answered), "prompts_skipped": skipped, **rounds.counts}
         counts |= count_tokens(sample for each in answered for sample in each.samples)
-        self._unpublished_tokens -= counts["supervised_tokens"]
+        self._unpublished_tokens -= counts.get("supervised_tokens", 0)
         with self._share.publishing(part, {"counts": counts}, may_stop=False) as path:
             write_conversations(path, answered)
 
@@ -87,6 +87,7 @@ class Query:
         sampling, at_once = sampling_of(options, self._chat), options.batch_size or engine.capacity
         for (rounds, turn), answer in engine.stream(backlog.take, sampling, at_once, on_tokens):
             rounds.record(turn, answer)
+            self._unpublished_tokens -= len(answer.tokens) * turn.is_question
             for finished in backlog.finished():
                 self._publish(*finished)
         for finished in backlog.finished():
@@ -95,12 +96,20 @@ class Query:
             raise StopRequestedError
 
 
+def _sampled(prompts: PromptSet, rows: int, wanted: int) -> PromptSet:
+    """Rows of the source and written ones, in their proportion."""
+    wanted = min(wanted, rows)
+    own = math.ceil((rows - prompts.blanks) * wanted / rows)
+    return replace(prompts, limit=own, blanks=wanted - own)
+
+
 def run(options: QueryOptions, job: Job, engine_name: str) -> None:
     prompts = PromptSet(options.data, options.data_split, options.num_samples)
+    prompts = replace(prompts, blanks=options.write_prompts, blank_turns=options.written_turns)
     survey = prompts.survey(options.max_broken_share)
     available = survey.rows
     if options.trial_samples:
-        prompts = replace(prompts, limit=min(options.trial_samples, available))
+        prompts = _sampled(prompts, available, options.trial_samples)
         survey = prompts.survey(max_broken_share=1)
     target = Target(options.model, options.trust_remote_code)
     entry = EXISTING_SERVER if options.server_url else ENGINES[engine_name]

@@ -1,10 +1,10 @@
 """The options of the query."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from ...options.declaration import AlsoCalled, Content, EngineFlag, Length, Reads, Writes
 from ..declaration import EngineStepOptions, SamplingOptions
@@ -25,14 +25,23 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
     separator = "required"
     shardable = True
 
-    data: Annotated[str, Reads(("prompts", "conversations"))] = Field(
-        min_length=1, description="The prompts: a file, a folder or a Hub data set."
+    data: Annotated[str | None, Reads(("prompts", "conversations"))] = Field(
+        None,
+        min_length=1,
+        description="The prompts: a file, a folder or a Hub data set. Required, unless the target "
+        "writes them all.",
     )
     save: Annotated[str, Writes("conversations")] = Field(
         min_length=1, description="The folder for the conversations."
     )
     num_samples: Annotated[int | None, Content()] = Field(
         None, ge=1, description="Use only the first so many usable rows."
+    )
+    write_prompts: Annotated[int, Content()] = Field(
+        0, ge=0, le=10**8, description="Have the target write this many prompts of its own too."
+    )
+    written_turns: Annotated[int, Content()] = Field(
+        1, ge=1, le=32, description="The user's turns in each of those."
     )
     trial_samples: Annotated[int | None, Content()] = Field(
         None,
@@ -68,6 +77,12 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
         0, ge=0, description="Leave out the parts before this one."
     )
     shard_id_step: Annotated[int, Content()] = Field(1, ge=1, description="Make every n-th part.")
+
+    @model_validator(mode="after")
+    def _has_prompts(self) -> Self:
+        if not (self.data or self.write_prompts):
+            raise ValueError("--data is required, or else --write-prompts")
+        return self
 
     @classmethod
     def engine_of(cls, values: Mapping[str, Any]) -> str | None:

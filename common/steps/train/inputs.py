@@ -1,6 +1,7 @@
-"""What training reads: a dump of ours or one of Model-Optimizer's, as one kind of source."""
+"""What training reads: a dump of ours, one of Model-Optimizer's, or a live target."""
 
 import hashlib
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,16 @@ from ...data.parts import PartFolder, finished_share
 from ...data.samples import Source
 from ...data.states import StoredSamples
 from ...drafts.table import Algorithm
+from ...engines.table import ENGINES
 from ...errors import StepError
 from ...targets.target import Target
 from ...targets.teacher import TargetHead
 from ...targets.weights import TargetWeights
 from ..probes import first_probes, verify_teacher
+from .around import asked_layers, live_layers, live_target
+from .live import LiveSamples, extractor_of, tokens_of
 from .options import TrainOptions
+from .team import Team
 
 _JUDGED_SAMPLES, _JUDGED_TOKENS = 8, 64
 
@@ -48,15 +53,10 @@ def _require_supervision(source: Source, folder: Path, lost: int) -> None:
         )
 
 
-def _asked_layers(options: TrainOptions, algorithm: Algorithm) -> list[int] | None:
-    layers: list[int] | None = getattr(options, algorithm.option_group).asked_layers
-    return layers
-
-
 def _from_dump(folder: Path, options: TrainOptions, algorithm: Algorithm) -> TrainingInput:
     dump = PartFolder.open(folder, "hidden-states")
     parts, made = dump.published(), dump.manifest.settings
-    if (asked := _asked_layers(options, algorithm)) not in (None, made["layers"]):
+    if (asked := asked_layers(options, algorithm)) not in (None, made["layers"]):
         raise StepError(
             "bad-argument",
             f"training asks for the inputs of layers {asked}, and {folder} holds {made['layers']}",
@@ -103,7 +103,7 @@ def _from_modelopt(
         )
     target = Target(options.model.model_name_or_path, options.model.trust_remote_code)
     shape = target.shape
-    layers = _asked_layers(options, algorithm) or list(algorithm.default_layers(shape.layers))
+    layers = asked_layers(options, algorithm) or list(algorithm.default_layers(shape.layers))
     length = options.training.training_seq_len
     source = ModeloptSamples(files, layers, shape.hidden_size, shape.vocab_size, length)
     _require_supervision(source, folder, source.truncated_tokens)
@@ -122,7 +122,29 @@ def _from_modelopt(
     )
 
 
-def open_input(options: TrainOptions, algorithm: Algorithm) -> TrainingInput:
+def _from_target(
+    options: TrainOptions, algorithm: Algorithm, team: Team, stack: ExitStack
+) -> TrainingInput:
+    target, length = live_target(options), options.training.training_seq_len
+    layers = live_layers(options, algorithm, target)
+    folder, parts = tokens_of(options, target, team)
+    tokens = StoredSamples(folder, parts, [], length)
+    lost = folder.counts(parts)["supervised_tokens_truncated"]
+    _require_supervision(tokens, Path(options.data.data_path or ""), lost)
+    weights = TargetWeights.load(target, algorithm.target_weights)
+    source = LiveSamples(tokens, extractor_of(options, target, layers, team, stack), layers, length)
+    final_state = ENGINES[options.data.engine].final_state
+    norm = source.verify(weights, {"model": target.name, "final_state": final_state})
+    settings = {"conversations": folder.manifest.digest, "parts_used": parts}
+    return TrainingInput(source, norm, layers, target, weights, settings, lost)
+
+
+def open_input(
+    options: TrainOptions, algorithm: Algorithm, team: Team, stack: ExitStack
+) -> TrainingInput:
+    """`stack` holds a live target until training ends."""
+    if not options.data.offline_data_path:
+        return _from_target(options, algorithm, team, stack)
     folder = Path(options.data.offline_data_path)
     if not has_manifest(folder) and (files := dumped_files(folder)):
         return _from_modelopt(folder, files, options, algorithm)

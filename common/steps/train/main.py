@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -139,10 +139,10 @@ def _train(
 
 
 def run(options: TrainOptions, job: Job, algorithm_name: str) -> None:
-    algorithm = ALGORITHMS[algorithm_name]
-    data = open_input(options, algorithm)
-    team = Team(options.training)
-    feed = Feed(data.source, data.weights, data.norm, team.device, team.dtype)
-    with closing(feed):
+    algorithm, team = ALGORITHMS[algorithm_name], Team(options.training)
+    with ExitStack() as stack:
+        data = open_input(options, algorithm, team, stack)
+        feed = Feed(data.source, data.weights, data.norm, team.device, team.dtype)
+        stack.callback(feed.close)
         _train(options, job, algorithm, data, team, feed)
     team.accelerator.end_training()

@@ -17,13 +17,13 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def learning_rate(options: TrainingGroup, step: float, steps: int) -> float:
-    """For the step that follows `step` finished ones."""
+def share_of_rate(options: TrainingGroup, step: float, steps: int) -> float:
+    """Of the peak, for the step that follows `step` finished ones."""
     warmup = min(1000, steps // 20) if options.warmup_steps is None else options.warmup_steps
     if step < warmup:
-        return options.learning_rate * min((step + 1) / warmup, 1)
+        return min((step + 1) / warmup, 1)
     left = (steps - step) / (steps - warmup)
-    return options.learning_rate * _DECAYS[options.lr_scheduler_type](left)
+    return _DECAYS[options.lr_scheduler_type](left)
 
 
 def _suits_muon(name: str, weight: nn.Parameter) -> bool:

@@ -23,6 +23,11 @@ from ..declaration import StepOptions
 _DEFAULTS = re.compile(r"(?:^|/)speculative_decoding/(eagle3|dflash)\.yaml$")
 
 
+def default_rate(hidden_size: int) -> float:
+    """Adam moves each weight alike, so the same rate moves a wider layer's output further."""
+    return min(0.5 / hidden_size, 1e-3)
+
+
 class ModelGroup(Options):
     model_name_or_path: Annotated[str | None, Reads(("model",))] = Field(
         None, description="The target. Default: the one that made the dump."
@@ -39,11 +44,26 @@ class ModelGroup(Options):
 
 class DataGroup(Options):
     offline_data_path: Annotated[str, Reads(("hidden-states",))] = Field(
-        "", description="The dump's folder: ours, or Model-Optimizer's `.pt` files. Required."
+        "", description="The dump's folder: ours, or Model-Optimizer's `.pt` files."
     )
-    data_path: Annotated[str | None, Planned(), Reads(("conversations", "prompts"))] = Field(
-        None, description="Conversations, to train on a live target in place of a dump."
+    data_path: Annotated[str | None, Reads(("conversations", "prompts"))] = Field(
+        None, description="Conversations. With no dump, training computes their states as it goes."
     )
+    on_missing: Literal["skip", "generate"] = Field(
+        "skip", description="`generate` first adds to the dump what it lacks of `data.data_path`."
+    )
+    num_samples: Annotated[int | None, Content()] = Field(
+        None, ge=1, description="Use only the first so many conversations of `data.data_path`."
+    )
+    engine: Literal["hf", "vllm"] = Field(
+        "hf",
+        description="What computes states: transformers in each rank, or a vLLM server on each "
+        "node. A dump that exists keeps its own engine.",
+    )
+    engine_gpus: int = Field(
+        1, ge=1, le=2**16, description="The GPUs of each node that go to that server."
+    )
+    engine_args: dict[str, Any] = Field({}, description="That engine's flags, by name.")
     held_out_share: Annotated[float, Content()] = Field(
         0.05,
         gt=0,
@@ -54,7 +74,9 @@ class DataGroup(Options):
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
         if not (self.offline_data_path or self.data_path):
-            raise ValueError("data.offline_data_path is required")
+            raise ValueError("data.offline_data_path is required, or else data.data_path")
+        if self.on_missing == "generate" and not self.data_path:
+            raise ValueError("data.on_missing=generate needs the conversations, as data.data_path")
         return self
 
 
@@ -71,8 +93,8 @@ class TrainingGroup(Options):
     max_steps: Annotated[int | None, Content()] = Field(
         None, description="Train for this many steps, in place of a number of epochs."
     )
-    learning_rate: Annotated[float, Content(), AlsoCalled(("training.lr",))] = Field(
-        1e-4, gt=0, description="The peak rate."
+    learning_rate: Annotated[float | None, Content(), AlsoCalled(("training.lr",))] = Field(
+        None, gt=0, description="The peak rate. Default: 0.5 over the hidden size, at most 1e-3."
     )
     lr_scheduler_type: Annotated[
         Literal["linear", "cosine", "warmup_stable_decay", "constant"], Content()
@@ -124,7 +146,7 @@ class TrainingGroup(Options):
         None,
         ge=0,
         description="Measure held-out acceptance after so many steps, and at the end. "
-        "Default: eight times a run. 0 means only at the end.",
+        "Default: up to eight times, within 4% of the work. 0 means only at the end.",
     )
     report_to: Literal["none", "tensorboard", "wandb", "mlflow"] = Field(
         "none", description="A tracker that also gets the metrics. Its package must be installed."
@@ -164,7 +186,7 @@ def _names_the_defaults(path: str | None) -> str | None:
 
 
 class TrainOptions(StepOptions):
-    """Train a draft on dumped hidden states, and export the best checkpoint."""
+    """Train a draft on dumped or live hidden states, and export the best checkpoint."""
 
     layout = "per-gpu"
 
@@ -180,6 +202,14 @@ class TrainOptions(StepOptions):
     training: TrainingGroup
     eagle: Eagle3Options
     dflash: DflashGroup
+
+    @classmethod
+    def caches(cls, values: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("data.offline_data_path",) * (values.get("data.on_missing") == "generate")
+
+    @classmethod
+    def live_engine_of(cls, values: Mapping[str, Any]) -> str | None:
+        return None if values.get("data.offline_data_path") else values.get("data.engine")
 
     @classmethod
     def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:

@@ -20,14 +20,14 @@ from ..job import Job
 from .answers import step_counts
 from .checkpoints import Checkpoints, Position
 from .feed import Feed
-from .optimizers import learning_rate, optimizers_of
-from .options import TrainingGroup
+from .optimizers import optimizers_of, share_of_rate
+from .options import TrainingGroup, default_rate
 from .order import RowOrder, pack
 from .passes import Pass, Plan
 from .team import Team
 
 METRICS = "metrics.jsonl"
-_EVALUATIONS = 8
+_MOST_EVALUATIONS, _EVALUATED_SHARE = 8, 0.04
 
 
 def _noisy(state: Tensor, share: float) -> Tensor:
@@ -56,7 +56,7 @@ class Trainer:
             options.gradient_accumulation_steps,
         )
         self._held_out = pack(samples[1], index.lengths, row_length)
-        self._draft = draft
+        self._draft, self._rate = draft, options.learning_rate or default_rate(feed.hidden_size)
         self._model = team.spread(draft)
         self._optimizers = optimizers_of(draft, options)
         self.checkpoints = Checkpoints(
@@ -114,7 +114,9 @@ class Trainer:
         # By the share of the work that is done, so that another global batch makes no jump.
         done = at.step if options.max_steps else at.rows / self._last_row * at.first_plan
         for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = learning_rate(options, done, at.first_plan)
+            optimizer.param_groups[0]["lr"] = self._rate * share_of_rate(
+                options, done, at.first_plan
+            )
             optimizer.step()
             optimizer.zero_grad()
         self._losses.append(total)
@@ -124,15 +126,19 @@ class Trainer:
         step = self.position.step
         return step == self.steps or (interval > 0 and step % interval == 0)
 
+    def _evaluation_steps(self) -> int:
+        """A held-out row costs nearly as much as one that trains."""
+        if self._options.ar_validate_steps is not None:
+            return self._options.ar_validate_steps
+        affordable = int(self._last_row * _EVALUATED_SHARE / len(self._held_out))
+        return math.ceil(self.steps / min(max(affordable, 1), _MOST_EVALUATIONS))
+
     def _after_step(self) -> None:
         options = self._options
         self._job.progress.update(self.position.step, tokens=self.position.tokens)
         late = time.monotonic() - self._saved_at > options.save_minutes * 60
         late, stop = self._team.any(late, self._job.told_to_stop)
-        interval = options.ar_validate_steps
-        evaluate = self._is_due(
-            math.ceil(self.steps / _EVALUATIONS) if interval is None else interval
-        )
+        evaluate = self._is_due(self._evaluation_steps())
         save = late or stop or self._is_due(options.save_steps)
         # Logging reads the loss, so no checkpoint is written after a NaN.
         if (

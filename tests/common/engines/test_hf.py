@@ -1,7 +1,12 @@
+import random
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from common.drafts.ngram import NgramProposer, continuation
+from common.engines.hf.batches import alike
 from common.engines.hf.engine import HfEngine
 from common.engines.hf.sampling import pick
 from common.engines.protocol import Request, Sampling, Speculation
@@ -64,6 +69,35 @@ def test_batched_generation_equals_decoding_each_prompt_with_no_cache(model):
     assert [answer.tokens for answer in answers] == [uncached(model, r) for r in REQUESTS]
 
 
+@pytest.mark.parametrize("concurrency", [1, 5, 40])
+def test_a_refilled_batch_stays_full_and_gives_the_same_answers(model, concurrency):
+    draw = random.Random(0)
+    sizes = [(draw.choice([1, 3, 9, 90]), draw.choice([1, 2, 12, 50])) for _ in range(30)]
+    requests = [Request(draw.choices(range(272), k=prompt), answer) for prompt, answer in sizes]
+    waiting, rows = list(enumerate(requests)), []
+
+    def take(count):
+        return [waiting.pop() for _ in waiting[:count]]
+
+    def note(_, __, given):
+        rows.extend([len(given["input_ids"])] * (len(waiting) > 0))
+
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        found = dict(HfEngine(model).stream(take, GREEDY, concurrency, lambda _: None))
+    assert [found[n].tokens for n in range(30)] == [uncached(model, r) for r in requests]
+    assert sum(rows) >= 0.75 * concurrency * len(rows)
+
+
+@given(st.lists(st.integers(1, 3000), max_size=80), st.integers(1, 20000))
+def test_batches_hold_each_row_once_with_little_padding(lengths, most):
+    batches = list(alike([[0] * length for length in lengths], most))
+    assert sorted(n for batch in batches for n in batch) == list(range(len(lengths)))
+    for sizes in ([lengths[n] for n in batch] for batch in batches):
+        padded = max(sizes) * len(sizes)
+        assert padded <= most or len(sizes) == 1
+        assert padded - sum(sizes) <= max(0.1 * padded, 64)
+
+
 def test_an_answer_ends_with_its_stop_token(model):
     whole = uncached(model, REQUESTS[0])
     [answer] = HfEngine(model).generate(REQUESTS[:1], Sampling(frozenset({whole[6]})), 1)
@@ -105,7 +139,7 @@ def test_a_sampled_answer_depends_on_its_seed_and_not_on_batching_or_speculation
 )
 def test_sampling_follows_its_settings(settings, expected):
     logits = torch.tensor([0.1, 0.6, 0.3]).log().expand(1, 4000, 3)
-    tokens = pick(logits, Sampling(frozenset(), **{"temperature": 1.0} | settings), [0], [0])
+    tokens = pick(logits, [Sampling(frozenset(), **{"temperature": 1.0} | settings)], [0], [0])
     assert (tokens[0].bincount(minlength=3) / 4000).tolist() == pytest.approx(expected, abs=0.03)
 
 

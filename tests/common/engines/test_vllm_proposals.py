@@ -26,7 +26,7 @@ GEOMETRY = "eagle.eagle_architecture_config"
 TRAINED = {
     "plain": ("eagle", []),
     "unusual": ("0,3,6", ["eagle.draft_vocab_size=48", f"{GEOMETRY}.partial_rotary_factor=0.5"]),
-    "two-layers": ("2,7", []),
+    "two-layers": ("2,7", [f"{GEOMETRY}.{norm}=true" for norm in ("fc_norm", "norm_output")]),
 }
 DRAFTS = ["plain/export", "unusual/export", "unusual/export/speculators", "two-layers/export"]
 

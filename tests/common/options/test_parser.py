@@ -61,7 +61,7 @@ def test_sound_options_are_known_beside_those_at_fault():
     parsed = parse(BenchOptions, ["--engine", "VLLM", "--tp", "4", "--draft_length", "x"], MODEL)
     assert parsed.options is None
     assert (parsed.settled["engine"], parsed.settled["tensor_parallel_size"]) == ("vllm", 4)
-    assert parsed.settled["concurrency"] == 1
+    assert parsed.settled["concurrency"] == [1]
     assert not {"draft_length", "data"} & parsed.settled.keys()
 
 

@@ -5,12 +5,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from common.data.int8 import quantised, restored
 from common.data.parts import PartFolder
 from common.engines.hf.engine import HfEngine
 from common.errors import StepError
 from common.targets.target import Target
 from tests.support.commands import DUMP, conversations, run_step
 from tests.support.tiny import write_jsonl
+from tests.support.training import metrics
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def test_a_part_holds_the_states_that_transformers_gives_each_sample_alone(dumpe
 
 
 def test_listed_layers_count_outputs_as_model_optimizer_does(dump):
-    with pytest.raises(StepError, match="layer 4, and the target's last is 3"):
+    with pytest.raises(StepError, match="layer 4 is asked for, and the target's last is 3"):
         dump("--aux-layers", "0,4")
     assert dump("--aux-layers", "0,3").manifest.settings["layers"] == [1, 4]
 
@@ -103,3 +105,24 @@ def test_conversations_from_elsewhere_are_supervised_on_their_answers_alone(
     assert AutoTokenizer.from_pretrained(tiny_model).decode(supervised) == "Hello<|end|>No<|end|>"
     assert part["offsets"].tolist() == [0, len(part["final"])]
     assert "c.jsonl:2: it has no assistant turn" in capsys.readouterr().out
+
+
+def test_an_int8_store_is_half_of_bf16_and_trains_the_same(dump, dumped, train, tmp_path):
+    small = dump("--store", "int8")
+    whole, stored = load_file(dumped / "states/part-00000.safetensors"), load_file(small.path(0))
+    for name, state in restored(stored, torch.float32).items():
+        if state.is_floating_point():
+            errors = (state - whole[name]).norm(dim=-1) / whole[name].norm(dim=-1)
+            assert 0 < errors.max() < 0.01
+            assert stored[name].nbytes + stored[f"{name}.scale"].nbytes < 0.54 * 2 * state.numel()
+    train()
+    train(f"data.offline_data_path={small.root}", name="b")
+    assert metrics(tmp_path / "b", "loss") == pytest.approx(metrics(tmp_path / "a", "loss"), 0.02)
+
+
+def test_int8_keeps_small_channels_beside_a_huge_one_and_zeros():
+    state = torch.randn(3, 96)
+    state[0, 5], state[1] = 3e4, 0
+    found = restored(quantised({"x": state}), torch.float32)["x"]
+    torch.testing.assert_close(found[:, 32:], state[:, 32:], atol=0.03, rtol=0)
+    assert found[0, 5] == pytest.approx(3e4, rel=0.01)

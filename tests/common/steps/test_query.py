@@ -8,8 +8,10 @@ from common.data.conversations import Conversation, Tokens
 from common.data.parts import PartFolder
 from common.errors import StepError, StopRequestedError
 from common.steps.job import Job
+from common.targets.chat import Chat
+from common.targets.target import Target
 from tests.support.commands import QUERY, conversations, run_step
-from tests.support.tiny import write_jsonl, write_prompts
+from tests.support.tiny import save_tiny_model, write_jsonl, write_prompts
 
 
 @pytest.fixture
@@ -107,3 +109,33 @@ def test_a_folder_never_takes_other_settings_prompts_or_versions(query, tmp_path
     with pytest.raises(StepError, match="version 99"):
         query()
     assert manifest.read_text() == newer
+
+
+def test_the_target_writes_prompts_of_its_own_and_answers_them_as_any_other(query):
+    written = query("--write-prompts", 5, "--written-turns", 2)[11:]
+    assert [each["id"] for each in written] == list(range(11, 16))
+    assert [m["role"] for m in written[0]["messages"]] == ["user", "assistant"] * 2
+    assert len({each["key"] for each in written}) == 5
+    given = query(rows=[{"messages": each["messages"]} for each in written], save="given")
+    assert [each | {"id": 0} for each in given] == [each | {"id": 0} for each in written]
+
+
+def test_written_prompts_follow_the_seed_and_not_the_batch(query):
+    def asked(*words, save):
+        return [c["messages"][0] for c in query("--write-prompts", 4, *words, save=save)[11:]]
+
+    assert asked("--batch-size", 1, save="a") == asked(save="b") != asked("--seed", 1, save="c")
+
+
+def test_a_trial_takes_given_and_written_prompts_in_proportion(query, tmp_path):
+    found = query("--write-prompts", 33, "--trial-samples", 8)
+    assert [c["messages"][0]["content"][:4] == "Say " for c in found] == [True] * 2 + [False] * 6
+    assert PartFolder.open(tmp_path / "out", "conversations").manifest.facts["rows_available"] == 44
+
+
+def test_a_question_opens_where_the_user_would_write_and_ends_with_their_turn(tmp_path):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|start|>{% endfor %}go"
+    target = Target(str(save_tiny_model(tmp_path / "model", template)))
+    ids, stops = Chat(target).question_opening([{"role": "system", "content": "Hi"}])
+    assert target.tokenizer.decode(ids) == "system:Hi<|start|>user:"
+    assert set(map(target.tokenizer.decode, stops)) == {"<|start|>", "<|end|>"}

@@ -13,6 +13,7 @@ from common.drafts.eagle3 import config as draft_config
 from common.drafts.eagle3 import draft as eagle3
 from common.drafts.eagle3.unroll import Anchors
 from common.engines.hf.engine import HfEngine
+from common.engines.table import ENGINES
 from common.errors import StepError
 from common.targets import teacher
 from common.targets.twin import build_twin
@@ -207,7 +208,7 @@ def test_states_from_before_the_norm_train_alike_and_a_wrong_kind_of_norm_fails(
                 (i, s | {"final": s["layer_5"]}) for i, s in extract(e, samples, [*layers, 5], n)
             ),
         )
-        patch.setattr("common.steps.dump.main.FINAL_STATE", "before_norm")
+        patch.setitem(ENGINES, "hf", dataclasses.replace(ENGINES["hf"], final_state="before_norm"))
         assert first_failure(before, model, ["query", "dump"]) is None
     with monkeypatch.context() as patch:
         patch.setattr(teacher, "NORM_KINDS", ("rms",))

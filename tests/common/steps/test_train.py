@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import pytest
@@ -10,13 +11,15 @@ from common.data.samples import SampleIndex
 from common.errors import StepError, StopRequestedError
 from common.steps.job import Job
 from common.steps.train.order import RowOrder, split
+from common.steps.train.passes import Plan, deal
 from tests.support.commands import DUMP, run_step
 from tests.support.tiny import save_tiny_model
 from tests.support.training import metrics
 
 
 def test_it_learns_keeps_the_last_and_the_best_and_exports_the_best(train, tmp_path):
-    exported = train("training.max_steps=100", "training.save_steps=7", "data.held_out_share=0.2")
+    often = ["training.save_steps=7", "training.ar_validate_steps=13"]
+    exported = train("training.max_steps=100", *often, "data.held_out_share=0.2")
     scores = metrics(tmp_path / "a", "acceptance_length")
     best = max(scores, key=lambda step: (scores[step], step))
     losses = metrics(tmp_path / "a", "held_out_loss")
@@ -105,3 +108,61 @@ def test_each_epoch_has_each_sample_once_in_rows_that_fit(lengths, epochs):
     assert Counter(n for row in rows for n in row) == dict.fromkeys(range(len(lengths)), epochs)
     assert all(sum(lengths[n] for n in row) <= 50 for row in rows)
     assert RowOrder(range(len(lengths)), lengths, 50, seed=0).row(len(rows) - 1) == rows[-1]
+
+
+@pytest.mark.parametrize(("typical", "row"), [(150, 512), (900, 4096), (2500, 4096), (300, 8192)])
+def test_packing_wastes_under_three_percent_of_a_row(typical, row):
+    draw = random.Random(0)
+    lengths = [min(int(typical * draw.lognormvariate(0, 0.8)) + 20, row) for _ in range(5000)]
+    rows = RowOrder(range(5000), lengths, row, seed=0).rows_in(1)
+    assert sum(lengths) > 0.97 * rows * row
+
+
+@given(st.lists(st.tuples(st.integers(2, 50), st.integers(1, 50)), min_size=1), st.integers(1, 5))
+def test_ranks_share_each_step_whole_and_weigh_every_token_alike(sizes, ranks):
+    lengths, supervised = [n for n, _ in sizes], [min(pair) for pair in sizes]
+    index = SampleIndex(lengths, supervised, list(range(len(sizes))))
+    order = RowOrder(index.keys, lengths, 50, seed=0)
+    plan = Plan(order, index, ranks, rows_per_pass=1, passes_per_step=2)
+    own = [list(plan.passes(rank, 0, order.rows_in(1))) for rank in range(ranks)]
+    assert len({tuple((p.step_end, p.is_last) for p in passes) for passes in own}) == 1
+    shares = Counter()
+    for each in (each for passes in own for each in passes):
+        shares[each.step_end] += each.weight * sum(supervised[n] for n in each.samples)
+    assert list(shares.values()) == pytest.approx([1] * len(shares))
+    assert sorted(n for ps in own for p in ps if p.weight for n in p.samples) == index.keys
+
+
+def test_ranks_get_equal_work_from_rows_that_hold_unequal_shares_of_answer():
+    index = SampleIndex([50] * 4, [45, 45, 5, 5], [0, 1, 2, 3])
+    lots = deal([[0, 1], [2, 3]], 2, index)
+    assert [sum(index.supervised[n] for n in lot) for lot in lots] == [50, 50]
+
+
+@pytest.mark.parametrize("form", ["export", "export/speculators"])
+def test_training_goes_on_from_an_existing_draft(train, tmp_path, form):
+    first = train("training.max_steps=60", "eagle.draft_vocab_size=200")
+    second = train(f"model.draft_name_or_path={tmp_path / 'a' / form}", name="b")
+    assert torch.equal(second["d2t"], first["d2t"])
+    assert metrics(tmp_path / "b", "loss")[1] < metrics(tmp_path / "a", "loss")[1] / 2
+
+
+def test_muon_and_noise_learn_and_survive_a_stop(train, tmp_path):
+    words, job = ["training.optim=muon", "training.state_noise=0.1"], Job(stop_file=tmp_path / "s")
+    job.request_stop()
+    for _ in range(2):
+        with pytest.raises(StopRequestedError):
+            train(*words, name="b", job=job)
+    torch.testing.assert_close(train(*words, name="b"), train(*words), atol=0, rtol=0)
+    train(words[0], name="c")
+    losses = metrics(tmp_path / "a", "loss")
+    assert losses[12] < losses[1] != metrics(tmp_path / "c", "loss")[1]
+
+
+def test_tensorboard_gets_the_metrics(train, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train("training.report_to=tensorboard")
+    events = EventAccumulator(str(tmp_path / "a/train/draftline")).Reload()
+    found = {event.step: event.value for event in events.Scalars("loss")}
+    assert found == pytest.approx(metrics(tmp_path / "a", "loss"))

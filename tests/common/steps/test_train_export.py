@@ -5,8 +5,8 @@ import pytest
 
 from common.data.held_out import acceptance_length, read_held_out
 from common.drafts.eagle3 import draft as eagle3
+from common.engines.hf.engine import HfEngine
 from common.engines.protocol import Request, Sampling, Speculation
-from common.engines.table import ENGINES
 from common.errors import StepError
 from common.targets.target import Target
 from common.targets.weights import TargetWeights
@@ -20,7 +20,7 @@ def test_the_held_out_figures_are_those_of_real_decoding(train, tmp_path, tiny_m
     samples = read_held_out(export / facts["held_out_file"])
     assert len(samples) == 8
     draft = eagle3.load(export, TargetWeights.load(target, ("embedding", "head")))
-    engine, requests = ENGINES["hf"].start(target, []), [Request(s.prompt, 24) for s in samples]
+    engine, requests = HfEngine(target.load_model()), [Request(s.prompt, 24) for s in samples]
     decoded = {}
     for length in (1, 3, 5):
         speculation = Speculation("eagle3", length, draft.proposer)

@@ -134,7 +134,7 @@ def test_default_layers_avoid_those_that_deepstack_changes():
         {"text_config": text, "vision_config": {"deepstack_visual_indexes": [8, 16, 24]}}
     )
     options = DumpOptions(model="m", input_data="i", output_dir="o")
-    assert options.layers(shape.layers, shape.first_clean_layer) == [4, 24, 45]
+    assert options.layers_of(shape) == [4, 24, 45]
     assert options.layers(48, TargetShape.of(text).first_clean_layer) == [2, 24, 45]
 
 

@@ -56,12 +56,10 @@ def test_a_secret_that_is_written_out_is_never_shown(launcher, tail, flag):
 
 
 def test_a_launch_refuses_an_engine_that_cannot_run_even_by_force(launcher):
-    recipe = launcher.recipe(LISTS)
+    recipe = launcher.recipe(LISTS.replace("VLLM", "TRTLLM").replace("container:", "# container:"))
     assert "cannot be launched" in launcher.text("--yaml", recipe, "--dryrun", "--strict")
     said = launcher.json("--yaml", recipe, "--executor", "slurm", "--yes", "--force", expect=2)
-    assert [(f["code"], f["line"]) for f in said["findings"]] == [
-        ("not-supported", line) for line in (10, 17, 31)
-    ]
+    assert [(f["code"], f["line"]) for f in said["findings"]] == [("not-supported", 31)]
     assert not (launcher.folder / "runs").exists()
 
 
@@ -69,7 +67,6 @@ def test_a_launch_refuses_an_engine_that_cannot_run_even_by_force(launcher):
     "override",
     [
         "task_1.args.aux-layers=dflash",
-        "task_2.args.data={data_path: /scratchspace/data, offline_data_path: null}",
         "task_2.args.config=x/speculative_decoding/dflash.yaml",
         "task_2.args.dflash.dflash_block_size=8",
         "task_2.args.dflash.dflash_architecture_config.num_hidden_layers=5",

@@ -70,7 +70,7 @@ def test_heads_must_divide_over_the_ranks_of_a_serving_engine(check, heads, kv_h
     ],
 )
 def test_140_gb_of_weights_are_held_against_the_gpus(check, overrides, site, expected):
-    longer = "pipeline.task_2.args.training.train_bs=2"
+    longer = "pipeline.task_2.args.training.train_bs=4"
     assert codes(check("model.weights.gb=140", longer, *overrides, **site)) == expected
 
 
@@ -228,3 +228,24 @@ def test_the_rows_of_a_file_bound_the_dump(check, tmp_path):
 def test_a_model_too_large_for_this_machine_is_refused_locally(tmp_path):
     said = dry_run(tmp_path, VLLM, "model.weights.gb=90000", executor="local")
     assert codes(said) == [(E, "too-large-for-here")]
+
+
+def test_the_disk_estimate_follows_the_store_and_counts_written_prompts(check):
+    def disk(*overrides):
+        return estimate(check(variable("num_samples", 1000), *overrides), "task_1", "disk")
+
+    assert disk(variable("store", "int8")) == pytest.approx(disk() * 17 / 32, rel=0.01)
+    assert disk(variable("write_prompts", 500)) == pytest.approx(disk() * 1.5, rel=0.01)
+
+
+def test_online_training_needs_room_for_the_target_or_gpus_for_its_server(tmp_path):
+    def found(*overrides):
+        recipe, site = VLLM.replace("eagle3", "eagle3-online"), profile(tmp_path, gpu_type="h100")
+        sizes = ["model.weights.gb=140", variable("tensor_parallel", 8)]
+        return codes(dry_run(tmp_path, recipe, *sizes, *overrides, cluster=site))
+
+    served = variable("train_engine", "vllm")
+    assert found() == [(W, "gpu-memory")]
+    assert (E, "bad-argument") in found("pipeline.task_2.args.data.engine_args={dtyp: float32}")
+    assert found(served, "pipeline.task_2.args.data.engine_gpus=4") == []
+    assert found(served, "pipeline.task_2.args.data.engine_gpus=8") == [(E, "gpus-too-few")]

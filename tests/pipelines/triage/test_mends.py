@@ -11,6 +11,7 @@ from pipelines.triage.diagnosis import diagnose
 from slurm_factory.executors import Seen
 from tests.support.recipes import EAGLE3, LISTS, checkpoint
 
+SWEEP = "  task_3: {args: {concurrency: [1, 32, 64]}}\n"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB."
 KV = (
     "ValueError: To serve at least one request with the model's max seq len (131072), more is "
@@ -51,6 +52,7 @@ def failed(tmp_path, monkeypatch):
     ("recipe", "number", "log", "phase", "option", "value"),
     [
         (EAGLE3, 0, OOM, "working", "batch_size", 16),
+        (EAGLE3 + SWEEP, 3, OOM, "working", "concurrency", [1, 32]),
         (EAGLE3, 1, OOM, "working", "batch_tokens", 8192),
         (LISTS, 0, OOM, "loading", "tensor_parallel_size", 4),
         (LISTS, 0, OOM, "working", "gpu_memory_utilization", 0.8),
