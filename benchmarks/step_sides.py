@@ -10,12 +10,16 @@ import time
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
+
+if TYPE_CHECKING:
+    from common.drafts.eagle3.draft import Eagle3Draft
+    from common.targets.weights import TargetWeights
 
 STEPS, LAYERS, ANSWER_SHARE = 3, (2, 15, 27), 0.6
 SMOLLM2: dict[str, Any] = {
@@ -35,7 +39,7 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 Side = tuple[nn.Module, Callable[[], Tensor]]
 
 
-def _document(length: int) -> dict[str, Tensor]:
+def document(length: int) -> dict[str, Tensor]:
     hidden = SMOLLM2["hidden_size"]
     states = {f"layer_{layer}": torch.randn(length, hidden) for layer in LAYERS}
     # Already normed, because the peer applies the target's final norm itself.
@@ -46,8 +50,7 @@ def _document(length: int) -> dict[str, Tensor]:
     }
 
 
-def ours(folder: Path, seq: int, doc_len: int, draft_vocab: int) -> Side:
-    from common.data.samples import Batch, Sample
+def random_draft(draft_vocab: int) -> tuple["Eagle3Draft", "TargetWeights"]:
     from common.drafts.eagle3.draft import create
     from common.drafts.eagle3.options import Eagle3Options
     from common.targets.config import TargetShape
@@ -60,8 +63,15 @@ def ours(folder: Path, seq: int, doc_len: int, draft_vocab: int) -> Side:
     options = Eagle3Options(
         draft_vocab_size=draft_vocab, eagle_loss_decay_factor=1, eagle_use_torch_compile=ON_GPU
     )
-    draft = create(options, target, LAYERS, torch.zeros(len(table)))
-    batch = Batch.of([Sample(_document(doc_len)) for _ in range(seq // doc_len)])
+    return create(options, target, LAYERS, torch.zeros(len(table))), target
+
+
+def ours(folder: Path, seq: int, doc_len: int, draft_vocab: int) -> Side:
+    from common.data.samples import Batch, Sample
+
+    draft, target = random_draft(draft_vocab)
+    table = target.tensors["head"]
+    batch = Batch.of([Sample(document(doc_len)) for _ in range(seq // doc_len)])
     draft.export(folder, draft.state_dict(), torch.float32)
     (folder / "peer.json").write_text(json.dumps(draft.speculators_keys(torch.float32)))
     save_file(batch.tensors | {"loss_mask": batch.loss_mask, "table": table}, folder / "case")

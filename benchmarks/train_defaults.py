@@ -6,9 +6,12 @@ first variant, from a bootstrap over the held-out prompts. Prints one line of JS
 
 import argparse
 import json
+import os
 import random
 import subprocess
+import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from common.data.held_out import HeldOut, acceptance_length, read_held_out
@@ -22,7 +25,8 @@ def trained(words: list[str]) -> list[HeldOut]:
         outputs = [f"training.{name}_dir={folder}/{name}" for name in ("output", "export")]
         only_at_the_end = "training.ar_validate_steps=0"
         command = ["bash", str(TRAIN), *outputs, only_at_the_end, *words]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        python = os.environ | {"DRAFTLINE_PYTHON": sys.executable}
+        subprocess.run(command, env=python, check=True, stdout=subprocess.DEVNULL)
         return read_held_out(Path(folder) / "output/held_out.json")
 
 
@@ -40,17 +44,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("base", help="training's arguments, as one word with spaces")
     parser.add_argument("variants", nargs="*", help="each some arguments that replace the base's")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     options = parser.parse_args()
     first: list[HeldOut] = []
-    for variant in ["", *options.variants]:
-        samples = trained([*options.base.split(), *variant.split()])
-        first = first or samples
-        figures = {
-            "variant": variant,
-            "acceptance_length": round(acceptance_length(samples, DRAFT_LENGTH), 3),
-            "gain_ci95": gain_interval(first, samples),
-        }
-        print(json.dumps(figures), flush=True)
+    variants = ["", *options.variants]
+    with ThreadPoolExecutor(options.jobs) as pool:
+        runs = pool.map(trained, ([*options.base.split(), *each.split()] for each in variants))
+        for variant, samples in zip(variants, runs, strict=True):
+            first = first or samples
+            figures = {
+                "variant": variant,
+                "acceptance_length": round(acceptance_length(samples, DRAFT_LENGTH), 3),
+                "gain_ci95": gain_interval(first, samples),
+            }
+            print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,13 +6,13 @@ failure in its middle. Prints one line of JSON.
 
 import argparse
 import json
-import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from .measured import measured
 
 ROOT = Path(__file__).resolve().parents[1]
 FAILURE = b"[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
@@ -44,13 +44,9 @@ def measure(path: Path) -> dict[str, float | str]:
     with path.open(errors="replace") as log:
         sum("error" in line.lower() for line in log)
     plain = time.perf_counter() - began
-    command = [sys.executable, str(ROOT / "launch.py"), "triage", str(path), "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as triage:
-        assert triage.stdout
-        cause = json.load(triage.stdout)["cause"]
-        usage = os.wait4(triage.pid, 0)[2]
-    seconds = time.perf_counter() - began - plain
-    figures = {"seconds": seconds, "ratio": seconds / plain, "peak_mb": usage.ru_maxrss / 1024}
+    ran = measured([sys.executable, ROOT / "launch.py", "triage", path, "--json"])
+    cause = json.loads(ran.output)["cause"]
+    figures = {"seconds": ran.seconds, "ratio": ran.seconds / plain, "peak_mb": ran.peak_mb}
     return {"cause": cause, **{name: round(value, 2) for name, value in figures.items()}}
 
 

@@ -1,0 +1,94 @@
+"""The whole training loop's rate, as a share of the bare step's on the same rows.
+
+The bare step is forward and backward on a batch that is ready. The loop also reads memory-mapped
+parts, clips, steps the optimizer, logs, evaluates and checkpoints, all with the default settings.
+The draft is shaped for SmolLM2-135M. Prints one line of JSON.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import closing, redirect_stdout
+from pathlib import Path
+
+import torch
+
+from common.data.conversations import Tokens
+from common.data.manifest import Manifest
+from common.data.names import FINAL, INPUT_IDS, LOSS_MASK, layer_name
+from common.data.parts import PartFolder
+from common.data.states import PartWriter, StoredSamples
+from common.steps.job import Job
+from common.steps.train.feed import Feed
+from common.steps.train.options import TrainingGroup
+from common.steps.train.order import RowOrder, split
+from common.steps.train.team import Team
+from common.steps.train.trainer import Trainer
+
+from .step_sides import LAYERS, ON_GPU, document, random_draft
+
+STATES = [*map(layer_name, LAYERS), FINAL]
+PARTS = 8
+
+
+def random_dump(root: Path, samples: int, row: int) -> StoredSamples:
+    folder, draw = PartFolder.create(root, Manifest("hidden-states", {})), random.Random(0)
+    for part in range(PARTS):
+        made = [document(draw.randint(32, row // 2)) for _ in range(samples // PARTS)]
+        tokens = [Tokens(each[INPUT_IDS].tolist(), each[LOSS_MASK].tolist()) for each in made]
+        with folder.publishing(part, {}) as path, path.open("wb") as stream:
+            writer = PartWriter(stream, tokens, [draw.getrandbits(63) for _ in made])
+            for number, each in enumerate(made):
+                writer.write(number, {name: each[name] for name in STATES})
+    return StoredSamples(folder, range(PARTS), STATES, row)
+
+
+def now() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def one_round(source: StoredSamples, options: TrainingGroup) -> float:
+    (draft, target), team = random_draft(8192), Team(options)
+    samples = split(source.index, 0.05)
+    order = RowOrder(samples[0], source.index.lengths, options.training_seq_len, options.seed)
+    with closing(Feed(source, target, None, team.device, team.dtype)) as feed:
+        trainer = Trainer(draft, feed, samples, options, team, Job())
+
+        def bare(position: int) -> float:
+            batch, began = feed.batch(order.row(position)), now()
+            with team.accelerator.autocast():
+                loss = draft(batch)
+            loss.backward()
+            draft.zero_grad()
+            return now() - began
+
+        bare(0)
+        # Half before the loop and half after, so that a machine that drifts hits both alike.
+        before = sum(map(bare, range(0, trainer.steps, 2)))
+        began = now()
+        trainer.run()
+        loop = now() - began
+        return (before + sum(map(bare, range(1, trainer.steps, 2)))) / loop
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"samples": 160, "row": 1024, "rounds": 1}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    given, shares = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        source = random_dump(Path(folder, "states"), given.samples, given.row)
+        for number in range(given.rounds):
+            settings = {"output_dir": f"{folder}/{number}", "training_seq_len": given.row}
+            shares.append(round(one_round(source, TrainingGroup.model_validate(settings)), 3))
+    print(json.dumps({"share_of_bare_step": statistics.median(shares), "rounds": shares}))
+
+
+if __name__ == "__main__":
+    main()
