@@ -52,7 +52,10 @@ def offline_rate(given: argparse.Namespace, prompts: list[list[int]]) -> float:
     sampling = SamplingParams(temperature=0, max_tokens=given.max_tokens)
     began = time.perf_counter()
     answers = engine.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
-    return sum(len(each.outputs[0].token_ids) for each in answers) / (time.perf_counter() - began)
+    seconds = time.perf_counter() - began
+    # A pool's worker runs no exit handlers, and would wait for the engine's process for ever.
+    engine.llm_engine.engine_core.shutdown()
+    return sum(len(each.outputs[0].token_ids) for each in answers) / seconds
 
 
 def main() -> None:
