@@ -135,7 +135,7 @@ def test_default_layers_avoid_those_that_deepstack_changes():
     )
     options = DumpOptions(model="m", input_data="i", output_dir="o")
     assert options.layers_of(shape) == [4, 24, 45]
-    assert options.layers(48, TargetShape.of(text).first_clean_layer) == [2, 24, 45]
+    assert options.layers_of(TargetShape.of(text)) == [2, 24, 45]
 
 
 def test_a_talkers_and_a_vision_towers_tensors_are_never_taken():

@@ -86,9 +86,8 @@ def test_an_override_changes_one_option_in_either_form_and_any_spelling(tmp_path
         "pipeline.task_3.environment.A=b c",
     )
     assert after["ok"]
-    changed = set(task(before, 2)["argv"]) ^ set(task(after, 2)["argv"])
-    assert len(changed) == 2
-    assert "training.learning_rate=3e-4" in changed
+    kept = set(task(before, 2)["argv"]) - {"training.lr=2e-4"}
+    assert set(task(after, 2)["argv"]) == kept | {"training.learning_rate=3e-4"}
     assert "--max-seq-len" not in task(after, 1)["argv"]
     query = task(after, 0)["argv"]
     assert value_after(query[: query.index("--")], "--tp") == "1"
