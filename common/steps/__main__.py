@@ -1,11 +1,13 @@
 """The edge of every step: `python -m common.steps SCRIPT ARGUMENT...`."""
 
 import errno
+import gc
 import os
 import signal
 import sys
 from contextlib import ExitStack
 from importlib import import_module
+from types import ModuleType
 
 from ..errors import RETRY_STATUS, StepError, StopRequestedError
 from ..options.describe import help_text
@@ -14,6 +16,16 @@ from .engine import choose_engine, leading
 from .job import Job, is_rank
 from .ranks import become_ranks
 from .table import SCRIPTS
+
+
+def _load(name: str) -> ModuleType:
+    """Searching torch's modules for garbage, on import and at exit, is 30% of a step's start."""
+    gc.disable()
+    try:
+        return import_module(name, __package__)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _run(job: Job, name: str, words: list[str], stack: ExitStack) -> None:
@@ -30,13 +42,13 @@ def _run(job: Job, name: str, words: list[str], stack: ExitStack) -> None:
         signal.signal(signal.SIGTERM, lambda *_: job.request_stop())
     if options.layout == "per-gpu":
         if not is_rank(os.environ):
-            node = import_module(f".{script.step}.around", __package__)
+            node = _load(f".{script.step}.around")
             stack.enter_context(node.around(options, job, script.variant))
         become_ranks(job, [name, *words])
     script, options, engine = choose_engine(script, options)
     try:
         with leading(job, engine, [name, *words]) as own:
-            import_module(f".{script.step}.main", __package__).run(options, own, script.variant)
+            _load(f".{script.step}.main").run(options, own, script.variant)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
