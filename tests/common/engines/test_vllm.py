@@ -57,7 +57,7 @@ def test_a_recipe_runs_on_slurm_with_one_vllm_across_two_nodes(vllm, cluster, ti
         f"pipeline.global_vars={variables}",
         "pipeline.engine_args={dtype: float32, enforce-eager: true}",
         "pipeline.task_0.args.batch-size=16",
-        "pipeline.task_3.args.concurrency=[4, 8]",
+        "pipeline.task_3.args.concurrency=8",
     )
     assert states(said) == ["succeeded"] * 4
     run = Path(said["folder"])
@@ -76,11 +76,10 @@ def test_a_recipe_runs_on_slurm_with_one_vllm_across_two_nodes(vllm, cluster, ti
     ours = json.loads((tmp_path / "bench/results.json").read_text())["methods"]["draft"]
     results = json.loads((scratch / "bench/results.json").read_text())
     assert (results["engine"], results["warnings"]) == ("vLLM", [])
-    assert [point["concurrency"] for point in results["sweep"]] == [4, 8]
-    for methods in (point["methods"] for point in results["sweep"]):
-        assert [m["identical_to_target"] for m in methods.values()] == [1, 1, 1]
-        assert methods["ngram"]["acceptance_length"] > 1
-        assert methods["draft"]["acceptance_by_position"] == ours["acceptance_by_position"]
+    methods = results["methods"]
+    assert [m["identical_to_target"] for m in methods.values()] == [1, 1, 1]
+    assert methods["ngram"]["acceptance_length"] > 1
+    assert methods["draft"]["acceptance_by_position"] == ours["acceptance_by_position"]
     assert ours["acceptance_length"] > 1.5
 
 

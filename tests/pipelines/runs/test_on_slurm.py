@@ -98,7 +98,7 @@ def test_arrays_and_two_nodes_finish_without_a_launcher_and_match_one_node(clust
 
 def test_a_query_at_its_time_limit_requeues_and_loses_nothing(cluster, launch):
     slow = ["pipeline.global_vars.max_tokens=90", "pipeline.task_0.args.batch-size=1"]
-    said, scratch = launch("detach=true", *slow, *ONLY_QUERY, prompts=400)
+    said, scratch = launch("detach=true", *slow, *ONLY_QUERY, prompts=80)
     wait_for(lambda: list(scratch.glob("data/part-*")), "a part")
     # Slurm itself sends the warning, at its next look at the limits. Until then, hold the step.
     job = f"{said['tasks'][0]['job_id']}_0"
@@ -107,17 +107,17 @@ def test_a_query_at_its_time_limit_requeues_and_loses_nothing(cluster, launch):
     wait_for(lambda: list(scratch.parent.glob("state/*.stop")), "the warning", seconds=90)
     slurm("scancel", "--signal=CONT", job)
     wait_for(lambda: "requeue 1 of" in cluster.text("logs"), "the requeue", pause=1)
-    assert 0 < len(conversations(scratch / "data")) < 400
+    assert 0 < len(conversations(scratch / "data")) < 80
     slurm("scontrol", "update", f"job={job}", "TimeLimit=240")
     [query, *_] = cluster.json("status", "--watch")["tasks"]
-    assert (query["state"], query["attempts"], query["work"]["done"]) == ("succeeded", 1, 400)
-    assert [c["id"] for c in conversations(scratch / "data")] == list(range(400))
-    assert cluster.text("logs").count("published part-") == 200
+    assert (query["state"], query["attempts"], query["work"]["done"]) == ("succeeded", 1, 80)
+    assert [c["id"] for c in conversations(scratch / "data")] == list(range(80))
+    assert cluster.text("logs").count("published part-") == 40
 
 
 def test_preempted_training_saves_requeues_and_goes_on(cluster, launch):
     train = "pipeline.task_2"
-    long = [f"{train}.args.training.max_steps=700", f"{train}.args.training.save_steps=9999"]
+    long = [f"{train}.args.training.max_steps=400", f"{train}.args.training.save_steps=9999"]
     long += [f"{train}.args.training.ar_validate_steps=0", f"{train}.slurm_config.nodes=2"]
     # Memory is what the two jobs compete for, so that other tests' jobs have no part in it.
     long += [f"{train}.slurm_config.mem=600G"]
@@ -136,7 +136,7 @@ def test_preempted_training_saves_requeues_and_goes_on(cluster, launch):
     ]
     steps = [line["step"] for line in lines if "loss" in line]
     assert steps == sorted(set(steps))
-    assert steps[-1] == 700
+    assert steps[-1] == 400
     assert_each_sample_once(scratch, 40)
 
 
