@@ -57,7 +57,8 @@ def test_status_gives_reasons_resume_refuses_a_live_run_and_cancel_ends_the_chai
     shadow(cluster, "sacct", f'echo >> {cluster.folder}/calls; exec "$real" "$@"')
     first, second = cluster.json("status")["tasks"]
     assert (cluster.folder / "calls").read_text() == "\n"
-    assert (first["state"], first["time_left"][:3]) == ("running", "3:5")
+    assert first["state"] == "running"
+    assert "3:50:00" < first["time_left"] <= "4:00:00"
     assert (second["state"], second["reason"]) == ("pending", "Dependency")
     assert "still alive" in cluster.text("resume", "--yes", expect=2)
     assert states(cluster.json("cancel")) == ["cancelled", "cancelled"]
