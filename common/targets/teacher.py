@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from ..products import linear
 from .weights import TargetWeights
 
 # The Qwen3.5, Step and older Gemma families store a gain of 1 + weight.
@@ -37,7 +37,7 @@ class TargetHead(nn.Module):
 
     def forward(self, final: Tensor) -> Tensor:
         """final [tokens, hidden], after the final norm -> fp32 [tokens, rows]."""
-        logits = functional.linear(final, self.weight.to(final.dtype)).float()
+        logits = linear(final, self.weight.to(final.dtype)).float()
         if self.bias is not None:
             logits = logits + self.bias
         if self._scale != 1:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...data.names import FINAL
 from ...errors import StepError
+from ...products import speed_up
 from ...targets.classes import decoder
 from ..launch import Launch
 from ..protocol import Answer, Request, Sampling, Speculation, Ticket
@@ -52,6 +53,7 @@ class HfEngine:
     capacity = CAPACITY
 
     def __init__(self, model: Any, max_length: int = 2**31, refills: bool = True) -> None:
+        speed_up(model)
         self._refills = refills and allows_gaps(model)
         self._model, self.max_length = model, max_length
         self._speculation: Speculation | None = None
