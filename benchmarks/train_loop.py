@@ -25,7 +25,7 @@ from common.data.states import PartWriter, StoredSamples
 from common.steps.job import Job
 from common.steps.train.feed import Feed
 from common.steps.train.options import TrainingGroup
-from common.steps.train.order import RowOrder, split
+from common.steps.train.order import split
 from common.steps.train.team import Team
 from common.steps.train.trainer import Trainer
 
@@ -53,28 +53,34 @@ def now() -> float:
     return time.perf_counter()
 
 
+class InTurns(Trainer):
+    """A bare step follows each of the loop's, so that a machine that drifts hits both alike."""
+
+    bare_seconds = paused_seconds = 0.0
+
+    def bare_step(self, row: int) -> float:
+        batch, began = self._feed.batch(self._plan.order.row(row)), now()
+        with self._team.accelerator.autocast():
+            loss = self._draft(batch)
+        loss.backward()
+        self._draft.zero_grad()
+        return now() - began
+
+    def _after_step(self) -> None:
+        super()._after_step()
+        began = now()
+        self.bare_seconds += self.bare_step(self.position.step - 1)
+        self.paused_seconds += now() - began
+
+
 def one_round(source: StoredSamples, options: TrainingGroup) -> float:
     (draft, target), team = random_draft(8192), Team(options)
-    samples = split(source.index, 0.05)
-    order = RowOrder(samples[0], source.index.lengths, options.training_seq_len, options.seed)
     with closing(Feed(source, target, None, team.device, team.dtype)) as feed:
-        trainer = Trainer(draft, feed, samples, options, team, Job())
-
-        def bare(position: int) -> float:
-            batch, began = feed.batch(order.row(position)), now()
-            with team.accelerator.autocast():
-                loss = draft(batch)
-            loss.backward()
-            draft.zero_grad()
-            return now() - began
-
-        bare(0)
-        # Half before the loop and half after, so that a machine that drifts hits both alike.
-        before = sum(map(bare, range(0, trainer.steps, 2)))
+        trainer = InTurns(draft, feed, split(source.index, 0.05), options, team, Job())
+        trainer.bare_step(0)
         began = now()
         trainer.run()
-        loop = now() - began
-        return (before + sum(map(bare, range(1, trainer.steps, 2)))) / loop
+        return trainer.bare_seconds / (now() - began - trainer.paused_seconds)
 
 
 def main() -> None:

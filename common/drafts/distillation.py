@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
 from .precision import product_type, without_autocast
 
@@ -18,6 +17,8 @@ OUTSIDE = -1
 """The label of a token that the draft's vocabulary lacks."""
 
 _CPU_CHUNK, _GPU_CHUNK = 128, 1024
+# So much of the vocabulary stays in a CPU's cache from one operation to the next.
+_CPU_TILE = 512
 
 
 def losses_and_slopes(
@@ -25,30 +26,36 @@ def losses_and_slopes(
 ) -> tuple[Tensor, Tensor]:
     """logits [guesses, tokens, vocabulary], teacher [tokens, vocabulary], labels [tokens].
 
-    Gives the losses [guesses, tokens], and their derivatives by the logits, which it overwrites.
+    Gives the losses [guesses, tokens], and their derivatives by the logits. It overwrites both.
     """
-    teacher = teacher.log_softmax(-1)
-    wanted = teacher.exp()
-    floor = vecdot(wanted, teacher) * (1 - ce_share)
-    student = logits.float()
-    student.sub_(student.amax(-1, keepdim=True))
-    mass = torch.ones_like(floor)
-    if ce_share:
-        on_label = (labels != OUTSIDE) * ce_share
-        wanted.mul_(1 - ce_share).scatter_add_(1, labels.clamp(min=0)[:, None], on_label[:, None])
-        mass = 1 - ce_share + on_label
-    agreement = torch.stack([vecdot(guess, wanted) for guess in student])
-    total = student.exp_().sum(-1)
-    slopes = student.mul_((mass / total)[..., None]).sub_(wanted)
-    return floor - agreement + mass * total.log(), slopes.to(logits.dtype)
+    student, tiled = logits.float(), logits.is_cpu and not torch.compiler.is_compiling()
+    tiles = [(student, teacher)]
+    if tiled:
+        tiles = list(zip(student.split(_CPU_TILE, -1), teacher.split(_CPU_TILE, -1), strict=True))
+    top, teacher_top = student.amax(-1, keepdim=True), teacher.amax(-1, keepdim=True)
+    label = labels.clamp(min=0)[:, None].expand_as(top)
+    on_label = ((labels != OUTSIDE) * ce_share)[:, None].expand_as(top)
+    losses = on_label * (top - student.gather(-1, label))
+    total, gap, teacher_total = (torch.zeros_like(x) for x in (top, top, teacher_top))
+    for guessed, wanted in tiles:
+        apart = wanted.sub_(teacher_top) - guessed.sub_(top)
+        gap += apart.mul_(wanted.exp_()).sum(-1, keepdim=True)
+        teacher_total += wanted.sum(-1, keepdim=True)
+        total += guessed.exp_().sum(-1, keepdim=True)
+    mass = 1 - ce_share + on_label
+    losses += (1 - ce_share) * (gap / teacher_total - teacher_total.log()) + mass * total.log()
+    own_scale, teacher_scale = mass / total, (1 - ce_share) / teacher_total
+    for guessed, wanted in tiles:
+        guessed.mul_(own_scale).sub_(wanted.mul_(teacher_scale))
+    return losses[..., 0], student.scatter_add_(-1, label, -on_label).to(logits.dtype)
 
 
 @dataclass(frozen=True)
 class Lesson:
     """What to learn about some tokens, each of which the draft guesses several times."""
 
-    teacher: Callable[[Tensor], Tensor]
-    """From rows of `final` to the target's fp32 logits over the draft's vocabulary."""
+    teacher: Callable[[Tensor, Tensor], Tensor]
+    """From rows of `final`, and room, to the target's fp32 logits over the draft's vocabulary."""
     final: Tensor
     """[tokens, hidden]: the target's state before each token."""
     labels: Tensor
@@ -66,6 +73,12 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(left @ right)
 
 
+def _logits_in(room: Tensor, rows: int, vocabulary: int) -> Tensor:
+    """[rows, vocabulary]. A CPU's product is up to twice as fast with the rows innermost."""
+    flat = room[: rows * vocabulary]
+    return flat.view(vocabulary, rows).T if room.is_cpu else flat.view(rows, vocabulary)
+
+
 class _Distil(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -75,19 +88,26 @@ class _Distil(torch.autograd.Function):
         to_head = torch.zeros_like(head) if head.requires_grad else None
         head, loss = head.to(dtype), hidden.new_zeros((), dtype=torch.float32)
         size = _GPU_CHUNK if hidden.is_cuda else _CPU_CHUNK
+        # Allocated once, because fresh pages cost a CPU as much as the softmax on them.
+        room = min(size, hidden.shape[1]) * len(head)
+        own_room, teacher_room = head.new_empty(len(hidden) * room), head.new_empty(room)
         for start in range(0, hidden.shape[1], size):
             chunk = slice(start, start + size)
             states, weights = hidden[:, chunk].to(dtype).contiguous(), lesson.weights[:, chunk]
-            teacher = lesson.teacher(lesson.final[chunk].to(dtype))
+            final = lesson.final[chunk].to(dtype)
+            teacher = lesson.teacher(final, _logits_in(teacher_room, len(final), len(head)))
+            logits = _logits_in(own_room, weights.numel(), len(head))
+            torch.mm(states.flatten(0, 1), head.T, out=logits)
             losses, slopes = lesson.measure(
-                states @ head.T, teacher, lesson.labels[chunk], lesson.ce_share
+                logits.view(*weights.shape, -1), teacher, lesson.labels[chunk], lesson.ce_share
             )
             loss += (losses * weights).sum()
+            slopes = slopes.flatten(0, 1)
             if to_hidden is not None:
-                to_hidden[:, chunk] = (slopes @ head) * weights[..., None]
+                to_hidden[:, chunk] = (slopes @ head).view_as(states) * weights[..., None]
             if to_head is not None:
                 weighted = (states * weights[..., None]).to(dtype)
-                _add_product(to_head, slopes.flatten(0, 1).T, weighted.flatten(0, 1))
+                _add_product(to_head, slopes.T, weighted.flatten(0, 1))
             del teacher, slopes
         context.gradients = [to_hidden, to_head]
         return loss

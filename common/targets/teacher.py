@@ -35,11 +35,16 @@ class TargetHead(nn.Module):
             chosen = tensor if tensor is None or rows is None else tensor[rows]
             self.register_buffer(name, chosen, persistent=False)
 
-    def forward(self, final: Tensor) -> Tensor:
-        """final [tokens, hidden], after the final norm -> fp32 [tokens, rows]."""
-        logits = linear(final, self.weight.to(final.dtype)).float()
+    def forward(self, final: Tensor, room: Tensor | None = None) -> Tensor:
+        """final [tokens, hidden], after the final norm -> fp32 [tokens, rows].
+
+        `room` has that shape and the type of `final`, and takes the product.
+        """
+        weight = self.weight.to(final.dtype)
+        product = linear(final, weight) if room is None else torch.mm(final, weight.T, out=room)
+        logits = product.float()
         if self.bias is not None:
-            logits = logits + self.bias
+            logits.add_(self.bias)
         if self._scale != 1:
-            logits = logits * self._scale
-        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+            logits.mul_(self._scale)
+        return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits

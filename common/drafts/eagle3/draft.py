@@ -22,7 +22,7 @@ from .options import Eagle3Options
 from .proposer import Eagle3Proposer
 from .unroll import Anchors, check_alignment, unroll
 
-_ROWS_AT_ONCE = 512
+_CPU_ROWS, _GPU_ROWS = 128, 512
 
 
 def create(
@@ -52,7 +52,8 @@ def reopen(options: Eagle3Options, target: TargetWeights, folder: Path) -> "Eagl
 
 
 def _in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    return torch.cat([function(chunk) for chunk in rows.split(_ROWS_AT_ONCE)])
+    chunks = rows.split(_GPU_ROWS if rows.is_cuda else _CPU_ROWS)
+    return torch.cat([function(chunk) for chunk in chunks])
 
 
 class Eagle3Draft(Draft):
@@ -98,7 +99,7 @@ class Eagle3Draft(Draft):
         anchors, device = Anchors.of(batch, depth), self.draft_ids.device
         rows, which = (anchors.predicted - 1).unique(return_inverse=True)
         final = batch.tensors[FINAL][send(rows, device)].to(self.model.norm.weight.dtype)
-        greedy = _in_chunks(lambda states: self.target_head(states).argmax(-1), final)
+        greedy = _in_chunks(lambda states: self.target_head(states).max(-1).indices, final)
         steps = unroll(self.model, batch, anchors)
         drafted = torch.stack([_in_chunks(self.model.best_tokens, hidden) for hidden in steps])
         # A server drafts only after a token that the target generated.

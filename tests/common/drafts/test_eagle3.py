@@ -193,6 +193,7 @@ def slow_loss(weights, config, target, sample, share):
 @pytest.mark.parametrize("share", [0.0, 0.3])
 def test_loss_and_gradients_are_those_of_a_slow_reference(tmp_path, monkeypatch, share):
     monkeypatch.setattr("common.drafts.distillation._CPU_CHUNK", 5)
+    monkeypatch.setattr("common.drafts.distillation._CPU_TILE", 7)
     monkeypatch.setattr("common.drafts.attention.blocked._CPU_BLOCK", 4)
     target = make_target()
     draft = make_draft(target, cross_entropy_share=share, eagle_loss_decay_factor=0.5)
