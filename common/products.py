@@ -18,7 +18,7 @@ _LEAST_WEIGHTS = 2**18
 @cache
 def prefers_onednn() -> bool:
     """By the processor's make and not by a timing, so that a run repeats bit for bit."""
-    if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):  # type: ignore[no-untyped-call]
+    if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         return False
     try:
         with Path("/proc/cpuinfo").open() as facts:
