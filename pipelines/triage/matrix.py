@@ -30,7 +30,8 @@ def _strength(outcome: Outcome) -> tuple[int, bool, str]:
 def rows(root: Path, outcomes: list[Outcome]) -> dict[tuple[str, str], Row]:
     """By model and algorithm. Each recipe under `examples/` gets its dry run now."""
     found: dict[tuple[str, str], Row] = defaultdict(Row)
-    for path in sorted(root.glob("examples/**/*.yaml")):
+    # By stem, so that a model's own recipe comes before its variants.
+    for path in sorted(root.glob("examples/**/*.yaml"), key=lambda path: (path.stem, path)):
         review = review_file(str(path), (), None, lambda recipe: destination_of(recipe, "slurm"))
         if review.plan and (model := model_of(review.plan)):
             row = found[model, algorithm_of(review.plan)]

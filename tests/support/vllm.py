@@ -11,7 +11,8 @@ ON_A_CPU = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    # These two halve the time that a server takes to start.
+    # These spare a server most of the time that it takes to start.
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     "TORCH_COMPILE_DISABLE": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }

@@ -1,7 +1,7 @@
 """The GPU's kernel: FlashAttention over all samples of a row in one call.
 
-These are the only private operators that we use. The public `varlen_attn` wraps the same two, but
-its backward pass cannot be given a log-sum-exp that counts further keys.
+It takes two private operators. The public `varlen_attn` wraps the same two, but its backward pass
+cannot be given a log-sum-exp that counts further keys.
 """
 
 import torch
