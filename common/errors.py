@@ -25,6 +25,10 @@ class StopRequestedError(StepError):
         super().__init__("stopped", "told to stop before the end; finished work is saved")
 
 
+class BrokenRowError(Exception):
+    """This row cannot be used. It is reported, counted and skipped."""
+
+
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known word that `word` most likely stands for."""
     by_lower = {name.lower(): name for name in known}

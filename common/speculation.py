@@ -26,6 +26,8 @@ class Verified:
     """[batch]: the last new column that holds one."""
     tokens: list[list[int]]
     """Each sequence so far, with its prompt."""
+    target_positions: Tensor | None = None
+    """[batch, new, 3]: those of an M-RoPE target, once media set them apart from `positions`."""
 
 
 class Proposer(Protocol):

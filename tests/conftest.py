@@ -1,4 +1,6 @@
 import os
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
 for name in list(os.environ):
     if name.startswith(("SLURM_", "DRAFTLINE_CLUSTER", "GITHUB_")) and name != "SLURM_CONF":
         del os.environ[name]
+sys.path += filter(None, [os.environ.get("DRAFTLINE_TEST_MEDIA")])
 
 
 def pytest_addoption(parser):
@@ -27,6 +30,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("shared") and not SHARED.is_dir():
         pytest.skip(f"needs the public test input in {SHARED}")
+    if item.get_closest_marker("media") and not all(map(find_spec, ("torchvision", "av"))):
+        pytest.skip("needs the extra `media`: see docs/development.md")
     if item.get_closest_marker("network") and not os.environ.get("DRAFTLINE_TEST_NETWORK"):
         pytest.skip("needs a package index or the Hub: set DRAFTLINE_TEST_NETWORK=1")
 

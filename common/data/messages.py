@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .text import undecodable_at
-
-Message = dict[str, str]
+from ..errors import BrokenRowError
+from .content import Attached, Message, media_in, parts_of, plain_text, text_of
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _PROMPT_COLUMNS = ("instruction", "prompt", "question")
@@ -21,10 +20,6 @@ _ROLES = {
 }
 
 
-class BrokenRowError(Exception):
-    """This row cannot be used. It is reported, counted and skipped."""
-
-
 def names_prompts(columns: Iterable[str]) -> bool:
     return any(column.strip().lower() in _COLUMNS for column in columns)
 
@@ -34,24 +29,6 @@ def fields_of(value: Mapping[Any, object]) -> dict[str, object]:
     return {
         str(name).strip().lower(): item for name, item in value.items() if item not in (None, "")
     }
-
-
-def _text(value: object, what: str) -> str:
-    if isinstance(value, list):
-        return "\n".join(_text(_part_text(part), what) for part in value)
-    if not isinstance(value, str):
-        raise BrokenRowError(f"{what} must be text, not {type(value).__name__}")
-    if (at := undecodable_at(value)) is not None:
-        before = value[max(0, at - 20) : at]
-        raise BrokenRowError(f"{what} is not valid Unicode after {before!r}; save it as UTF-8")
-    return value
-
-
-def _part_text(part: object) -> object:
-    if isinstance(part, dict) and part.get("type", "text") in ("text", "input_text"):
-        return part.get("text")
-    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-    raise BrokenRowError(f"only text parts are supported, not {kind}")
 
 
 def _list(value: object, column: str) -> list[object]:
@@ -65,17 +42,18 @@ def _list(value: object, column: str) -> list[object]:
     return value
 
 
-def _message(value: object) -> Message:
+def _message(value: object, attached: Attached) -> Message:
     if not isinstance(value, dict):
         raise BrokenRowError(f"a message must be an object, not {type(value).__name__}")
     fields = fields_of(value)
     role = str(fields.get("role", fields.get("from"))).strip().lower()
     if role not in _ROLES:
         raise BrokenRowError(f"a message has the unknown role {role[:40]!r}")
-    content = _text(fields.get("content", fields.get("value", "")), "a message")
-    message = {"role": _ROLES[role], "content": content}
+    read = text_of if _ROLES[role] == "assistant" else attached.content
+    content = read(fields.get("content", fields.get("value", "")), "a message")
+    message: Message = {"role": _ROLES[role], "content": content}
     if reasoning := fields.get("reasoning_content"):
-        message["reasoning_content"] = _text(reasoning, "`reasoning_content`")
+        message["reasoning_content"] = text_of(reasoning, "`reasoning_content`")
     return message
 
 
@@ -91,21 +69,22 @@ def _with_answer_slots(messages: list[Message]) -> list[Message]:
     return slotted
 
 
-def _single_turn(fields: dict[str, object], column: str) -> list[Message]:
-    prompt = _text(fields[column], f"`{column}`")
+def _single_turn(fields: dict[str, object], column: str, attached: Attached) -> list[Message]:
+    asked = fields[column]
     if column == "instruction" and (given := fields.get("input", fields.get("context"))):
-        prompt += "\n\n" + _text(given, "`input`")
+        asked = text_of(asked, "`instruction`") + "\n\n" + text_of(given, "`input`")
+    prompt = attached.content(asked, f"`{column}`")
     answer = next((fields[name] for name in _ANSWER_COLUMNS if name in fields), "")
     return [
         {"role": "user", "content": prompt},
         {
             "role": "assistant",
-            "content": _text(answer, "the answer") if type(answer) is str else "",
+            "content": text_of(answer, "the answer") if type(answer) is str else "",
         },
     ]
 
 
-def _turns(fields: dict[str, object]) -> list[Message]:
+def _turns(fields: dict[str, object], attached: Attached) -> list[Message]:
     column = next((name for name in _COLUMNS if name in fields), None)
     if column is None:
         found = ", ".join(map(ascii, list(fields)[:10])) or "nothing"
@@ -114,12 +93,14 @@ def _turns(fields: dict[str, object]) -> list[Message]:
     # The Hub's copy of MT-Bench keeps its turns under `prompt`.
     if column == "turns" or (isinstance(value, list) and all(type(turn) is str for turn in value)):
         return [
-            _message(turn if isinstance(turn, dict) else {"role": "user", "content": turn})
+            _message(
+                turn if isinstance(turn, dict) else {"role": "user", "content": turn}, attached
+            )
             for turn in _list(value, column)
         ]
     if column in _CHAT_COLUMNS or (isinstance(value, list) and _has_roles(value)):
-        return [_message(message) for message in _list(value, column)]
-    return _single_turn(fields, column)
+        return [_message(message, attached) for message in _list(value, column)]
+    return _single_turn(fields, column, attached)
 
 
 def _has_roles(items: list[object]) -> bool:
@@ -133,13 +114,16 @@ def to_messages(value: object) -> list[Message]:
     if not isinstance(value, dict):
         raise BrokenRowError(f"a row must be an object or text, not {type(value).__name__}")
     fields = fields_of(value)
-    messages = _with_answer_slots(_turns(fields))
-    prompts = [message["content"] for message in messages if message["role"] == "user"]
-    if not prompts or not all(prompt.strip() for prompt in prompts):
+    attached = Attached(fields)
+    messages = _with_answer_slots(_turns(fields, attached))
+    prompts = [message for message in messages if message["role"] == "user"]
+    if prompts and not media_in(messages) and (unplaced := attached.rest()):
+        prompts[0]["content"] = [*unplaced, *parts_of(prompts[0])]
+    if not prompts or not all(plain_text(each).strip() or media_in([each]) for each in prompts):
         raise BrokenRowError("a user turn is empty" if prompts else "there is no user turn")
     if messages[-1]["role"] == "user":
         messages.append({"role": "assistant", "content": ""})
     system = fields.get("system", fields.get("system_prompt"))
     if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _text(system, "`system`")})
+        messages.insert(0, {"role": "system", "content": text_of(system, "`system`")})
     return messages

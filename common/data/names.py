@@ -3,6 +3,8 @@
 INPUT_IDS = "input_ids"
 LOSS_MASK = "loss_mask"
 FINAL = "final"
+POSITIONS = "position_ids"
+"""[tokens, 3]: an M-RoPE target's time, height and width. Other targets have none."""
 
 INT8_BLOCK = 32
 """The channels that share a scale in an int8 store."""

@@ -4,13 +4,17 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
-from ..errors import StepError
-from .messages import BrokenRowError, Message, fields_of, to_messages
+from ..errors import BrokenRowError, StepError
+from .content import Message, kinds_in, media_in, plain_text, source_of
+from .media import MediaAccess
+from .messages import fields_of, to_messages
 from .sources import source_rows
 
 _REPORTED_ROWS = 50
+_FETCHED_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,14 @@ class Prompt:
     category: str = ""
     unwritten: int = 0
     """The user's turns that the target is yet to write, after `messages`."""
+    problem: str = ""
+    """Why its media could not be fetched."""
 
     @property
     def key(self) -> int:
         """The same for rows that ask the same, whatever their answers, spacing or source."""
-        asked = [" ".join(m["content"].split()) for m in self.messages if m["role"] == "user"]
+        asked = [" ".join(plain_text(m).split()) for m in self.messages if m["role"] == "user"]
+        asked += [part.get("origin") or source_of(part) for part in media_in(self.messages)]
         digest = hashlib.sha256(json.dumps(asked).encode()).digest()
         return int.from_bytes(digest[:8]) >> 1
 
@@ -64,6 +71,8 @@ class Survey:
     rows: int
     broken: int
     digest: str
+    media: list[str] = field(default_factory=list)
+    """The kinds that it holds."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,7 @@ class PromptSet:
     blanks: int = 0
     """Rows that follow the source's, and whose `blank_turns` the target writes."""
     blank_turns: int = 1
+    access: MediaAccess = field(default_factory=MediaAccess)
 
     def read(self, rejects: Rejects | None = None) -> Iterator[Prompt]:
         first = 0
@@ -95,6 +105,7 @@ class PromptSet:
                     raise BrokenRowError(row.problem)
                 messages = to_messages(row.value)
                 self.require(messages)
+                messages = self.access.located(messages, row.folder)
             except BrokenRowError as error:
                 if rejects is not None:
                     rejects.add(row.place, str(error))
@@ -105,7 +116,9 @@ class PromptSet:
     def survey(self, max_broken_share: float) -> Survey:
         """Read everything once, so that bad data fails before a model loads."""
         rejects, digest, rows = Rejects(), hashlib.sha256(), 0
+        kinds: set[str] = set()
         for prompt in self.read(rejects):
+            kinds.update(kinds_in(prompt.messages))
             digest.update(json.dumps(prompt.messages).encode())
             rows += 1
         usable = rows - self.blanks
@@ -114,13 +127,25 @@ class PromptSet:
             raise StepError("bad-data", f"{self.source} holds no rows")
         if self.source:
             print(f"{self.source}: {usable} usable rows, {rejects.count} skipped")
-        return Survey(rows, rejects.count, digest.hexdigest()[:16])
+        return Survey(rows, rejects.count, digest.hexdigest()[:16], sorted(kinds))
+
+    def fetched(self, prompts: Iterable[Prompt]) -> list[Prompt]:
+        def fetch(prompt: Prompt) -> Prompt:
+            try:
+                return replace(prompt, messages=self.access.fetched(prompt.messages))
+            except BrokenRowError as error:
+                return replace(prompt, problem=str(error))
+
+        if not self.access.may_fetch:
+            return list(prompts)
+        with ThreadPoolExecutor(_FETCHED_AT_ONCE) as threads:
+            return list(threads.map(fetch, prompts))
 
     def parts(self, wanted: Iterable[int], size: int) -> Iterator[tuple[int, list[Prompt]]]:
         remaining = set(wanted)
         for part, prompts in itertools.groupby(self.read(), lambda prompt: prompt.id // size):
             if part in remaining:
-                yield part, list(prompts)
+                yield part, self.fetched(prompts)
                 remaining.remove(part)
             if not remaining:
                 return

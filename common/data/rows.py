@@ -26,6 +26,8 @@ class Row:
     place: str
     value: object = None
     problem: str = ""
+    folder: str | None = None
+    """That of its file, where the paths of its media start. None for a row from the Hub."""
 
 
 def _lines(stream: TextIO) -> Iterator[tuple[int, str | None]]:

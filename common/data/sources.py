@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import StepError
@@ -65,7 +66,8 @@ def _hub_rows(name: str, split: str | None) -> Iterator[Row]:
         if split not in splits:
             known = ", ".join(map(str, splits))
             raise StepError("missing-input", f"{name} has no split {split!r}, only {known}")
-        for number, value in enumerate(splits[split], 1):
+        # Media stay as their bytes.
+        for number, value in enumerate(splits[split].decode(False), 1):
             yield Row(f"{name}, row {number}", value)
     except ImportError as error:
         raise StepError("missing-package", f"reading {name} needs {error.name}") from None
@@ -79,10 +81,9 @@ def source_rows(name: str, split: str | None = None) -> Iterator[Row]:
     path = Path(name)
     if is_hub_name(name):
         yield from _hub_rows(name, split)
-    elif path.is_dir():
-        for file in folder_files(path, split):
-            yield from file_rows(file)
     elif path.exists():
-        yield from file_rows(path)
+        for file in folder_files(path, split) if path.is_dir() else [path]:
+            folder = str(file.parent)
+            yield from (replace(row, folder=folder) for row in file_rows(file))
     else:
         raise StepError("missing-input", f"{path} does not exist")

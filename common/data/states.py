@@ -15,18 +15,25 @@ from torch import Tensor
 from ..errors import StepError
 from .conversations import Tokens
 from .int8 import SCALE, restored
-from .names import INPUT_IDS, LOSS_MASK
+from .names import INPUT_IDS, LOSS_MASK, POSITIONS
 from .parts import PartFolder
 from .samples import Sample, SampleIndex
 
 _DTYPES = {
     torch.int64: "I64",
+    torch.int32: "I32",
+    torch.float64: "F64",
     torch.float32: "F32",
     torch.bfloat16: "BF16",
     torch.float16: "F16",
     torch.int8: "I8",
     torch.bool: "BOOL",
 }
+
+
+def _extra(number: int) -> str:
+    """How the names of a sample's own tensors begin."""
+    return f"extras/{number}/"
 
 
 class PartWriter:
@@ -36,7 +43,13 @@ class PartWriter:
     header first and then each sample at its own offset.
     """
 
-    def __init__(self, stream: BinaryIO, samples: Sequence[Tokens], keys: Sequence[int]) -> None:
+    def __init__(
+        self,
+        stream: BinaryIO,
+        samples: Sequence[Tokens],
+        keys: Sequence[int],
+        extras: Sequence[Mapping[str, Tensor]] = (),
+    ) -> None:
         self._stream = stream
         self._offsets = [0, *itertools.accumulate(len(sample.input_ids) for sample in samples)]
         self._starts: dict[str, int] = {}
@@ -49,6 +62,8 @@ class PartWriter:
             INPUT_IDS: torch.tensor(ids, dtype=torch.int64),
             LOSS_MASK: torch.tensor(mask, dtype=torch.bool),
         }
+        for number, own in enumerate(extras):
+            self._known |= {_extra(number) + name: tensor for name, tensor in own.items()}
 
     def _begin(self, states: Mapping[str, Tensor]) -> None:
         layout = {name: (tensor.dtype, tensor.shape[:]) for name, tensor in self._known.items()}
@@ -124,7 +139,7 @@ class StoredSamples:
     ) -> None:
         self._folder, self._states = folder, states
         self._part = functools.lru_cache(1)(lambda part: open_part(folder.path(part)))
-        self._places: list[tuple[int, int]] = []
+        self._places: list[tuple[int, int, int]] = []
         self.index = SampleIndex([], [], [])
         self.truncated_tokens = 0
         for part in parts:
@@ -134,22 +149,30 @@ class StoredSamples:
         file = self._part(part)
         spans = itertools.pairwise(file.get_tensor("offsets").tolist())
         masks = file.get_tensor(LOSS_MASK)
-        for (start, end), key in zip(spans, file.get_tensor("keys").tolist(), strict=True):
+        keys = file.get_tensor("keys").tolist()
+        for place, (start, end) in enumerate(spans):
             mask = masks[start:end]
             self.truncated_tokens += int(mask[max_length:].sum())
             if supervised := int(mask[:max_length].sum()):
-                self._places.append((part, start))
-                self.index.add(min(end - start, max_length), supervised, key)
+                self._places.append((part, place, start))
+                # One that is cut ends in an answer, and never within an image.
+                length = int(mask[:max_length].nonzero()[-1]) + 1
+                self.index.add(
+                    length if len(mask) > max_length else len(mask), supervised, keys[place]
+                )
 
-    def _read(self, number: int, states: Sequence[str]) -> dict[str, Tensor]:
-        part, start = self._places[number]
+    def _read(self, number: int, states: Sequence[str]) -> Sample:
+        part, place, start = self._places[number]
         end = start + self.index.lengths[number]
         file = open_part(self._folder.path(part)) if states else self._part(part)
-        return _rows(file, (INPUT_IDS, LOSS_MASK, *states), start, end)
+        present, own = file.keys() if states else (), _extra(place)
+        names = (INPUT_IDS, LOSS_MASK, *states, *[POSITIONS] * (POSITIONS in present))
+        extras = {k.removeprefix(own): file.get_tensor(k) for k in present if k.startswith(own)}
+        return Sample(_rows(file, names, start, end), extras)
 
     def read(self, numbers: Sequence[int]) -> list[Sample]:
-        return [Sample(self._read(number, self._states)) for number in numbers]
+        return [self._read(number, self._states) for number in numbers]
 
     def tokens(self, number: int) -> tuple[Tensor, Tensor]:
-        tensors = self._read(number, ())
+        tensors = self._read(number, ()).tensors
         return tensors[INPUT_IDS], tensors[LOSS_MASK]

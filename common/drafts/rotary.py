@@ -23,17 +23,31 @@ def _frequencies(rope: dict[str, Any], head_size: int, max_positions: int) -> tu
     return frequencies, scale
 
 
+def _axes(sections: list[int], interleaved: bool) -> Tensor:
+    """[frequencies]: whether each turns with time, height or width."""
+    sizes = torch.tensor(sections)
+    if not interleaved:
+        return torch.repeat_interleave(sizes)
+    places = torch.arange(sum(sections))
+    return places % 3 * (places < 3 * sizes[places % 3])
+
+
 class Rotary(nn.Module):
     frequencies: Tensor
+    axes: Tensor | None
 
     def __init__(self, rope: dict[str, Any], head_size: int, max_positions: int) -> None:
         super().__init__()
         frequencies, self.scale = _frequencies(rope, head_size, max_positions)
         self.register_buffer("frequencies", frequencies, persistent=False)
+        sections = rope.get("mrope_section")
+        axes = _axes(sections, rope.get("mrope_interleaved", False)) if sections else None
+        self.register_buffer("axes", axes, persistent=False)
 
     def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
-        """heads [..., heads, tokens, size], positions [..., tokens]."""
-        angles = positions[..., None, :, None].float() * self.frequencies
+        """heads [..., heads, tokens, size], positions [..., tokens] or [..., tokens, 3]."""
+        each = positions[..., None] if self.axes is None else positions[..., self.axes]
+        angles = each.unsqueeze(-3).float() * self.frequencies
         cos, sin = angles.cos() * self.scale, angles.sin() * self.scale
         half = len(self.frequencies)
         first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)

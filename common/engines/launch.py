@@ -30,6 +30,8 @@ class Launch:
     url: str | None = None
     devices: str | None = None
     """The GPUs of a server that may not use all of the job's."""
+    media: Flags | None = None
+    """Where prompts hold media: the flags with which a server renders them as the step would."""
 
     @property
     def length(self) -> int:

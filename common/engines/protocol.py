@@ -1,6 +1,6 @@
 """What the steps ask of an engine. Everything crosses it as token ids."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ..speculation import Proposer
+    from ..targets.media import Media
 
 Ticket = TypeVar("Ticket")
 
@@ -31,6 +32,7 @@ class Request:
     seed: int = 0
     sampling: Sampling | None = None
     """In place of the stream's."""
+    media: "Media | None" = None
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,13 @@ class Answer:
     """The server's words, if the prompt was too long for it."""
     retokenised: bool = False
     """The server gave only text, so the ids may differ from those that it generated."""
+    prompt: list[int] | None = None
+    """The ids that a server saw, where it rendered the prompt itself."""
 
 
 class ChatEncoder(Protocol):
-    def encode_chat(
-        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
-    ) -> list[int]:
-        """With the engine's own encoder, for a target that has no chat template."""
+    def encode_chat(self, request: dict[str, Any]) -> list[int]:
+        """With the engine's own encoder: for media, or a target that has no chat template."""
 
 
 class Decoder(ChatEncoder, Protocol):
@@ -106,11 +108,17 @@ class Extractor(ChatEncoder, Protocol):
     """The longest sample that it takes."""
 
     def extract(
-        self, samples: Sequence[list[int]], layers: Sequence[int], batch_tokens: int
+        self,
+        samples: Sequence[list[int]],
+        layers: Sequence[int],
+        batch_tokens: int,
+        media: "Mapping[int, Media] | None" = None,
     ) -> Iterator[tuple[int, dict[str, "Tensor"]]]:
         """In any order: a sample's number, and its layer and final states [tokens, hidden]."""
 
-    def reference(self, tokens: list[int]) -> tuple["Tensor", list["Tensor"]]:
+    def reference(
+        self, tokens: list[int], media: "Media | None" = None
+    ) -> tuple["Tensor", list["Tensor"]]:
         """For the last token, by another route than `extract`: the target's log-probabilities of
         the next [vocabulary], of which at least the best `REFERENCE_TOKENS` are finite, and each
         layer's input [hidden], if the engine can tell them."""

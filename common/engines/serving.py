@@ -77,7 +77,7 @@ VLLM_FLAGS = _names(
     kv-transfer-config language-model-only limit-mm-per-prompt load-format logprobs-mode
     mamba-block-size mamba-cache-dtype mamba-cache-mode mamba-ssm-cache-dtype master-addr
     master-port max-cudagraph-capture-size max-log-len max-logprobs max-num-batched-tokens
-    mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type mm-processor-kwargs model-impl
+    mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type media-io-kwargs model-impl
     model-loader-extra-config moe-backend nnodes node-rank override-generation-config
     prefill-context-parallel-size reasoning-config reasoning-parser revision runner
     safetensors-load-strategy scheduling-policy seed served-model-name skip-mm-profiling

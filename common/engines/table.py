@@ -44,6 +44,8 @@ class EngineEntry:
     benchmarks: bool = True
     """Whether it reports acceptance by position."""
     final_state: Literal["after_norm", "before_norm"] = "after_norm"
+    media: Literal["local", "served"] | None = None
+    """Whether media go through the target's processor in the step, or to the server."""
     images: str = ""
     """A pattern for the repository of its makers' container images."""
     oldest: tuple[int, ...] = ()
@@ -63,7 +65,7 @@ class EngineEntry:
 
 
 ENGINES = {
-    "hf": EngineEntry("transformers", ".hf.engine", HfOptions),
+    "hf": EngineEntry("transformers", ".hf.engine", HfOptions, media="local"),
     "vllm": EngineEntry(
         "vLLM",
         ".vllm.engine",
@@ -73,6 +75,7 @@ ENGINES = {
         packages=("vllm", "aiohttp"),
         server=program.VLLM,
         final_state="before_norm",
+        media="served",
         images=r"vllm/vllm-openai[\w-]*",
         oldest=(0, 32),
     ),
@@ -101,5 +104,5 @@ ENGINES = {
 
 # No recipe names this one: `--server-url` chooses it, and the job then needs no GPU.
 EXISTING_SERVER = EngineEntry(
-    "an existing server", ".vllm.existing", serving.VllmOptions, serving.VLLM_FLAGS
+    "an existing server", ".vllm.existing", serving.VllmOptions, serving.VLLM_FLAGS, media="served"
 )

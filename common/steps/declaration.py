@@ -57,7 +57,16 @@ class StepOptions(Options):
         return 1
 
 
-class EngineStepOptions(StepOptions):
+class MediaOptions(Options):
+    media_root: Annotated[str | None, Reads(("media",))] = Field(
+        None,
+        description="Where the relative paths of media start. Default: their data file's folder.",
+    )
+    fetch_media: bool = Field(False, description="Fetch the media that rows name by URL.")
+    max_media_mb: float = Field(64, gt=0, le=4096, description="Skip a row with a larger file.")
+
+
+class EngineStepOptions(MediaOptions, StepOptions):
     """A step that runs the target. Words before `--` that it does not know go to the engine."""
 
     separator: ClassVar[Separator] = "optional"
@@ -84,6 +93,11 @@ class EngineStepOptions(StepOptions):
     )
     chat_template_kwargs: Annotated[dict[str, object], Content()] = Field(
         {}, description='Arguments of the chat template, such as `{"enable_thinking": false}`.'
+    )
+    mm_processor_kwargs: Annotated[dict[str, Any] | None, EngineFlag(), Content()] = Field(
+        None,
+        description='Arguments of the processor of media, such as `{"max_pixels": 1003520}`. '
+        "A dump takes the query's.",
     )
     data_split: Annotated[str | None, Content()] = Field(
         None, description="The split of a Hub data set or a folder. Default: `train`, or all."

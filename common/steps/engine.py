@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -25,7 +25,15 @@ _MPI_LAUNCHER = "trtllm-llmapi-launch"
 _UNDER_MPI_LAUNCHER = "TLLM_SPAWN_PROXY_PROCESS"
 
 
-def launch_of(options: EngineStepOptions, job: Job, target: "Target", max_length: int) -> Launch:
+def launch_of(
+    options: EngineStepOptions,
+    job: Job,
+    target: "Target",
+    max_length: int,
+    media: Collection[str] = (),
+) -> Launch:
+    """`media` are the kinds that the prompts hold."""
+    rendering = {name: getattr(options, name) for name in ("chat_template", "mm_processor_kwargs")}
     return Launch(
         target,
         Flags.parse(options.engine_flags),
@@ -34,6 +42,7 @@ def launch_of(options: EngineStepOptions, job: Job, target: "Target", max_length
         options.expert_parallel_size,
         crew=job.crew,
         startup_seconds=options.startup_timeout,
+        media=Flags.dashed(rendering) if media else None,
     )
 
 

@@ -5,7 +5,7 @@ A skipped norm, a wrong head or another model raises no error by itself. It only
 
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from ..data.states import open_part, stored_state
 from ..engines.protocol import REFERENCE_TOKENS, Extractor
 from ..errors import StepError
 from ..targets import teacher
+from ..targets.media import Media
 from ..targets.weights import TargetWeights
 
 _PER_PART = 3
@@ -64,14 +65,19 @@ def _check_layer(layer: int, stored: Tensor, reference: Sequence[Tensor]) -> Non
 
 
 def take_probes(
-    engine: Extractor, state: StateAt, samples: Sequence[list[int]], layers: Sequence[int]
+    engine: Extractor,
+    state: StateAt,
+    samples: Sequence[list[int]],
+    layers: Sequence[int],
+    media: Mapping[int, Media],
 ) -> list[dict[str, Any]]:
     """As a part's receipt holds them."""
     probes = []
     for number, ids in enumerate(samples[:_PER_PART]):
-        prefix = ids[:-1][:_LONGEST_PREFIX]
+        # A prefix must hold all of its media.
+        prefix = ids[:-1] if number in media else ids[:-1][:_LONGEST_PREFIX]
         place = {"sample": number, "position": len(prefix) - 1}
-        log_probabilities, layer_inputs = engine.reference(prefix)
+        log_probabilities, layer_inputs = engine.reference(prefix, media.get(number))
         for layer in layers:
             _check_layer(layer, state(place, layer_name(layer)), layer_inputs)
         values, tokens = log_probabilities.topk(REFERENCE_TOKENS)
@@ -96,7 +102,7 @@ def live_probes(
         return sample[name][place["position"], None].cpu()
 
     ids = [sample[INPUT_IDS].tolist() for sample in samples]
-    return list(_probes(state, take_probes(engine, state, ids, layers)))
+    return list(_probes(state, take_probes(engine, state, ids, layers, {})))
 
 
 def first_probes(dump: PartFolder, parts: Sequence[int]) -> list[Probe]:

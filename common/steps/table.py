@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from ..drafts.table import ALGORITHMS
 from .bench.options import BenchOptions
 from .declaration import StepOptions
 from .dump.options import DumpOptions, TrtllmDumpOptions, VllmDumpOptions
 from .query.options import QueryOptions, SglangQueryOptions, TrtllmQueryOptions, VllmQueryOptions
-from .train.options import TrainOptions
+from .train.options import options_of_script
 from .twin.options import TwinOptions
 
 
@@ -16,7 +17,7 @@ class Script:
     """The folder under `steps`."""
     options: type[StepOptions]
     variant: str = ""
-    """The engine or the algorithm that the script's name selects."""
+    """The engine that the script's name selects."""
     fallback: str = ""
     """The engine to use in a container that lacks the script's own."""
 
@@ -29,7 +30,7 @@ SCRIPTS = {
     "common/eagle3/dump_offline_data_hf.sh": Script("dump", DumpOptions, "hf"),
     "common/eagle3/dump_offline_data_vllm.sh": Script("dump", VllmDumpOptions, "vllm"),
     "common/eagle3/dump_offline_data.sh": Script("dump", TrtllmDumpOptions, "trtllm", "vllm"),
-    "common/eagle3/train_eagle.sh": Script("train", TrainOptions, "eagle3"),
+    **{each.script: Script("train", options_of_script(each)) for each in ALGORITHMS.values()},
     "common/specdec_bench/quick_check.sh": Script("bench", BenchOptions),
     "common/hf/twin.sh": Script("twin", TwinOptions),
 }

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ..data.content import Message
 from ..data.conversations import Conversation
-from ..data.messages import BrokenRowError, Message
 from ..data.prompts import Prompt, Rejects
 from ..engines.protocol import Answer, Request, Sampling
 from ..engines.table import EngineEntry
-from ..errors import StepError
+from ..errors import BrokenRowError, StepError
 from ..targets.chat import Chat
 from ..targets.target import Target
 from .declaration import EngineStepOptions, SamplingOptions
@@ -22,9 +22,16 @@ _QUESTION_TOKENS, _QUESTION_TRIES = 128, 8
 def chat_of(options: EngineStepOptions, target: Target, engine: EngineEntry) -> Chat:
     """Where vLLM is told to use an encoder of its own, or no template exists, a server renders."""
     mode = engine.settings(options.engine_flags).get("tokenizer_mode", "auto")
-    lacks_template = engine.is_server and not target.tokenizer.chat_template
+    lacks_template = engine.is_server and not target.chat_template
     encoder = mode if lacks_template or mode not in _TEMPLATE_MODES else None
-    return Chat(target, options.chat_template, options.chat_template_kwargs, encoder)
+    return Chat(
+        target,
+        options.chat_template,
+        options.chat_template_kwargs,
+        encoder,
+        processor_arguments=options.mm_processor_kwargs,
+        is_served=engine.media == "served",
+    )
 
 
 def sampling_of(options: SamplingOptions, chat: Chat) -> Sampling:
@@ -52,9 +59,11 @@ class Turn:
     """The target writes the user's turn."""
 
 
-def _check_stored(turn: Turn, answer: list[int], supervised_before: list[int]) -> None:
+def _check_stored(
+    turn: Turn, seen: list[int], answer: list[int], supervised_before: list[int]
+) -> None:
     conversation = turn.conversation
-    if conversation.samples[-1].input_ids != turn.request.prompt + answer:
+    if conversation.samples[-1].input_ids != seen + answer:
         problem = "the stored token ids are not those that the target saw and generated"
     elif conversation.supervised_ids() != supervised_before + answer:
         problem = "the loss mask does not mark exactly the tokens that the target generated"
@@ -116,6 +125,8 @@ class Rounds:
         self._due.append((prompt, turn.conversation, turn.number))
 
     def _turn(self, prompt: Prompt, conversation: Conversation, number: int) -> Turn | None:
+        if prompt.problem:
+            raise BrokenRowError(prompt.problem)
         slots = list(answer_slots(prompt.messages))
         if number == len(slots) and prompt.unwritten:
             return self._question(prompt, conversation, number)
@@ -132,7 +143,8 @@ class Rounds:
         if len(ids) >= self._max_length:
             raise BrokenRowError(f"{len(ids)} tokens leave no room within {self._max_length}")
         room = min(self._max_tokens, self._max_length - len(ids))
-        request = Request(ids, room, hash((self._seed, prompt.id, number)))
+        seed = hash((self._seed, prompt.id, number))
+        request = Request(ids, room, seed, media=self._chat.media(history))
         return Turn(prompt, conversation, history, request, number)
 
     def _reject(self, prompt: Prompt, conversation: Conversation, problem: str) -> None:
@@ -171,8 +183,9 @@ class Rounds:
         reply = {"role": "assistant", "content": self._chat.text(answer.tokens)}
         turn.conversation.messages = [*turn.history, reply]
         before = turn.conversation.supervised_ids()
-        turn.conversation.add_turn(turn.request.prompt, answer.tokens)
-        _check_stored(turn, answer.tokens, before)
+        seen = answer.prompt or turn.request.prompt
+        turn.conversation.add_turn(seen, answer.tokens, len(turn.history))
+        _check_stored(turn, seen, answer.tokens, before)
         cut = answer.tokens[-1] not in self._chat.stop_ids
         self.counts.update(answers=1, answers_cut_short=int(cut), turns_dropped=-1)
         self.counts.update(["answers_retokenised"] * answer.retokenised)

@@ -9,17 +9,22 @@ from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from ..data.messages import BrokenRowError, Message
+from ..data.content import Message, kind_of, media_in, parts_of, plain_text
+from ..data.media import inlined, with_media
 from ..data.text import open_text
-from ..errors import StepError
+from ..errors import BrokenRowError, StepError
 from .config import text_config
+from .media import Media, shared_length
+from .processor import Processor
 from .target import Target
 
-Encoder = Callable[[Sequence[Message], bool, dict[str, Any]], list[int]]
+Encoder = Callable[[dict[str, Any]], list[int]]
+_PROBE = "Any words"
 
 
 class Chat:
-    """With an `encoder_name`, the engine renders chats: set `encoder` once it runs."""
+    """Set `encoder` once the engine runs. It renders every chat if there is an `encoder_name`,
+    and those with media if the engine `is_served`."""
 
     def __init__(
         self,
@@ -27,14 +32,19 @@ class Chat:
         template_file: str | None = None,
         arguments: Mapping[str, Any] | None = None,
         encoder_name: str | None = None,
+        *,
+        processor_arguments: Mapping[str, Any] | None = None,
+        is_served: bool = False,
     ) -> None:
         self.encoder: Encoder | None = None
         self._encoder_name = None if template_file else encoder_name
-        self._target = target
+        self._target, self.is_served = target, is_served
         self._tokenizer = target.tokenizer
         self._arguments = dict(arguments or {})
+        self.processor_arguments = dict(processor_arguments or {})
         self._template = _read_template(template_file) if template_file else None
-        if not (self._template or self._encoder_name or self._tokenizer.chat_template):
+        self.placeholders = frozenset(target.shape.placeholders.values())
+        if not (self._template or self._encoder_name or target.chat_template):
             raise StepError(
                 "no-chat-template",
                 f"{target.name} has no chat template; give one with --chat-template FILE",
@@ -42,7 +52,11 @@ class Chat:
 
     @cached_property
     def template_digest(self) -> str:
-        return _digest(self._template or self._encoder_name or self._tokenizer.chat_template)
+        return _digest(self._template or self._encoder_name or self._target.chat_template)
+
+    @cached_property
+    def processor(self) -> Processor:
+        return Processor(self._target, self.processor_arguments)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -56,16 +70,16 @@ class Chat:
         listed = (ids if isinstance(ids, list) else [ids] for ids in found)
         return frozenset(token for ids in listed for token in ids if token is not None)
 
-    def _render(self, messages: Sequence[Message], open_turn: bool) -> list[int]:
-        if self._encoder_name and self.encoder:
-            return self.encoder(messages, open_turn, self._arguments)
+    def _apply(self, messages: Sequence[Message], open_turn: bool, template: Any) -> str:
         try:
-            text = self._tokenizer.apply_chat_template(
-                list(messages),
-                chat_template=self._template,
-                add_generation_prompt=open_turn,
-                tokenize=False,
-                **self._arguments,
+            return str(
+                self._tokenizer.apply_chat_template(
+                    list(messages),
+                    chat_template=template if isinstance(template, str) else None,
+                    add_generation_prompt=open_turn,
+                    tokenize=False,
+                    **self._arguments,
+                )
             )
         except TemplateSyntaxError as error:
             raise StepError(
@@ -73,7 +87,51 @@ class Chat:
             ) from None
         except TemplateError as error:
             raise BrokenRowError(f"the chat template refuses it: {error}") from None
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Such a template drops plain text without a word."""
+        probe, template = [{"role": "user", "content": _PROBE}], self._target.chat_template
+        return _PROBE not in self._apply(probe, True, self._template or template)
+
+    def text_of(self, messages: Sequence[Message], open_turn: bool) -> str:
+        """With one placeholder for each file."""
+        template = self._template or self._target.chat_template
+        if has_media := bool(media_in(messages)):
+            template = self._template or self._target.processor.chat_template or template
+        if has_media or (self.placeholders and self._takes_only_parts):
+            listed = [message | {"content": parts_of(message)} for message in messages]
+            messages = with_media(listed, lambda part: {"type": kind_of(part), kind_of(part): ""})
+        return self._apply(messages, open_turn, template)
+
+    def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def request(self, messages: Sequence[Message], open_turn: bool) -> dict[str, Any]:
+        """The fields with which a server renders the chat."""
+        own = {"mm_processor_kwargs": self.processor_arguments} if media_in(messages) else {}
+        return own | {
+            "messages": with_media(messages, inlined),
+            "add_generation_prompt": open_turn,
+            "chat_template_kwargs": self._arguments,
+        }
+
+    def media(self, messages: Sequence[Message]) -> Media | None:
+        return Media(messages, self) if media_in(messages) else None
+
+    def _refuse_placeholders(self, messages: Sequence[Message]) -> None:
+        """The target would look for a file that belongs to it."""
+        for token in self._tokenizer.convert_ids_to_tokens(list(self.placeholders)):
+            if token and any(token in plain_text(message) for message in messages):
+                raise BrokenRowError(f"its text holds {token}, which stands for media")
+
+    def _render(self, messages: Sequence[Message], open_turn: bool) -> list[int]:
+        self._refuse_placeholders(messages)
+        media = media_in(messages)
+        if self.encoder and (self._encoder_name or (media and self.is_served)):
+            return self.encoder(self.request(messages, open_turn))
+        text = self.text_of(messages, open_turn)
+        return self.processor(text, media).ids if media else self.encode(text)
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         return self._render(messages, open_turn=True)
@@ -81,9 +139,9 @@ class Chat:
     def question_opening(self, messages: Sequence[Message]) -> tuple[list[int], frozenset[int]]:
         """The ids up to where a user would go on writing, and the tokens that end their turn."""
         one, other = (self.prompt_ids([*messages, {"role": "user", "content": c}]) for c in "A7")
-        closing = one[len(one) - _shared_length(one[::-1], other[::-1]) :]
+        closing = one[len(one) - shared_length(one[::-1], other[::-1]) :]
         marker = [token for token in closing if token in self._tokenizer.added_tokens_decoder][:1]
-        return one[: _shared_length(one, other)], self.stop_ids.union(marker)
+        return one[: shared_length(one, other)], self.stop_ids.union(marker)
 
     def text(self, answer: Sequence[int]) -> str:
         kept = [token for token in answer if token not in self.stop_ids]
@@ -92,7 +150,7 @@ class Chat:
     def split_last_answer(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
         """For an answer written elsewhere: the ids before it, and its own up to its stop token."""
         whole = self._render(messages, open_turn=False)
-        start = _shared_length(self.prompt_ids(messages[:-1]), whole)
+        start = shared_length(self.prompt_ids(messages[:-1]), whole)
         # The last token of the history may merge with what follows it.
         if start < len(self._render(messages[:-1], open_turn=False)) - 1:
             raise BrokenRowError("the chat template gives no clear start to the answer")
@@ -105,11 +163,6 @@ class Chat:
 def vocabulary_digest(target: Target) -> str:
     """Equal for checkpoints whose token ids mean the same, such as a quantised variant."""
     return _digest(target.tokenizer.get_vocab())
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _digest(value: object) -> str:

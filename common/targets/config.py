@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..data.content import KINDS
 from ..errors import StepError
 
 _NESTING = ("thinker_config", "text_config", "llm_config", "language_config")
@@ -30,6 +31,26 @@ def _anywhere(config: Mapping[str, Any], key: str) -> Iterator[Any]:
             yield from _anywhere(value, key)
         elif name == key and value is not None:
             yield from value if isinstance(value, list) else [value]
+
+
+def nested_values(config: Mapping[str, Any], key: str) -> Iterator[Any]:
+    """The values under `key`, the outermost first. The parts that only speak are left out."""
+    if config.get(key) is not None:
+        yield config[key]
+    for name, value in config.items():
+        if isinstance(value, Mapping) and name != "talker_config":
+            yield from nested_values(value, key)
+
+
+def _placeholders(config: Mapping[str, Any]) -> dict[str, int]:
+    found = {}
+    for kind in KINDS:
+        shared = ["media_placeholder_token_id"] * (kind != "audio")
+        keys = (f"{kind}_token_id", f"{kind}_token_index", *shared)
+        ids = (value for key in keys for value in nested_values(config, key))
+        if isinstance(token := next(ids, None), int):
+            found[kind] = token
+    return found
 
 
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,6 +88,12 @@ class TargetShape:
     first_clean_layer: int
     """Deepstack models add image features to their first layers, and engines differ on whether
     a captured state holds them. This is the first layer whose input they all agree on."""
+    placeholders: dict[str, int]
+    """By kind of media that it takes: the token that stands for a piece of one."""
+
+    @property
+    def has_mrope(self) -> bool:
+        return "mrope_section" in self.rope
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "TargetShape":
@@ -104,4 +131,5 @@ class TargetShape:
                 b for b in _anywhere(text, "rope_theta") if type(b) in (int, float)
             ),
             first_clean_layer=deepstack + 1 if deepstack else 0,
+            placeholders=_placeholders(config),
         )

@@ -36,6 +36,10 @@ def _rope(target: dict[str, Any]) -> dict[str, Any]:
     return {"rope_type": kind} | {key: target[key] for key in kept if key in target}
 
 
+def mrope_keys(target: TargetShape) -> dict[str, Any]:
+    return {key: value for key, value in target.rope.items() if key.startswith("mrope_")}
+
+
 def draft_width(hidden: int, target_width: object) -> int:
     """In a mixture of experts, the config's width may be that of one small expert, or missing."""
     return (

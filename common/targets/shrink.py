@@ -124,8 +124,13 @@ def shrink(config: Mapping[str, Any]) -> dict[str, Any]:
     return _shrunk(config, text_config(config))
 
 
-def with_vocabulary(config: Mapping[str, Any], size: int, first_free: int) -> dict[str, Any]:
-    """A stand-in tokenizer uses the ids below `first_free`, so move special ids above them."""
+def with_vocabulary(
+    config: Mapping[str, Any], size: int, first_free: int, known: Mapping[str, int]
+) -> dict[str, Any]:
+    """A stand-in tokenizer uses the ids below `first_free`, so move special ids above them.
+
+    It has tokens of its own for the `known` keys.
+    """
     moved: dict[int, int] = {}
 
     def convert(key: str, value: Any) -> Any:
@@ -134,7 +139,7 @@ def with_vocabulary(config: Mapping[str, Any], size: int, first_free: int) -> di
         if isinstance(value, list):
             return [convert(key, item) for item in value]
         if type(value) is int and re.search(r"_token_(ids?|index)$", key):
-            return moved.setdefault(value, first_free + len(moved))
+            return known.get(key) or moved.setdefault(value, first_free + len(moved))
         return size if "vocab_size" in key and type(value) is int else value
 
     converted: dict[str, Any] = convert("", config)

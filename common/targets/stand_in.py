@@ -11,11 +11,15 @@ TEMPLATE = (
 )
 
 
-def stand_in_tokenizer(template: str = TEMPLATE) -> Any:
+def stand_in_tokenizer(template: str = TEMPLATE, special: dict[str, str] | None = None) -> Any:
     tokens = ["<|start|>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<|start|>", eos_token="<|end|>", chat_template=template
+        tokenizer_object=core,
+        bos_token="<|start|>",
+        eos_token="<|end|>",
+        chat_template=template,
+        **({"model_specific_special_tokens": special, "pad_token": "<|end|>"} if special else {}),
     )

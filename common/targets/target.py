@@ -1,5 +1,7 @@
 """A target checkpoint, in a folder or on the Hub, and the ways to load it."""
 
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,14 +9,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.utils import cached_file
 
+from ..data.decoding import MEDIA_EXTRA
 from ..errors import StepError
 from .classes import auto_classes, text_generator, without_speech
 from .config import TargetShape
 
 TWIN_MARK = "draftline_twin"
+
+
+@contextmanager
+def needing_media_packages(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        missing = re.search(r"(?i)torchvision|\bPIL\b|librosa|torchaudio", str(error))
+        package = missing[0].lower().replace("pil", "pillow") if missing else error.name
+        said = f"the processor of {name} needs the package {package or error}: {MEDIA_EXTRA}"
+        raise StepError("missing-package", said) from None
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,23 @@ class Target:
     def tokenizer(self) -> Any:
         return self._from_pretrained("AutoTokenizer", "the tokenizer")
 
+    @cached_property
+    def processor(self) -> Any:
+        with needing_media_packages(self.name):
+            processor = self._from_pretrained("AutoProcessor", "the processor")
+        # With its files missing, transformers gives the tokenizer alone.
+        if not hasattr(processor, "tokenizer"):
+            raise StepError("model-not-loaded", f"{self.name} has no processor for media")
+        return processor
+
+    @cached_property
+    def chat_template(self) -> Any:
+        """Some multimodal checkpoints keep theirs only in a file of the processor."""
+        if self.tokenizer.chat_template or not self.shape.placeholders:
+            return self.tokenizer.chat_template
+        file = self.file("chat_template.json")
+        return json.loads(file.read_bytes()).get("chat_template") if file else None
+
     def file(self, name: str) -> Path | None:
         """One file of the checkpoint, fetched alone if it is on the Hub."""
         with self._loading(name):
@@ -75,9 +107,16 @@ class Target:
         except StepError:
             return False
 
-    def load_model(self, **settings: Any) -> Any:
-        """The part that generates text."""
-        auto_class = auto_classes(self.config, self.trust_remote_code)[0]
+    def skeleton(self) -> Any:
+        """The whole model, with no weights."""
+        auto_class = getattr(transformers, auto_classes(self.config, self.trust_remote_code)[-1])
+        with torch.device("meta"):
+            config = without_speech(self.config)
+            return auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
+
+    def load_model(self, with_encoders: bool = False, **settings: Any) -> Any:
+        """The part that generates text, and if asked, those that read media."""
+        auto_class = auto_classes(self.config, self.trust_remote_code)[-1 if with_encoders else 0]
         if self.config.to_dict().get("enable_audio_output"):
             settings["config"] = without_speech(self.config)
         model, report = self._from_pretrained(

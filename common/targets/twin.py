@@ -10,16 +10,20 @@ import transformers
 from transformers import AutoConfig
 
 from ..errors import StepError
+from . import twin_processor
 from .classes import auto_classes, without_speech
 from .shrink import shrink, with_vocabulary
 from .stand_in import TEMPLATE, stand_in_tokenizer
-from .target import TWIN_MARK, Target
+from .target import TWIN_MARK, Target, needing_media_packages
 
 MAX_PARAMETERS = 300_000_000
 _STAND_IN_VOCABULARY = 512
+# A processor may add some of its own.
+_ADDED_TOKENS = 8
 
 # Types whose model class lives in the checkpoint's repository, and the nearest native one.
 _NEAREST_NATIVE = {"step3p5": "step3p7", "kimi_k2": "deepseek_v3"}
+_QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True}
 # Where a class's defaults differ from the checkpoints that are published under its type.
 _PUBLISHED: dict[str, dict[str, Any]] = {
     "mistral3": {"text_config": {"model_type": "ministral3"}, "tie_word_embeddings": False},
@@ -31,7 +35,22 @@ _PUBLISHED: dict[str, dict[str, Any]] = {
             "layer_types": ["full_attention", *["sliding_attention"] * 3] * 2,
         }
     },
-    "qwen3_omni_moe": {"thinker_config": {"text_config": {"head_dim": 128}}},
+    **{
+        name: {
+            "text_config": {"rope_parameters": _QWEN_ROPE | {"mrope_section": [11, 11, 10]}},
+            "vision_config": {"out_hidden_size": 2048},
+        }
+        for name in ("qwen3_5", "qwen3_5_moe")
+    },
+    "qwen3_omni_moe": {
+        "thinker_config": {
+            "vision_start_token_id": 151652,
+            "text_config": {
+                "head_dim": 128,
+                "rope_parameters": _QWEN_ROPE | {"mrope_section": [24, 20, 20]},
+            },
+        }
+    },
 }
 
 
@@ -87,7 +106,8 @@ def _tokenizer(target: Target | None, twin: Twin) -> Any:
         twin.stand_ins.append("a byte-level tokenizer and a plain chat template")
         return None
     twin.real.append("tokenizer")
-    if tokenizer.chat_template:
+    if target and target.chat_template:
+        tokenizer.chat_template = target.chat_template
         twin.real.append("chat template")
     else:
         twin.stand_ins.append("a plain chat template, as the checkpoint has none")
@@ -95,10 +115,11 @@ def _tokenizer(target: Target | None, twin: Twin) -> Any:
     return tokenizer
 
 
-def _small_config(config: Any, own_tokenizer: bool) -> Any:
+def _small_config(config: Any, stand_in: Any) -> Any:
     small = shrink(config.to_dict())
-    if not own_tokenizer:
-        small = with_vocabulary(small, _STAND_IN_VOCABULARY, len(stand_in_tokenizer()))
+    if stand_in is not None:
+        known = twin_processor.token_ids(stand_in)
+        small = with_vocabulary(small, _STAND_IN_VOCABULARY, len(stand_in) + _ADDED_TOKENS, known)
     if type(config).__module__.startswith("transformers."):
         small.pop("auto_map", None)
     return without_speech(type(config).from_dict(small))
@@ -121,13 +142,29 @@ def _random_model(config: Any, remote: bool) -> Any:
     return model
 
 
-def build_twin(folder: Path, target: Target | None, model_type: str | None) -> Twin:
+def _processor(target: Target | None, config: Any, stand_in: Any, twin: Twin) -> Any:
+    if target and stand_in is None:
+        twin.real.append("processor, at a small size")
+        processor = target.processor
+    else:
+        twin.stand_ins.append("a processor with default settings")
+        with needing_media_packages(config.model_type):
+            processor = twin_processor.stand_in_processor(config, stand_in)
+    twin_processor.shrink_processor(processor)
+    return processor
+
+
+def build_twin(
+    folder: Path, target: Target | None, model_type: str | None, with_media: bool = False
+) -> Twin:
     """`target` is None if it is out of reach. It needs only a config, and never weights."""
     twin = Twin()
     config, tokenizer = _config(target, model_type, twin), _tokenizer(target, twin)
     remote = not type(config).__module__.startswith("transformers.")
+    for_media = (twin_processor.TEMPLATE, twin_processor.SPECIAL_TOKENS) if with_media else ()
+    stand_in: Any = stand_in_tokenizer(*for_media) if tokenizer is None else None
     try:
-        model = _random_model(_small_config(config, tokenizer is not None), remote)
+        model = _random_model(_small_config(config, stand_in), remote)
     except StepError:
         raise
     except Exception as error:  # Each model class refuses a config in its own way.
@@ -136,6 +173,8 @@ def build_twin(folder: Path, target: Target | None, model_type: str | None) -> T
         ) from error
     setattr(model.config, TWIN_MARK, True)
     model.save_pretrained(folder)
-    (tokenizer or stand_in_tokenizer()).save_pretrained(folder)
+    (tokenizer or stand_in).save_pretrained(folder)
+    if with_media:
+        _processor(target, model.config, stand_in, twin).save_pretrained(folder)
     twin.model_class, twin.parameters = type(model).__name__, model.num_parameters()
     return twin

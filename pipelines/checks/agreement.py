@@ -4,8 +4,10 @@ import os
 import re
 from collections.abc import Iterator
 
+from common.drafts.table import ALGORITHMS
 from common.options.declaration import SCRATCH
 from common.steps.dump.options import stored_layers
+from common.steps.train.options import TrainOptions
 from common.targets.families import base_name, short_name
 
 from ..findings import Finding, Result, Unchecked
@@ -13,8 +15,6 @@ from ..recipe.target import SHAPE, Target
 from ..runs.destination import MIRROR, is_under
 from ..runs.plan import Plan
 from ..runs.tasks import LENGTH, MODEL, REMOTE_CODE, PlannedTask
-
-_TRAINED_LAYERS = "eagle.eagle_architecture_config.eagle_aux_hidden_state_layer_ids"
 
 
 def _source(task: PlannedTask, plan: Plan) -> PlannedTask | None:
@@ -82,6 +82,18 @@ def same_algorithm(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         )
 
 
+def options_suit_algorithm(task: PlannedTask, _: Plan) -> Iterator[Finding]:
+    if task.step and issubclass(task.step.options, TrainOptions):
+        others = task.step.options.other_groups(task.parsed.settled)
+        for name in (name for name in task.parsed.sources if name.startswith(others)):
+            yield Finding.warning(
+                "algorithm-mismatch",
+                f"{task.name} trains {task.algorithm}, on which {name} has no effect",
+                task.source_of(name),
+                "remove it, or extend the template of the other algorithm",
+            )
+
+
 def _depth(task: PlannedTask, plan: Plan) -> int | None:
     return plan.targets[task.name].facts.layers if task.name in plan.targets else None
 
@@ -100,7 +112,8 @@ def layers_exist(task: PlannedTask, plan: Plan) -> Iterator[Result]:
 
 
 def same_layers(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
-    dump, asked = plan.feeder(task, "dump"), task.value(_TRAINED_LAYERS)
+    option = ALGORITHMS[task.algorithm].layers_option if task.algorithm in ALGORITHMS else ""
+    dump, asked = plan.feeder(task, "dump"), task.value(option)
     stored = stored_layers(dump.value("aux_layers") or "", _depth(dump, plan)) if dump else None
     if dump and asked and stored:
         outputs = [layer - 1 for layer in stored]
@@ -108,7 +121,7 @@ def same_layers(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
             yield Finding.error(
                 "bad-layers",
                 f"{task.name} trains on the layers {asked}, but {dump.name} stores {outputs}",
-                task.source_of(_TRAINED_LAYERS),
+                task.source_of(option),
                 "remove it: training takes the layer ids from the dump",
             )
 

@@ -36,7 +36,7 @@ SILENCEABLE = {
     "unused-output": "A task reads from elsewhere what an earlier task writes for nobody.",
     "output-clash": "Two outputs, or a task's input and output, share a folder.",
     "model-mismatch": "A task uses another model than the task that wrote its input.",
-    "algorithm-mismatch": "Dump, training and benchmark differ in their algorithm.",
+    "algorithm-mismatch": "Dump, training, benchmark or their options differ in the algorithm.",
     "bad-layers": "A layer id is past the target's last, or training expects other layers.",
     "length-mismatch": "Token limits differ along the chain, or pass the target's.",
     "remote-code": "Only some tasks trust remote code, or the target needs it and a task does not.",

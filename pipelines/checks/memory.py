@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from common.steps.train.options import TrainOptions
 from common.targets.geometry import draft_width
 
 from ..findings import Estimate, Finding, Result, Unchecked
@@ -84,24 +85,23 @@ def weights_fit_gpus(task: PlannedTask, target: Target, plan: Plan) -> Iterator[
 def draft_fits_gpu(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
     hidden, vocabulary = target.facts.hidden_size, target.facts.vocab_size
     names = ["training.training_seq_len", "training.per_device_train_batch_size"]
-    names += ["eagle.draft_vocab_size", "eagle.eagle_ttt_steps"]
-    length, rows, drafted, steps = (min(task.value(name) or 0, 2**31) for name in names)
-    if not (hidden and vocabulary and length and rows and drafted and steps):
+    length, rows = (min(task.value(name) or 0, 2**31) for name in names)
+    if not (hidden and vocabulary and length and rows and isinstance(task.options, TrainOptions)):
         return
-    drafted, tokens = min(drafted, vocabulary), length * rows
-    mlp = draft_width(hidden, target.facts.intermediate_size)
-    trained = hidden * (10 * hidden + 3 * mlp + drafted)
+    tokens, mlp = length * rows, draft_width(hidden, target.facts.intermediate_size)
+    trained, steps, logits = task.options.draft.footprint(hidden, mlp, vocabulary)
     sharded = task.value("training.parallelism") == "fsdp"
     state = 16 * trained / (max(task.source.slurm.gpus, 1) if sharded else 1)
     frozen = 2 * 4 * vocabulary * hidden
     # Logits exist for one chunk of tokens at a time.
-    logits = 4 * min(tokens, _CHUNK_TOKENS) * (2 * steps + 2) * drafted
-    activations = logits + 4 * tokens * steps * (2 * mlp + 10 * hidden)
+    activations = 4 * min(tokens, _CHUNK_TOKENS) * logits + 4 * tokens * steps * (
+        2 * mlp + 10 * hidden
+    )
     live = (target.facts.gb or target.facts.counted_gb or 0) * (task.live_engine == "hf")
     needed, room = live + (state + frozen + activations) / 1e9, _gpu_gb(plan)
     assumptions = (
         f"a draft of {trained / 1e6:.0f}M parameters with AdamW, the target's embeddings and head, "
-        f"and {steps} steps over {tokens} tokens, all in 32 bits"
+        f"and {steps} passes of a layer over {tokens} tokens, all in 32 bits"
     ) + f"; the whole target, {live:.4g} GB, beside it" * bool(live)
     yield Estimate(task.name, "GPU memory", needed, room, assumptions)
     if room is None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 
+from common.drafts.table import ALGORITHMS
 from common.engines.table import ENGINES
 from common.targets.families import base_name
 
@@ -89,7 +90,7 @@ def chats_can_be_rendered(task: PlannedTask, target: Target, plan: Plan) -> Iter
 def engine_gives_states(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
     engine = plan.engine(task) or task.live_engine
     dumps = task.step_name == "dump" or task.live_engine
-    if engine in (None, "hf") or not (dumps or task.algorithm in ("eagle3", "dflash")):
+    if engine in (None, "hf") or not (dumps or task.algorithm in ALGORITHMS):
         return
     supported = target.family.eagle3_in_vllm if engine == "vllm" else None
     if supported is None:

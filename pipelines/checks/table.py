@@ -41,6 +41,7 @@ TASK_CHECKS: tuple[Callable[[PlannedTask, Plan], Iterable[Result]], ...] = (
     chain.outputs_are_apart,
     agreement.same_model,
     agreement.same_algorithm,
+    agreement.options_suit_algorithm,
     agreement.layers_exist,
     agreement.same_layers,
     agreement.same_length,

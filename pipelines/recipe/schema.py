@@ -1,7 +1,7 @@
 """The keys of a recipe. `slurm_config` is in `slurm_factory.settings`."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -33,6 +33,9 @@ class ModelFacts(Settings):
     kv_heads: int | None = Field(None, ge=1, le=_LARGEST, description="Its KV heads.")
     head_size: int | None = Field(None, ge=1, le=_LARGEST, description="The size of one head.")
     vocab_size: int | None = Field(None, ge=1, le=_LARGEST, description="Its vocabulary.")
+    media: list[Literal["image", "video", "audio"]] = Field(
+        [], description="The media that it takes. A rehearsal's stand-in prompts then hold them."
+    )
     weights: Weights | None = Field(None, description="Jobs get the format as `QUANT_CFG`.")
 
 

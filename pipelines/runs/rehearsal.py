@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from common.drafts.table import ALGORITHMS
 from common.options.declaration import Reads
 from common.steps.dump.options import stored_layers
 from common.steps.table import SCRIPTS
@@ -25,8 +26,9 @@ from .tasks import PlannedTask
 TWIN = "twin"
 _ANSWER_TOKENS = 16
 _WRITTEN_PROMPTS = 8
-_GEOMETRY = "eagle.eagle_architecture_config."
-_NO_ENGINE_SIZES = dict.fromkeys(("tensor_parallel_size", "expert_parallel_size"))
+_NO_ENGINE_SIZES = dict.fromkeys(
+    ("tensor_parallel_size", "expert_parallel_size", "mm_processor_kwargs")
+)
 
 # By step. None takes the recipe's value away.
 _SMALL: dict[str, dict[str, object]] = {
@@ -42,8 +44,6 @@ _SMALL: dict[str, dict[str, object]] = {
     },
     "dump": {**_NO_ENGINE_SIZES, "data_split": None, "max_seq_len": MAX_LENGTH},
     "train": {
-        **{_GEOMETRY + key: None for key in ("intermediate_size", "head_dim")},
-        **{_GEOMETRY + key: None for key in ("num_attention_heads", "num_key_value_heads")},
         **{f"training.{key}": None for key in ("warmup_steps", "report_to", "logging_steps")},
         **dict.fromkeys(("data.engine", "data.engine_gpus", "data.engine_args")),
         "data.held_out_share": 0.25,
@@ -52,7 +52,6 @@ _SMALL: dict[str, dict[str, object]] = {
         "training.training_seq_len": MAX_LENGTH,
         "training.per_device_train_batch_size": 1,
         "training.gradient_accumulation_steps": 1,
-        "eagle.draft_vocab_size": 256,
     },
     "bench": {
         **dict.fromkeys(("min_acceptance_length", "data_split", "upload_to")),
@@ -75,6 +74,8 @@ def _inputs(task: PlannedTask, made: dict[str, str], twin: str) -> dict[str, obj
             replaced[option.name] = f"{twin}/{MODEL}"
         elif "prompts" in kinds:
             replaced[option.name] = f"{twin}/{PROMPTS}"
+        elif "media" in kinds:
+            replaced[option.name] = None
         elif "file" in kinds:
             replaced[option.name] = path if os.path.isfile(path) else None
         elif option.name not in made:
@@ -90,6 +91,10 @@ def _small_task(task: PlannedTask, relocation: Relocation, twin: str) -> dict[st
     if task.step is None or task.skipped or task.step_name not in _SMALL:
         return {"inline": "true", "skip": True}
     values = task.parsed.values | _SMALL[task.step_name] | _inputs(task, relocation.of(task), twin)
+    if task.step_name == "train":
+        algorithm = ALGORITHMS[str(task.algorithm)]
+        small = algorithm.options.in_a_rehearsal
+        values |= {f"{algorithm.option_group}.{name}": value for name, value in small.items()}
     if written := task.value("write_prompts"):
         values["write_prompts"] = min(written, _WRITTEN_PROMPTS)
     if listed := stored_layers(str(values.get("aux_layers", "")), None):
@@ -144,7 +149,10 @@ def _twin_arguments(plan: Plan, folder: str) -> dict[str, object]:
         ),
         "data": data and plan.host_path(data),
         "data_split": reader.value("data_split"),
-        "spare_data": EXAMPLES_ROOT / "examples/prompts/train.jsonl",
+        "spare_data": EXAMPLES_ROOT / "examples/prompts",
+        "media": ",".join(block.media) if block and block.media else None,
+        "media_root": (root := reader.value("media_root")) and plan.host_path(root),
+        **{name: reader.value(name) for name in ("fetch_media", "max_media_mb")},
         "save": folder,
     }
 

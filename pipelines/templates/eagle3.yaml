@@ -15,6 +15,8 @@ pipeline:
     temperature: 0
     chat_template: null
     chat_template_kwargs: null
+    media_root: null
+    fetch_media: null
     store: null
     learning_rate: null
     epochs: 1
@@ -53,6 +55,8 @@ pipeline:
       max-tokens: <<global_vars.max_tokens>>
       max-total-length: <<global_vars.max_seq_len>>
       temperature: <<global_vars.temperature>>
+      media-root: <<global_vars.media_root>>
+      fetch-media: <<global_vars.fetch_media>>
       chat-template-kwargs: <<global_vars.chat_template_kwargs>>
     slurm_config:
       array: <<global_vars.array>>
@@ -64,6 +68,7 @@ pipeline:
       output-dir: /scratchspace/offline_hidden_states
       max-seq-len: <<global_vars.max_seq_len>>
       store: <<global_vars.store>>
+      media-root: <<global_vars.media_root>>
     environment:
       HF_MODEL_CKPT: <<global_vars.train_model>>
     slurm_config:
@@ -91,4 +96,6 @@ pipeline:
       data: <<global_vars.bench_data>>
       draft-length: <<global_vars.draft_length>>
       chat-template-kwargs: <<global_vars.chat_template_kwargs>>
+      media-root: <<global_vars.media_root>>
+      fetch-media: <<global_vars.fetch_media>>
       min-acceptance-length: <<global_vars.min_acceptance_length>>

@@ -10,86 +10,40 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...data.names import layer_name
+from ..network import Mlp, Network, Norm, Projections, linear
 from ..precision import product_type
-from ..rotary import Rotary
 from .config import Eagle3Config
-
-
-def _linear(inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=False)
-
-
-class _Norm(nn.RMSNorm):
-    def __init__(self, config: Eagle3Config, states: int = 1) -> None:
-        super().__init__(states * config.hidden_size, eps=config.rms_norm_eps)
-
-    def forward(self, x: Tensor) -> Tensor:
-        # Under autocast the input is bf16 and the weight fp32, and the fused kernel wants one type.
-        return super().forward(x.to(self.weight.dtype))
-
-
-class _Projections(nn.Module):
-    def __init__(self, config: Eagle3Config) -> None:
-        super().__init__()
-        hidden, size = config.hidden_size, config.head_dim
-        self.q_proj = _linear(2 * hidden, config.num_attention_heads * size)
-        self.k_proj = _linear(2 * hidden, config.num_key_value_heads * size)
-        self.v_proj = _linear(2 * hidden, config.num_key_value_heads * size)
-        self.o_proj = _linear(config.num_attention_heads * size, hidden)
-
-
-class _Mlp(nn.Module):
-    def __init__(self, config: Eagle3Config) -> None:
-        super().__init__()
-        self.gate_proj = _linear(config.hidden_size, config.intermediate_size)
-        self.up_proj = _linear(config.hidden_size, config.intermediate_size)
-        self.down_proj = _linear(config.intermediate_size, config.hidden_size)
-
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
-        return output
 
 
 class _Layer(nn.Module):
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__()
-        self.input_layernorm = _Norm(config)
-        self.hidden_norm = _Norm(config)
-        self.self_attn = _Projections(config)
-        self.post_attention_layernorm = _Norm(config)
-        self.mlp = _Mlp(config)
+        self.input_layernorm = Norm(config)
+        self.hidden_norm = Norm(config)
+        self.self_attn = Projections(config, 2 * config.hidden_size)
+        self.post_attention_layernorm = Norm(config)
+        self.mlp = Mlp(config)
 
 
-class Eagle3Model(nn.Module):
-    """Shapes: `...` is any batch, and heads are [..., heads, tokens, head size]."""
-
-    embedding: Tensor
-    d2t: Tensor
+class Eagle3Model(Network):
+    config: Eagle3Config
 
     def __init__(self, config: Eagle3Config, embedding: Tensor) -> None:
-        super().__init__()
-        self.config = config
-        states = len(config.eagle_aux_hidden_state_layer_ids)
+        super().__init__(config, embedding)
+        joined = len(config.layers) * config.hidden_size
         self.fc_norm = nn.ModuleList(
-            _Norm(config) if config.fc_norm else nn.Identity() for _ in range(states)
+            Norm(config) if config.fc_norm else nn.Identity() for _ in config.layers
         )
-        self.input_norm = _Norm(config, states) if config.norm_before_fc else nn.Identity()
-        self.fc = _linear(states * config.hidden_size, config.hidden_size)
+        self.input_norm = Norm(config, joined) if config.norm_before_fc else nn.Identity()
+        self.fc = linear(joined, config.hidden_size)
         self.midlayer = _Layer(config)
-        self.norm = _Norm(config)
-        self.lm_head = _linear(config.hidden_size, config.draft_vocab_size)
-        self.rotary = Rotary(
-            config.rope_parameters, config.head_dim, config.max_position_embeddings
-        )
-        self.register_buffer("embedding", embedding, persistent=False)
-        # Offsets: target id = draft id + d2t[draft id].
-        self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.int64))
+        self.norm = Norm(config)
+        self.lm_head = linear(config.hidden_size, config.draft_vocab_size)
 
     def fuse(self, states: Mapping[str, Tensor]) -> Tensor:
         """The target's states, each [..., hidden] -> the first step's hidden state."""
-        layers = zip(self.config.eagle_aux_hidden_state_layer_ids, self.fc_norm, strict=True)
-        joined = torch.cat([norm(states[layer_name(i)]) for i, norm in layers], dim=-1)
+        layers = zip(self.reads, self.fc_norm, strict=True)
+        joined = torch.cat([norm(states[name]) for name, norm in layers], dim=-1)
         fused: Tensor = self.fc(self.input_norm(joined).to(product_type(self.fc.weight)))
         return fused
 
@@ -100,17 +54,14 @@ class Eagle3Model(nn.Module):
         # Once here, or autocast would keep a copy for each of the three projections.
         return joined.to(product_type(joined))
 
-    def _heads(self, projected: Tensor) -> Tensor:
-        return torch.unflatten(projected, -1, (-1, self.config.head_dim)).transpose(-3, -2)
-
     def queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
-        heads: Tensor = self.rotary(self._heads(self.midlayer.self_attn.q_proj(inputs)), positions)
+        heads: Tensor = self.rotary(self.split(self.midlayer.self_attn.q_proj(inputs)), positions)
         return heads
 
     def keys_and_values(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         attention = self.midlayer.self_attn
-        keys = self.rotary(self._heads(attention.k_proj(inputs)), positions)
-        return keys, self._heads(attention.v_proj(inputs))
+        keys = self.rotary(self.split(attention.k_proj(inputs)), positions)
+        return keys, self.split(attention.v_proj(inputs))
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         """The rest of the layer. Its output is the next step's hidden state."""
@@ -129,8 +80,3 @@ class Eagle3Model(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.lm_head(self.normed(hidden))
         return logits
-
-    def best_tokens(self, hidden: Tensor) -> Tensor:
-        """As target ids."""
-        draft_ids = self.logits(hidden).argmax(-1)
-        return draft_ids + self.d2t[draft_ids]

@@ -19,7 +19,7 @@ class Eagle3Proposer:
     def __init__(self, model: Eagle3Model) -> None:
         self._model = model
         self._cache: tuple[Tensor, ...] = ()
-        self.layers = tuple(model.config.eagle_aux_hidden_state_layer_ids)
+        self.layers = tuple(model.config.layers)
 
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
         steps = self._steps(verified)
@@ -31,9 +31,10 @@ class Eagle3Proposer:
         model = self._model
         hidden = model.fuse(verified.states)
         inputs = model.attention_input(verified.following, hidden)
-        self._cache = _extended(self._cache, model.keys_and_values(inputs, verified.positions))
+        positions = model.positions(verified.positions, verified.target_positions)
+        self._cache = _extended(self._cache, model.keys_and_values(inputs, positions))
         last = (torch.arange(len(hidden), device=hidden.device)[:, None], verified.last[:, None])
-        hidden, inputs, positions = hidden[last], inputs[last], verified.positions[last]
+        hidden, inputs, positions = hidden[last], inputs[last], positions[last]
         (keys, values), mask = self._cache, verified.mask
         while True:
             attended = functional.scaled_dot_product_attention(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...data.names import INPUT_IDS
+from ...data.names import INPUT_IDS, POSITIONS
 from ...data.samples import Batch, send
 from ...errors import StepError
 from ..attention.layout import Layout
@@ -65,7 +65,8 @@ def unroll(model: Eagle3Model, batch: Batch, anchors: Anchors) -> Iterator[Tenso
     tokens = batch.tensors[INPUT_IDS]
     layout = Layout(batch.lengths, anchors.rows, tokens.device)
     predicted = send(anchors.predicted, tokens.device)
-    positions = send(batch.positions(), tokens.device)
+    indices = send(batch.positions(), tokens.device)
+    positions = model.positions(indices, batch.tensors.get(POSITIONS))
     hidden = model.fuse(batch.tensors)
     # A sample's last row gets its neighbour's token here, and no anchor reaches that far.
     inputs = model.attention_input(tokens.roll(-1), hidden)

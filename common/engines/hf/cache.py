@@ -11,6 +11,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from .layer import RoomyLayer
+from .media import MediaInputs
 
 
 def allows_gaps(model: Any) -> bool:
@@ -34,20 +35,32 @@ class CachedTarget:
         self._replays = False
         self._before: tuple[Any, Tensor] | None = None
         self.mask = torch.zeros(rows, 0, dtype=torch.bool, device=model.device)
+        # After media, an M-RoPE target's positions lag behind the count of its tokens.
+        self._lags = torch.zeros(rows, 1, dtype=torch.int64, device=model.device)
+        self.positions: Tensor | None = None
+        """[batch, new, 3]: the target's own for the last columns fed, if any row has that lag."""
 
-    def feed(self, tokens: Tensor, real: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
+    def feed(
+        self, tokens: Tensor, real: Tensor, wanted: int, media: MediaInputs | None = None
+    ) -> tuple[Tensor, Tensor]:
         """tokens, real [batch, new] -> logits [batch, wanted, vocabulary], positions."""
         if self._replays:
             self._before = (copy.deepcopy(self._cache), tokens)
         self.mask = torch.cat([self.mask, real], dim=1)
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        arguments = {"position_ids": positions - self._lags} | (media.for_model() if media else {})
+        if media and media.positions is not None:
+            self.positions = media.positions
+            self._lags = positions[:, -1:] - media.positions[:, -1].amax(-1, keepdim=True)
+        elif self.positions is not None:
+            self.positions = arguments["position_ids"][..., None].expand(-1, -1, 3)
         output = self._model(
             input_ids=tokens,
             attention_mask=self.mask.long(),
-            position_ids=positions,
             use_cache=True,
             logits_to_keep=wanted,
             **{self._cache_argument: self._cache},
+            **arguments,
         )
         return output.logits[:, -wanted:], positions
 
@@ -84,7 +97,7 @@ class CachedTarget:
                 layer.reorder_cache(kept)
             elif layer.is_initialized:
                 layer.keep(len(rows), holes, fillers)
-        self.mask = self.mask[kept]
+        self.mask, self._lags = self.mask[kept], self._lags[kept]
 
     def absorb(self, other: "CachedTarget", own_columns: int) -> None:
         """Append its rows. Of this one's columns, only the last `own_columns` still count."""
@@ -92,6 +105,7 @@ class CachedTarget:
             if layer.is_initialized:
                 layer.drop_first(self.mask.shape[1] - own_columns)
                 layer.absorb(added)
+        self._lags = torch.cat([self._lags, other._lags])
         masks = (self.mask[:, -own_columns:], other.mask)
         width = max(mask.shape[1] for mask in masks)
         self.mask = torch.cat([functional.pad(mask, (width - mask.shape[1], 0)) for mask in masks])

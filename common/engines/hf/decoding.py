@@ -13,6 +13,7 @@ from ..protocol import Answer, Request, Sampling, Speculation
 from .batches import padded
 from .cache import CachedTarget
 from .capture import capturing
+from .media import media_inputs
 from .sampling import pick
 
 
@@ -86,7 +87,10 @@ class BatchDecoder:
         rows = [s.request.prompt if prefill else s.answer.tokens[-1:] + s.proposal for s in live]
         tokens, real = padded(rows, self._model.device, left=prefill)
         wanted = 1 if prefill else tokens.shape[1]
-        logits, positions = self._target.feed(tokens, real, wanted)
+        shown = [sequence.request.media for sequence in live if prefill]
+        media = media_inputs(self._model, rows, shown, left=True)
+        logits, indices = self._target.feed(tokens, real, wanted, media)
+        positions = (indices, self._target.positions)
         seeds, done = [s.request.seed for s in live], [len(s.answer.tokens) for s in live]
         picked = pick(logits, [s.sampling for s in live], seeds, done).to(tokens.device)
         gains = [sequence.accept(row) for sequence, row in zip(live, picked.tolist(), strict=True)]
@@ -108,17 +112,22 @@ class BatchDecoder:
         return sum(gains)
 
     def _propose(
-        self, states: dict[str, Tensor], following: Tensor, positions: Tensor, ends: list[int]
+        self,
+        states: dict[str, Tensor],
+        following: Tensor,
+        positions: tuple[Tensor, Tensor | None],
+        ends: list[int],
     ) -> None:
         assert self._proposer
         new, device = max(ends), following.device
         verified = Verified(
             states={name: state[:, :new].to(device) for name, state in states.items()},
             following=following[:, :new],
-            positions=positions[:, :new],
+            positions=positions[0][:, :new],
             mask=self._target.mask,
             last=torch.tensor(ends, device=device) - 1,
             tokens=[sequence.request.prompt + sequence.answer.tokens for sequence in self._live],
+            target_positions=None if positions[1] is None else positions[1][:, :new],
         )
         proposals = self._proposer.propose(verified, self._length)
         for sequence, proposal in zip(self._live, proposals, strict=True):

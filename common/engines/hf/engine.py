@@ -1,6 +1,6 @@
 """The target in this process, through transformers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,12 +11,14 @@ from ...data.names import FINAL
 from ...errors import StepError
 from ...products import speed_up
 from ...targets.classes import decoder
+from ...targets.media import Media
 from ..launch import Launch
 from ..protocol import Answer, Request, Sampling, Speculation, Ticket
 from .batches import alike, longest_first, padded
 from .cache import allows_gaps
 from .capture import capturing
 from .decoding import BatchDecoder
+from .media import media_inputs
 from .options import CAPACITY, HfOptions
 from .refilling import refilling
 
@@ -26,6 +28,7 @@ def _loaded(launch: Launch) -> "HfEngine":
     default = "bfloat16" if gpu else "float32"
     return HfEngine(
         launch.target.load_model(
+            with_encoders=launch.media is not None,
             dtype=getattr(torch, default if options.dtype == "auto" else options.dtype),
             # Without CUDA, `auto` would pick Apple's GPU, or offload to disk.
             device_map="cpu" if options.device_map == "auto" and not gpu else options.device_map,
@@ -82,9 +85,7 @@ class HfEngine:
             answers = self.generate(requests, sampling, concurrency, self._speculation, on_tokens)
             yield from zip((ticket for ticket, _ in taken), answers, strict=True)
 
-    def encode_chat(
-        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
-    ) -> list[int]:
+    def encode_chat(self, request: dict[str, Any]) -> list[int]:
         raise StepError("no-chat-template", "transformers needs a template: --chat-template FILE")
 
     @torch.no_grad()
@@ -114,26 +115,48 @@ class HfEngine:
 
     @torch.no_grad()
     def extract(
-        self, samples: Sequence[list[int]], layers: Sequence[int], batch_tokens: int
+        self,
+        samples: Sequence[list[int]],
+        layers: Sequence[int],
+        batch_tokens: int,
+        media: Mapping[int, Media] | None = None,
     ) -> Iterator[tuple[int, dict[str, Tensor]]]:
-        for numbers in alike(samples, batch_tokens):
-            # Padded, not packed: packing corrupts the states of sparse and linear attention.
-            tokens, real = padded([samples[n] for n in numbers], self._model.device, left=False)
-            with capturing(self._model, layers) as states:
-                output = decoder(self._model)(
-                    input_ids=tokens, attention_mask=real.long(), use_cache=False
-                )
-            states[FINAL] = output.last_hidden_state
-            for row, number in enumerate(numbers):
-                length = len(samples[number])
-                yield number, {name: state[row, :length] for name, state in states.items()}
+        media = media or {}
+        # Apart, so that text takes the short way past the head.
+        for group in ([n for n in range(len(samples)) if n not in media], list(media)):
+            for places in alike([samples[n] for n in group], batch_tokens):
+                numbers = [group[place] for place in places]
+                rows = [samples[n] for n in numbers]
+                states = self._states(rows, [media.get(n) for n in numbers], layers)
+                for row, (number, ids) in enumerate(zip(numbers, rows, strict=True)):
+                    yield number, {name: state[row, : len(ids)] for name, state in states.items()}
+
+    def _inputs(self, rows: list[list[int]], media: list[Media | None]) -> dict[str, Any]:
+        # Padded, not packed: packing corrupts the states of sparse and linear attention.
+        tokens, real = padded(rows, self._model.device, left=False)
+        shown = media_inputs(self._model, rows, media, left=False)
+        plain = {"input_ids": tokens, "attention_mask": real.long(), "use_cache": False}
+        return plain | (shown.for_model() if shown else {})
+
+    def _states(
+        self, rows: list[list[int]], media: list[Media | None], layers: Sequence[int]
+    ) -> dict[str, Tensor]:
+        inputs, stack = self._inputs(rows, media), decoder(self._model)
+        with capturing(self._model, layers) as states:
+
+            def keep(_: Any, __: Any, output: Any) -> None:
+                states[FINAL] = output.last_hidden_state
+
+            with stack.register_forward_hook(keep):
+                self._model(**inputs, logits_to_keep=1) if any(media) else stack(**inputs)
+        return states
 
     @torch.no_grad()
-    def reference(self, tokens: list[int]) -> tuple[Tensor, list[Tensor]]:
-        ids = torch.tensor([tokens], device=self._model.device)
-        output = self._model(
-            input_ids=ids, use_cache=False, logits_to_keep=1, output_hidden_states=True
-        )
+    def reference(
+        self, tokens: list[int], media: Media | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        inputs = self._inputs([tokens], [media])
+        output = self._model(**inputs, logits_to_keep=1, output_hidden_states=True)
         # The last entry is after the final norm.
-        inputs = [state[0, -1].cpu() for state in (output.hidden_states or ())[:-1]]
-        return output.logits[0, -1].float().log_softmax(-1).cpu(), inputs
+        entering = [state[0, -1].cpu() for state in (output.hidden_states or ())[:-1]]
+        return output.logits[0, -1].float().log_softmax(-1).cpu(), entering

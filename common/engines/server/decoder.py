@@ -77,9 +77,10 @@ class ServedDecoder(ExitStack):
         def fill() -> None:
             for ticket, request in take(concurrency - len(flying)):
                 own = request.sampling or sampling
-                body = self._dialect.body(request, own, self._served.name)
-                read = partial(self._read, time.perf_counter())
-                flying[self._connection.client.send(self._dialect.path, body, read)] = ticket, own
+                dialect = (request.media and self._dialect.for_media) or self._dialect
+                body = dialect.body(request, own, self._served.name)
+                read = partial(self._read, dialect, time.perf_counter())
+                flying[self._connection.client.send(dialect.path, body, read)] = ticket, own
 
         fill()
         while flying:
@@ -88,11 +89,13 @@ class ServedDecoder(ExitStack):
                 yield ticket, self._answer(future, own)
             fill()
 
-    async def _read(self, sent: float, response: ClientResponse) -> tuple[Reply, Answer]:
+    async def _read(
+        self, dialect: Dialect, sent: float, response: ClientResponse
+    ) -> tuple[Reply, Answer]:
         reply, timed = Reply(), Answer()
         async for event in events(response):
             before = len(reply.tokens)
-            self._dialect.read(event, reply)
+            dialect.read(event, reply)
             self._streamed += len(reply.tokens) - before or int(not reply.tokens)
             timed.seconds = time.perf_counter() - sent
             timed.first_token_seconds = timed.first_token_seconds or timed.seconds
@@ -115,11 +118,10 @@ class ServedDecoder(ExitStack):
         if reply.ending == "stop" and not sampling.stop_ids.intersection(answer.tokens[-1:]):
             named = reply.stop_token if reply.stop_token is not None else tokenizer.eos_token_id
             answer.tokens += [named if named is not None else min(sampling.stop_ids)]
+        answer.prompt = reply.prompt
         answer.gains = gains_of(reply.accepted, len(answer.tokens))
         answer.refusal = "" if answer.tokens else f"{self._connection.name} had no room to answer"
         return answer
 
-    def encode_chat(
-        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
-    ) -> list[int]:
-        return self._served.encode_chat(messages, open_turn, arguments)
+    def encode_chat(self, request: dict[str, Any]) -> list[int]:
+        return self._served.encode_chat(request)

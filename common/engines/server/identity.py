@@ -1,11 +1,9 @@
 """Make sure that a server runs the target: token ids mean nothing to another tokenizer."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...data.messages import BrokenRowError
-from ...errors import StepError
+from ...errors import BrokenRowError, StepError
 from ..launch import Launch
 from .client import RefusedError
 from .connection import Connection
@@ -21,17 +19,9 @@ class Served:
     name: str
     max_length: int | None
 
-    def encode_chat(
-        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
-    ) -> list[int]:
-        body = {
-            "model": self.name,
-            "messages": list(messages),
-            "add_generation_prompt": open_turn,
-            "chat_template_kwargs": arguments,
-        }
+    def encode_chat(self, request: dict[str, Any]) -> list[int]:
         try:
-            return list(self.connection.ask("/tokenize", body)["tokens"])
+            return list(self.connection.ask("/tokenize", {"model": self.name} | request)["tokens"])
         except RefusedError as error:
             raise BrokenRowError(f"{self.connection.name} cannot encode it: {error}") from None
 

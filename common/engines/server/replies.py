@@ -18,6 +18,7 @@ class Reply:
     stop_token: int | None = None
     accepted: list[int] = field(default_factory=list)
     """The drafted tokens that were accepted, for each step that had any."""
+    prompt: list[int] | None = None
 
     def end(self, ending: str, matched: object) -> None:
         self.ending = ending
@@ -30,6 +31,7 @@ class Dialect:
     body: Callable[[Request, Sampling, str], dict[str, Any]]
     """The last argument is the model's name on the server."""
     read: Callable[[dict[str, Any], Reply], None]
+    for_media: "Dialect | None" = None
 
 
 def server_seed(request: Request) -> int:

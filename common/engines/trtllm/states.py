@@ -4,7 +4,7 @@ import os
 import pickle
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...data.names import FINAL, layer_name
 from ...errors import StepError
+from ...targets.media import Media
 from ..launch import Launch
 from ..protocol import REFERENCE_TOKENS
 from ..serving import ServingOptions
@@ -75,9 +76,7 @@ class TrtllmExtractor:
         self._api, self._model, self._folder = api, model, folder
         self._shape, self.max_length = launch.target.shape, launch.length
 
-    def encode_chat(
-        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
-    ) -> list[int]:
+    def encode_chat(self, request: dict[str, Any]) -> list[int]:
         raise StepError("no-chat-template", "this dump needs a template: --chat-template FILE")
 
     def _saved(self, tokens: list[int]) -> dict[str, Tensor]:
@@ -100,7 +99,11 @@ class TrtllmExtractor:
         return self._model.generate(tokens, sampling, use_tqdm=False), self._saved(tokens)
 
     def extract(
-        self, samples: Sequence[list[int]], layers: Sequence[int], batch_tokens: int
+        self,
+        samples: Sequence[list[int]],
+        layers: Sequence[int],
+        batch_tokens: int,
+        media: Mapping[int, Media] | None = None,
     ) -> Iterator[tuple[int, dict[str, Tensor]]]:
         for number, tokens in enumerate(samples):
             _, saved = self._run(tokens)
@@ -108,7 +111,9 @@ class TrtllmExtractor:
             named = dict(zip(map(layer_name, sorted(layers)), each, strict=False))
             yield number, named | {FINAL: saved["hidden_state"][: len(tokens)]}
 
-    def reference(self, tokens: list[int]) -> tuple[Tensor, list[Tensor]]:
+    def reference(
+        self, tokens: list[int], media: Media | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
         result, _ = self._run(tokens, logprobs=REFERENCE_TOKENS)
         known = torch.full((self._shape.vocab_size,), -torch.inf)
         for token, entry in result.outputs[0].logprobs[0].items():

@@ -102,6 +102,7 @@ def serve(
         "trust-remote-code": target.trust_remote_code,
     }
     common = _defaults(launch) | flags.without(PLACEMENT) | Flags.of(ours)
+    common |= launch.media or Flags()
     variables = {"VLLM_NO_USAGE_STATS": "1", **(environment or {})}
     if nodes == 1 and flags.value("distributed_executor_backend") != "ray":
         variables["VLLM_HOST_IP"] = LOOPBACK

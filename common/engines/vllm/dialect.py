@@ -1,4 +1,4 @@
-"""vLLM's `/v1/completions`. Other servers of that API ignore the fields that they do not know."""
+"""vLLM's completions. Other servers of that API ignore the fields that they do not know."""
 
 from functools import partial
 from typing import Any
@@ -25,5 +25,21 @@ def _read(event: dict[str, Any], reply: Reply) -> None:
         reply.accepted = drafted.get("per_step_accepted") or []
 
 
+def _chat_body(request: Request, sampling: Sampling, model: str, timed: bool) -> dict[str, Any]:
+    """Only the chat API takes media, so the server renders these prompts."""
+    assert request.media
+    body = _body(request, sampling, model, timed) | request.media.chat_request()
+    del body["prompt"]
+    return body
+
+
+def _read_chat(event: dict[str, Any], reply: Reply) -> None:
+    _read(event, reply)
+    reply.prompt = event.get("prompt_token_ids") or reply.prompt
+    for choice in event.get("choices") or ():
+        reply.text += (choice.get("delta") or {}).get("content") or ""
+
+
 def dialect(timed: bool) -> Dialect:
-    return Dialect("/v1/completions", partial(_body, timed=timed), _read)
+    chat = Dialect("/v1/chat/completions", partial(_chat_body, timed=timed), _read_chat)
+    return Dialect("/v1/completions", partial(_body, timed=timed), _read, chat)

@@ -4,7 +4,7 @@ import fcntl
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...data.names import FINAL, layer_name
 from ...errors import StepError
+from ...targets.media import Media
 from ..flags import Flags
 from ..launch import Launch
 from ..protocol import REFERENCE_TOKENS
@@ -47,6 +48,8 @@ def _flags(launch: Launch, layers: list[int], folder: str) -> Flags:
         "no-enable-prefix-caching": True,
         # Every request generates one token, which is never fed back.
         "max-model-len": launch.length + 1,
+        # For the one route that takes token ids together with media.
+        "enable-scale-out": launch.media is not None,
     }
     return speculation_flags(launch.flags, None) | Flags.of(needed)
 
@@ -81,14 +84,17 @@ class VllmExtractor:
         self._served = identify(connection, launch)
         self._vocabulary, self.max_length = launch.target.shape.vocab_size, launch.length
 
-    def encode_chat(
-        self, messages: Sequence[Any], open_turn: bool, arguments: dict[str, Any]
-    ) -> list[int]:
-        return self._served.encode_chat(messages, open_turn, arguments)
+    def encode_chat(self, request: dict[str, Any]) -> list[int]:
+        return self._served.encode_chat(request)
 
-    def _send(self, tokens: list[int], **more: object) -> Future[Any]:
-        body = {"model": self._served.name, "prompt": tokens, "max_tokens": 1, "temperature": 0}
-        return self._connection.client.send("/v1/completions", body | more, whole)
+    def _send(self, tokens: list[int], media: Media | None, **more: object) -> Future[Any]:
+        send, sampling = self._connection.client.send, {"max_tokens": 1, "temperature": 0, **more}
+        body: dict[str, object] = {"model": self._served.name}
+        if media is None:
+            body |= {"prompt": tokens, "return_tokens_as_token_ids": True}
+            return send("/v1/completions", body | sampling, whole)
+        body |= {"token_ids": media.collapsed(tokens), "content_parts": media.sources()}
+        return send("/inference/v1/generate", body | {"sampling_params": sampling}, whole)
 
     def _await_writer(self, lock: Path) -> None:
         """The answer comes before the file. A plain wait would outlast a server that hangs."""
@@ -124,7 +130,11 @@ class VllmExtractor:
         return answer, stored["hidden_states"]
 
     def extract(
-        self, samples: Sequence[list[int]], layers: Sequence[int], batch_tokens: int
+        self,
+        samples: Sequence[list[int]],
+        layers: Sequence[int],
+        batch_tokens: int,
+        media: Mapping[int, Media] | None = None,
     ) -> Iterator[tuple[int, dict[str, Tensor]]]:
         """Two batches are under way, so that the server works while one is stored."""
         flying: deque[tuple[int, Future[Any]]] = deque()
@@ -133,7 +143,7 @@ class VllmExtractor:
             while sent < len(samples) and len(flying) < CAPACITY:
                 if len(flying) > 1 and held + len(samples[sent]) > 2 * batch_tokens:
                     break
-                flying.append((sent, self._send(samples[sent])))
+                flying.append((sent, self._send(samples[sent], (media or {}).get(sent))))
                 held, sent = held + len(samples[sent]), sent + 1
             number, future = flying.popleft()
             held -= len(samples[number])
@@ -141,10 +151,16 @@ class VllmExtractor:
             named = {layer_name(n): states[:, self._captured.index(n)] for n in layers}
             yield number, named | {FINAL: states[:, -1]}
 
-    def reference(self, tokens: list[int]) -> tuple[Tensor, list[Tensor]]:
-        future = self._send(tokens, logprobs=REFERENCE_TOKENS, return_tokens_as_token_ids=True)
-        answer, _ = self._collect(future, tokens)
-        known = torch.full((self._vocabulary,), -torch.inf)
-        for token, value in answer["choices"][0]["logprobs"]["top_logprobs"][0].items():
-            known[int(token.removeprefix("token_id:"))] = value
+    def reference(
+        self, tokens: list[int], media: Media | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        answer, _ = self._collect(self._send(tokens, media, logprobs=REFERENCE_TOKENS), tokens)
+        said, known = answer["choices"][0]["logprobs"], torch.full((self._vocabulary,), -torch.inf)
+        if media:
+            listed = said["content"][0]["top_logprobs"]
+            best = {each.get("token_id", each.get("token")): each["logprob"] for each in listed}
+        else:
+            best = said["top_logprobs"][0]
+        for token, value in best.items():
+            known[int(str(token).removeprefix("token_id:"))] = value
         return known, []

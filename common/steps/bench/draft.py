@@ -1,6 +1,7 @@
 """The draft under test: an export of ours, anyone's folder, or a repository on the Hub."""
 
 import hashlib
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,6 +56,19 @@ class DraftFolder:
                     stream.seek(max(file.stat().st_size - _ENDS_BYTES, 0))
                     digest.update(stream.read())
         return digest.hexdigest()[:16]
+
+    @property
+    def block_size(self) -> int | None:
+        try:
+            config = json.loads((self.path / "config.json").read_bytes())
+            nested = (value for value in (config, *config.values()) if isinstance(value, dict))
+            return next(
+                (int(each["block_size"]) for each in nested if each.get("block_size")), None
+            )
+        except (ValueError, TypeError, AttributeError) as error:
+            raise StepError(
+                "missing-input", f"cannot read {self.path}/config.json: {error}"
+            ) from None
 
     def held_out(self) -> list[HeldOut]:
         """None are left once an export is moved away from its training folder."""

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ...data.atomic import publishing, write_json
+from ...data.content import kinds_in
 from ...data.manifest import Manifest
 from ...data.parts import PartFolder
-from ...data.prompts import Prompt, PromptSet, Rejects
+from ...data.prompts import Prompt, Rejects
 from ...data.trained import read_trained_keys
 from ...engines.table import ENGINES
 from ...errors import StepError
@@ -18,6 +19,7 @@ from ...options.declaration import Content
 from ...targets.target import Target
 from ..engine import launch_of
 from ..job import Job
+from ..prompts import prompts_of, require_media
 from ..share import Share
 from ..turns import chat_of
 from . import card, verdict
@@ -32,12 +34,14 @@ VERSION = 1
 _HELD_OUT_PROMPTS = 32
 
 
-def _unseen_prompts(options: BenchOptions, draft: DraftFolder | None) -> tuple[list[Prompt], int]:
+def _unseen_prompts(
+    options: BenchOptions, target: Target, draft: DraftFolder | None
+) -> tuple[list[Prompt], int]:
     """The first prompts that training never saw, and how many others were passed over."""
     trained, rejects = read_trained_keys(draft.path) if draft else set(), Rejects()
     prompts: list[Prompt] = []
-    seen = 0
-    for prompt in PromptSet(options.data, options.data_split).read(rejects):
+    seen, source = 0, prompts_of(options, target, options.data)
+    for prompt in source.read(rejects):
         if prompt.key in trained:
             seen += 1
         else:
@@ -48,7 +52,7 @@ def _unseen_prompts(options: BenchOptions, draft: DraftFolder | None) -> tuple[l
     if not prompts:
         raise StepError("bad-data", f"{options.data} holds no prompt that training did not see")
     print(f"{len(prompts)} prompts; passed over {seen} that the draft was trained on")
-    return prompts, seen
+    return source.fetched(prompts), seen
 
 
 def _methods(options: BenchOptions) -> list[str]:
@@ -123,9 +127,12 @@ def _write_cards(text: str, draft: DraftFolder, results: Path) -> None:
 def run(options: BenchOptions, job: Job, _: str) -> None:
     named = options.draft_model_dir if options.speculative_algorithm not in BASELINES else None
     draft, entry = DraftFolder.open(named) if named else None, ENGINES[options.engine]
-    prompts, seen = _unseen_prompts(options, draft)
+    options = options.with_blocks_of(draft.block_size if draft else None)
     target = Target(options.model, options.trust_remote_code)
-    launch = replace(launch_of(options, job, target, options.max_seq_len), measures=True)
+    prompts, seen = _unseen_prompts(options, target, draft)
+    media = kinds_in(message for prompt in prompts for message in prompt.messages)
+    require_media(entry, target, media)
+    launch = replace(launch_of(options, job, target, options.max_seq_len, media), measures=True)
     samples = draft.held_out() if draft else []
     fitting = [s for s in samples if len(s.prompt) + s.answer_tokens <= launch.length]
     held_out, methods = fitting[: min(options.num_requests, _HELD_OUT_PROMPTS)], _methods(options)

@@ -29,7 +29,7 @@ from ...options.declaration import (
 from ..declaration import EngineStepOptions, SamplingOptions
 
 BASELINES = ("none", "ngram", "suffix")
-_PLANNED = ("dflash", "mtp")
+_PLANNED = ("mtp",)
 _NO_DRAFT = (*BASELINES, "mtp", "eagle")
 _ONLY_ON = {"suffix": "vllm", "eagle": "sglang"}
 _LONGEST_LIST = 16
@@ -89,9 +89,9 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         str, Content(), Planned("|".join(_PLANNED)), AfterValidator(_algorithm)
     ] = Field(
         "eagle3",
-        description="`EAGLE3`; on SGLang `EAGLE`, which may be the target's own layers; or "
-        "`NGRAM`, `SUFFIX` (vLLM) or `NONE`, which need no draft. "
-        "`DFLASH` and `MTP` cannot run yet.",
+        description="`EAGLE3` or `DFLASH`; on SGLang `EAGLE`, which may be the target's own "
+        "layers; or `NGRAM`, `SUFFIX` (vLLM) or `NONE`, which need no draft. "
+        "`MTP` cannot run yet.",
     )
     baselines: Annotated[bool, Content()] = Field(
         True, description="Also measure n-gram lookup and, where vLLM has it, suffix decoding."
@@ -110,8 +110,12 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     multi_layer_eagle: Annotated[
         bool, Content(), EngineFlag(), AlsoCalled(("enable_multi_layer_eagle",))
     ] = Field(False, description="SGLang: each drafted position has its own layer.")
-    block_size: Annotated[int | None, Planned()] = Field(
-        None, ge=1, description="Tokens in a DFlash block."
+    block_size: Annotated[int | None, Content()] = Field(
+        None,
+        ge=2,
+        le=33,
+        description="For a draft that works in blocks, in place of `--draft-length`: one more than "
+        "it. With neither, the size that it was trained on.",
     )
     output_length: Annotated[int, Content()] = Field(
         256, ge=2, description="The longest answer, in tokens."
@@ -133,6 +137,11 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         pattern=r"^\w[\w.-]{0,95}/\w[\w.-]{0,95}$",
         description="Upload a draft that passes, with its card, to this `org/name` on the Hub.",
     )
+
+    def with_blocks_of(self, trained: int | None) -> Self:
+        """`trained` is the draft's own block size, if it has one."""
+        size = self.block_size or (None if "draft_length" in self.model_fields_set else trained)
+        return self.model_copy(update={"draft_length": [size - 1]}) if size else self
 
     @classmethod
     def engine_of(cls, values: Mapping[str, Any]) -> str | None:

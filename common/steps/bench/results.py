@@ -27,6 +27,13 @@ class Measured:
     token_seconds: list[float] = field(default_factory=list)
     answers: list[list[int]] = field(default_factory=list)
     """Kept for the plain answers that all others are held to."""
+    media: str = ""
+
+    @property
+    def categories(self) -> set[str]:
+        """Prompts with media never count towards a category of text."""
+        within = f"{self.media}: {self.category}" if self.media and self.category else self.category
+        return {self.media, within} - {""}
 
     def add(self, answer: Answer) -> None:
         self.tokens += len(answer.tokens)
@@ -87,12 +94,12 @@ def method_figures(
     prompts: Sequence[Measured], plain: Sequence[Measured], draft_length: int
 ) -> dict[str, Any]:
     drafted = 0 if prompts is plain else draft_length
-    categories = sorted({each.category for each in prompts} - {""}) if drafted else []
+    categories = sorted({name for each in prompts for name in each.categories}) if drafted else []
     return {
         **acceptance(prompts, drafted),
         **_by_position(prompts, draft_length),
         "acceptance_by_category": {
-            name: acceptance([each for each in prompts if each.category == name], drafted)
+            name: acceptance([each for each in prompts if name in each.categories], drafted)
             for name in categories
         },
         "tokens_per_s": _rate(prompts),

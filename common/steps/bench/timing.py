@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from ...data.content import kinds_in
 from ...data.held_out import HeldOut
 from ...data.prompts import Prompt, Rejects
 from ...engines.protocol import Answer, Decoder, Request, Sampling
@@ -73,6 +74,7 @@ class Timer:
             if not (answer.refusal or expected.refusal):
                 total = measured[prompt.id]
                 total.prompt, total.category = prompt.id, prompt.category
+                total.media = "+".join(kinds_in(prompt.messages))
                 total.add(answer)
                 total.identical &= answer.tokens == expected.tokens
                 total.answers += [answer.tokens] * (plain is None)

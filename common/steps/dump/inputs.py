@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from ...data.content import Message
 from ...data.conversations import Conversation, read_conversations
 from ...data.manifest import has_manifest
-from ...data.messages import BrokenRowError, Message
 from ...data.parts import PartFolder, all_parts, default_part_size, finished_share
-from ...data.prompts import Prompt, PromptSet, Rejects
+from ...data.prompts import Prompt, Rejects
 from ...engines.table import EngineEntry
-from ...errors import StepError
+from ...errors import BrokenRowError, StepError
 from ...targets.chat import Chat, vocabulary_digest
 from ...targets.target import Target
+from ..prompts import prompts_of
 from ..turns import answer_slots, chat_of
 from .options import DumpOptions
 
@@ -28,20 +30,24 @@ class DumpInput:
     planned: list[int]
     available: list[int]
     read: Callable[[Iterable[int]], Parts]
-    chat: Chat | None = None
-    """What renders them, unless they are token ids already."""
+    chat: Callable[[], Chat]
+    """What renders them, and finds the media of those that are token ids already."""
+    media: list[str]
+    renders: bool = False
 
 
 def open_input(options: DumpOptions, target: Target, engine: EngineEntry) -> DumpInput:
     root = Path(options.input_data)
     if has_manifest(root):
-        return _from_query(PartFolder.open(root, "conversations"), options, target)
+        return _from_query(PartFolder.open(root, "conversations"), options, target, engine)
     if root.is_absolute() and not root.exists():
         raise StepError("missing-input", f"{root} does not exist: no conversations were written")
-    return _from_elsewhere(options, chat_of(options, target, engine))
+    return _from_elsewhere(options, target, chat_of(options, target, engine))
 
 
-def _from_query(folder: PartFolder, options: DumpOptions, target: Target) -> DumpInput:
+def _from_query(
+    folder: PartFolder, options: DumpOptions, target: Target, engine: EngineEntry
+) -> DumpInput:
     manifest, published = folder.manifest, folder.published()
     share = finished_share(manifest, published)
     if share < options.min_share:
@@ -74,7 +80,11 @@ def _from_query(folder: PartFolder, options: DumpOptions, target: Target) -> Dum
             yield part, [each for each in read_conversations(folder.path(part)) if each.id < rows]
 
     available = sorted(set(planned) & set(published))
-    return DumpInput({"conversations": manifest.digest}, rows, size, planned, available, read)
+    names = ("chat_template_kwargs", "mm_processor_kwargs")
+    as_queried = {name: getattr(options, name) or manifest.settings.get(name) for name in names}
+    chat = cache(partial(chat_of, options.model_copy(update=as_queried), target, engine))
+    settings, media = {"conversations": manifest.digest}, manifest.facts.get("media", [])
+    return DumpInput(settings, rows, size, planned, available, read, chat, media)
 
 
 def _written_answers(messages: list[Message]) -> list[int]:
@@ -87,15 +97,17 @@ def _require_answer(messages: list[Message]) -> None:
 
 
 def _tokenise(prompt: Prompt, chat: Chat) -> Conversation:
+    if prompt.problem:
+        raise BrokenRowError(prompt.problem)
     conversation = Conversation(prompt.id, prompt.key, prompt.messages)
     for at in _written_answers(prompt.messages):
-        conversation.add_turn(*chat.split_last_answer(prompt.messages[: at + 1]))
+        conversation.add_turn(*chat.split_last_answer(prompt.messages[: at + 1]), at)
     return conversation
 
 
-def _from_elsewhere(options: DumpOptions, chat: Chat) -> DumpInput:
+def _from_elsewhere(options: DumpOptions, target: Target, chat: Chat) -> DumpInput:
     limit = options.debug_max_num_conversations
-    prompts = PromptSet(options.input_data, options.data_split, limit, _require_answer)
+    prompts = prompts_of(options, target, options.input_data, limit, _require_answer)
     survey = prompts.survey(options.max_broken_share)
     size = default_part_size(survey.rows)
 
@@ -114,4 +126,6 @@ def _from_elsewhere(options: DumpOptions, chat: Chat) -> DumpInput:
 
     settings = {"conversations": survey.digest, "chat_template": chat.template_digest}
     planned = all_parts(survey.rows, size)
-    return DumpInput(settings, survey.rows, size, planned, planned, read, chat)
+    return DumpInput(
+        settings, survey.rows, size, planned, planned, read, lambda: chat, survey.media, True
+    )

@@ -14,16 +14,23 @@ from ...targets.weights import TargetWeights
 from ..engine import launch_of
 from ..job import Job
 from ..probes import probes_of, verify_teacher
+from ..prompts import require_media
 from ..share import Share
 from .inputs import open_input
+from .media import MediaCheck
 from .options import DumpOptions
-from .part import write_part
+from .part import kept_samples, write_part
 
 
 def run(options: DumpOptions, job: Job, engine_name: str) -> None:
     target = Target(options.model, options.trust_remote_code)
     entry = ENGINES[engine_name]
     source = open_input(options, target, entry)
+    require_media(entry, target, source.media)
+    if source.media:
+        # The grids and positions come from the processor, whatever the engine.
+        arguments = source.chat().processor.arguments
+        options = options.model_copy(update={"mm_processor_kwargs": arguments or None})
     layers = options.layers_of(target.shape)
     settings = options.marked(Content) | source.settings
     settings |= entry.settings(options.engine_flags)
@@ -45,22 +52,23 @@ def run(options: DumpOptions, job: Job, engine_name: str) -> None:
         return
     head = TargetWeights.load(target, ("final_norm", "head"))
     launch = replace(
-        launch_of(options, job, target, options.max_seq_len),
+        launch_of(options, job, target, options.max_seq_len, source.media),
         expert_tensor_parallel=options.moe_tp,
         shared_folder=Path(options.output_dir),
     )
     with entry.load().extracting(launch, layers) as engine:
-        if source.chat:
-            source.chat.encoder = engine.encode_chat
+        if source.renders or source.media:
+            source.chat().encoder = engine.encode_chat
+        check = MediaCheck(target, source.chat, options.max_broken_share)
         first = share.left[0]
         job.progress.begin("working")
         for part, conversations in source.read(list(share.left)):
             receipt: dict[str, Any] = {}
             with share.publishing(part, receipt) as path:
                 advance = partial(share.advance, [part])
-                receipt |= write_part(
-                    path, conversations, engine, manifest, options.batch_tokens, advance
-                )
+                samples, counts = kept_samples(conversations, engine.max_length, check)
+                probes = write_part(path, samples, engine, manifest, options.batch_tokens, advance)
+                receipt |= {"counts": counts, "probes": probes}
                 # Hours before training would notice. With so few probes, only a gross fault counts.
                 if part == first:
                     verify_teacher(list(probes_of(path, receipt)), head, settings, slack=3)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from ...drafts.table import ALGORITHMS
 from ...errors import StepError, did_you_mean
-from ...options.declaration import AlsoCalled, Content, Length, Planned, Reads, Writes
+from ...options.declaration import AlsoCalled, Content, Length, Reads, Writes
 from ..declaration import EngineStepOptions
 
 if TYPE_CHECKING:
@@ -16,11 +16,10 @@ if TYPE_CHECKING:
 
 _BY_GROUP = {name: a for a in ALGORITHMS.values() for name in (a.option_group, a.name)}
 _LIST = re.compile(r"\[?\s*\d{1,4}([\s,]+\d{1,4})*\s*\]?")
-_DFLASH = "dflash"
 
 
 def _names_layers(text: str) -> str:
-    names = [*_BY_GROUP, _DFLASH]
+    names = list(_BY_GROUP)
     if text not in names and not _LIST.fullmatch(text):
         advice = f"it must be one of {', '.join(names)}, or a list such as 1,14,26"
         raise ValueError(did_you_mean(text, names, advice))
@@ -50,11 +49,10 @@ class DumpOptions(EngineStepOptions):
     max_seq_len: Annotated[int, Content(), Length()] = Field(
         8192, ge=3, description="Cut each sample to this many tokens."
     )
-    aux_layers: Annotated[str, Content(), Planned(_DFLASH), AfterValidator(_names_layers)] = Field(
+    aux_layers: Annotated[str, Content(), AfterValidator(_names_layers)] = Field(
         "eagle",
-        description="`eagle`, or layers such as `1,14,26`, counted by their outputs as "
-        "Model-Optimizer does. Manifests and exports count by inputs, which is one more. "
-        "`dflash` cannot run yet.",
+        description="An algorithm, such as `eagle` or `dflash`, or layers such as `1,14,26`, "
+        "counted by their outputs as Model-Optimizer does. Manifests count by inputs, one more.",
     )
     store: Annotated[Literal["full", "int8"], Content()] = Field(
         "full", description="`full` is the engine's own type. `int8` takes 53% of 16 bits."
@@ -76,7 +74,7 @@ class DumpOptions(EngineStepOptions):
     @classmethod
     def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:
         name = values.get("aux_layers", "")
-        return _BY_GROUP[name].name if name in _BY_GROUP else name if name == _DFLASH else None
+        return _BY_GROUP[name].name if name in _BY_GROUP else None
 
     def layers_of(self, target: "TargetShape") -> list[int]:
         """The layers whose inputs are stored."""

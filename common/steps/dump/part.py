@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
-from ...data.conversations import Conversation, Tokens, count_tokens
+from ...data.conversations import Conversation, count_tokens
 from ...data.int8 import quantised
 from ...data.manifest import Manifest
 from ...data.names import FINAL, layer_name
@@ -17,6 +17,7 @@ from ...data.states import PartWriter
 from ...engines.protocol import Extractor
 from ...errors import StepError
 from ..probes import stored_in, take_probes
+from .media import MediaCheck, Prepared
 
 
 def check_states(states: Mapping[str, Tensor], names: Sequence[str], shape: tuple[int, int]) -> str:
@@ -37,44 +38,51 @@ def check_states(states: Mapping[str, Tensor], names: Sequence[str], shape: tupl
 
 
 def kept_samples(
-    conversations: Sequence[Conversation], length: int
-) -> tuple[list[Conversation], list[Tokens], dict[str, int]]:
-    """Those that still carry loss when cut, each with its conversation, and their counts."""
-    cut = [(each, sample.cut(length)) for each in conversations for sample in each.samples]
-    kept = [(each, sample) for each, sample in cut if any(sample.loss_mask)]
-    samples = [sample for _, sample in kept]
-    before = count_tokens(sample for each in conversations for sample in each.samples)
-    counts = count_tokens(samples)
-    lost = before["supervised_tokens"] - counts["supervised_tokens"]
-    return [each for each, _ in kept], samples, {**counts, "supervised_tokens_truncated": lost}
+    conversations: Sequence[Conversation], length: int, check: MediaCheck
+) -> tuple[list[Prepared], dict[str, int]]:
+    """Those that still carry loss when cut and fit their media, and their counts."""
+    whole = [(each, sample) for each in conversations for sample in each.samples]
+    cut = [(each, sample.cut(length, check.placeholders)) for each, sample in whole]
+    kept, counts = check.prepare([(each, sample) for each, sample in cut if sample.input_ids])
+    lost = sum(sum(sample.loss_mask[length:]) for _, sample in whole)
+    totals = {"samples": 0, "tokens": 0, "supervised_tokens": 0}
+    totals |= count_tokens(each.tokens for each in kept)
+    return kept, {**totals, "supervised_tokens_truncated": lost, **counts}
+
+
+def writer_of(stream: BinaryIO, samples: Sequence[Prepared]) -> PartWriter:
+    tokens, keys = [each.tokens for each in samples], [each.owner.key for each in samples]
+    return PartWriter(stream, tokens, keys, [each.extras for each in samples])
 
 
 def write_part(
     path: Path,
-    conversations: Sequence[Conversation],
+    samples: Sequence[Prepared],
     engine: Extractor,
     manifest: Manifest,
     batch_tokens: int,
     advance: Callable[[float], None],
-) -> dict[str, Any]:
-    """Gives the part's receipt."""
+) -> list[dict[str, Any]]:
+    """Gives the part's probes."""
     layers = manifest.settings["layers"]
     names = [*map(layer_name, layers), FINAL]
-    owners, samples, counts = kept_samples(conversations, engine.max_length)
-    ids = [sample.input_ids for sample in samples]
+    ids = [each.tokens.input_ids for each in samples]
+    media = {number: each.media for number, each in enumerate(samples) if each.media}
 
     def store(number: int, states: dict[str, Tensor]) -> int:
         shape = (len(ids[number]), manifest.facts["hidden_size"])
         if problem := check_states(states, names, shape):
-            raise StepError("bad-states", f"conversation {owners[number].id}: {problem}")
-        writer.write(number, quantised(states) if manifest.settings["store"] == "int8" else states)
+            raise StepError("bad-states", f"conversation {samples[number].owner.id}: {problem}")
+        stored = quantised(states) if manifest.settings["store"] == "int8" else states
+        writer.write(number, stored | samples[number].per_token)
         return shape[0]
 
     with path.open("wb") as stream, ThreadPoolExecutor(1, "write") as thread:
-        writer = PartWriter(stream, samples, [each.key for each in owners])
+        writer = writer_of(stream, samples)
         waiting: deque[Future[int]] = deque()
         tokens = 0
-        for done, (number, states) in enumerate(engine.extract(ids, layers, batch_tokens), 1):
+        extracted = engine.extract(ids, layers, batch_tokens, media)
+        for done, (number, states) in enumerate(extracted, 1):
             waiting.append(thread.submit(store, number, states))
             tokens += len(ids[number])
             while waiting and (waiting[0].done() or (len(waiting) > 1 and tokens > batch_tokens)):
@@ -83,4 +91,4 @@ def write_part(
         for future in waiting:
             future.result()
         writer.finish()
-    return {"counts": counts, "probes": take_probes(engine, stored_in(path), ids, layers)}
+    return take_probes(engine, stored_in(path), ids, layers, media)

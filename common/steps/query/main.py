@@ -18,6 +18,7 @@ from ...targets.target import Target
 from ..backlog import Backlog
 from ..engine import launch_of
 from ..job import Job
+from ..prompts import prompts_of, require_media
 from ..share import Share
 from ..turns import Rounds, chat_of, sampling_of
 from .options import QueryOptions
@@ -38,7 +39,9 @@ def _manifest(options: QueryOptions, survey: Survey, target: Target, chat: Chat)
         "prompts": survey.digest,
     }
     facts = {"rows": survey.rows, "part_size": size, "broken_rows": survey.broken}
-    return Manifest("conversations", settings, parts, facts | {"source": options.data})
+    return Manifest(
+        "conversations", settings, parts, facts | {"source": options.data, "media": survey.media}
+    )
 
 
 class Query:
@@ -104,23 +107,24 @@ def _sampled(prompts: PromptSet, rows: int, wanted: int) -> PromptSet:
 
 
 def run(options: QueryOptions, job: Job, engine_name: str) -> None:
-    prompts = PromptSet(options.data, options.data_split, options.num_samples)
+    target = Target(options.model, options.trust_remote_code)
+    prompts = prompts_of(options, target, options.data, options.num_samples)
     prompts = replace(prompts, blanks=options.write_prompts, blank_turns=options.written_turns)
     survey = prompts.survey(options.max_broken_share)
     available = survey.rows
     if options.trial_samples:
         prompts = _sampled(prompts, available, options.trial_samples)
         survey = prompts.survey(max_broken_share=1)
-    target = Target(options.model, options.trust_remote_code)
     entry = EXISTING_SERVER if options.server_url else ENGINES[engine_name]
     chat = chat_of(options, target, entry)
+    require_media(entry, target, survey.media)
     manifest = _manifest(options, survey, target, chat)
     manifest.settings.update(entry.settings(options.engine_flags))
     manifest.facts["rows_available"] = available
     share = Share(PartFolder.create(Path(options.save), manifest), job, "prompts")
     if not share.left:
         return
-    launch = launch_of(options, job, target, options.max_total_length)
+    launch = launch_of(options, job, target, options.max_total_length, survey.media)
     with entry.load().decoding(replace(launch, url=options.server_url)) as engine:
         engine.prepare(None)
         if engine.max_length < launch.length:

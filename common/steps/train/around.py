@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...data.manifest import has_manifest, read_manifest
-from ...drafts.table import ALGORITHMS, Algorithm
+from ...drafts.table import Algorithm
 from ...engines.flags import Flags
 from ...engines.launch import Launch
 from ...engines.table import ENGINES
@@ -26,11 +26,6 @@ STATES_URL = "DRAFTLINE_STATES_URL"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-def asked_layers(options: TrainOptions, algorithm: Algorithm) -> list[int] | None:
-    layers: list[int] | None = getattr(options, algorithm.option_group).asked_layers
-    return layers
-
-
 def live_target(options: TrainOptions) -> Target:
     name = options.model.model_name_or_path
     folder = Path(options.data.data_path or "")
@@ -44,7 +39,7 @@ def live_target(options: TrainOptions) -> Target:
 
 def dump_options(options: TrainOptions, algorithm: Algorithm | None = None) -> DumpOptions:
     """Those of a dump that would give training the same samples."""
-    layers = asked_layers(options, algorithm) if algorithm else None
+    layers = options.asked_layers if algorithm else None
     named = {"aux_layers": algorithm.option_group} if algorithm else {}
     listed = {"aux_layers": ",".join(str(layer - 1) for layer in layers)} if layers else {}
     values: dict[str, Any] = {
@@ -118,8 +113,8 @@ def _set_gpus_aside(wanted: int) -> str | None:
 
 
 @contextmanager
-def around(options: TrainOptions, job: Job, algorithm_name: str) -> Iterator[None]:
-    data, algorithm = options.data, ALGORITHMS[algorithm_name]
+def around(options: TrainOptions, job: Job, _: str) -> Iterator[None]:
+    data, algorithm = options.data, options.algorithm
     if data.offline_data_path and data.on_missing == "generate":
         _complete_dump(options, algorithm, job)
     if data.offline_data_path or data.engine == "hf":

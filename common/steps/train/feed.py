@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from ...data.int8 import restored
-from ...data.names import FINAL
+from ...data.names import FINAL, INPUT_IDS
 from ...data.samples import Batch, Source
 from ...targets.teacher import normalised
 from ...targets.weights import TargetWeights
@@ -42,13 +42,17 @@ class Feed:
         self._source, self._norm, self._device, self._dtype = source, norm, device, dtype
         norms = {k: v.to(device) for k, v in target.tensors.items() if k.startswith("final_norm")}
         self._target = TargetWeights(target.shape, norms)
+        self.placeholders = torch.tensor([*target.shape.placeholders.values()], dtype=torch.int64)
         self._reader = ThreadPoolExecutor(1, "feed")
         if device.type == "cuda":
             # Each thread has its own current device.
             self._reader.submit(torch.cuda.set_device, device.index or 0).result()
 
-    def _make(self, numbers: Sequence[int]) -> Batch:
-        batch = Batch.of(self._source.read(numbers)).to(self._device)
+    def _make(self, numbers: Sequence[int], with_prompts: bool = False) -> Batch:
+        batch = Batch.of(self._source.read(numbers))
+        is_text = ~torch.isin(batch.tensors[INPUT_IDS], self.placeholders)
+        batch.loss_mask = is_text if with_prompts else batch.loss_mask & is_text
+        batch = batch.to(self._device)
         # After the copy: the device is far faster at this, and half as much crosses the bus.
         batch.tensors = restored(batch.tensors, self._dtype)
         if self._norm:
@@ -58,10 +62,13 @@ class Feed:
     def batch(self, numbers: Sequence[int]) -> Batch:
         return self._reader.submit(self._make, numbers).result()
 
-    def ahead(self, orders: Iterable[Order]) -> Iterator[tuple[Order, Batch]]:
+    def ahead(
+        self, orders: Iterable[Order], with_prompts: bool = False
+    ) -> Iterator[tuple[Order, Batch]]:
+        """`with_prompts` puts loss on their text too."""
         waiting: deque[tuple[Order, Future[Batch]]] = deque()
         for order in orders:
-            waiting.append((order, self._reader.submit(self._make, order.samples)))
+            waiting.append((order, self._reader.submit(self._make, order.samples, with_prompts)))
             if len(waiting) > _AHEAD:
                 yield waiting[0][0], waiting.popleft()[1].result()
         while waiting:

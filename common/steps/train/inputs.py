@@ -21,7 +21,7 @@ from ...targets.target import Target
 from ...targets.teacher import TargetHead
 from ...targets.weights import TargetWeights
 from ..probes import first_probes, verify_teacher
-from .around import asked_layers, live_layers, live_target
+from .around import live_layers, live_target
 from .live import LiveSamples, extractor_of, tokens_of
 from .options import TrainOptions
 from .team import Team
@@ -56,7 +56,7 @@ def _require_supervision(source: Source, folder: Path, lost: int) -> None:
 def _from_dump(folder: Path, options: TrainOptions, algorithm: Algorithm) -> TrainingInput:
     dump = PartFolder.open(folder, "hidden-states")
     parts, made = dump.published(), dump.manifest.settings
-    if (asked := asked_layers(options, algorithm)) not in (None, made["layers"]):
+    if (asked := options.asked_layers) not in (None, made["layers"]):
         raise StepError(
             "bad-argument",
             f"training asks for the inputs of layers {asked}, and {folder} holds {made['layers']}",
@@ -103,7 +103,7 @@ def _from_modelopt(
         )
     target = Target(options.model.model_name_or_path, options.model.trust_remote_code)
     shape = target.shape
-    layers = asked_layers(options, algorithm) or list(algorithm.default_layers(shape.layers))
+    layers = options.asked_layers or list(algorithm.default_layers(shape.layers))
     length = options.training.training_seq_len
     source = ModeloptSamples(files, layers, shape.hidden_size, shape.vocab_size, length)
     _require_supervision(source, folder, source.truncated_tokens)

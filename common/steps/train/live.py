@@ -12,7 +12,6 @@ from ...data.manifest import Manifest
 from ...data.names import FINAL, INPUT_IDS, layer_name
 from ...data.parts import PartFolder
 from ...data.samples import Sample, Source
-from ...data.states import PartWriter
 from ...engines.flags import Flags
 from ...engines.protocol import Extractor
 from ...engines.table import ENGINES
@@ -20,7 +19,8 @@ from ...errors import StepError
 from ...targets.target import Target
 from ...targets.weights import TargetWeights
 from ..dump.inputs import open_input
-from ..dump.part import check_states, kept_samples
+from ..dump.media import MediaCheck
+from ..dump.part import check_states, kept_samples, writer_of
 from ..probes import live_probes, verify_teacher
 from .around import STATES_URL, dump_options, launch_of
 from .options import TrainOptions
@@ -35,7 +35,10 @@ def tokens_of(options: TrainOptions, target: Target, team: Team) -> tuple[PartFo
     With its parts, because a network file system may not list another node's at once.
     """
     source = open_input(dump_options(options), target, ENGINES["hf"])
-    length = launch_of(options, target).length
+    if source.media:
+        said = "the conversations hold media, whose states only a dump computes"
+        raise StepError("not-supported", f"{said}: set data.offline_data_path")
+    length, check = launch_of(options, target).length, MediaCheck(target, source.chat, 0)
     settings = source.settings | {"length": length, "rows": source.rows}
     facts = {"rows": source.rows, "part_size": source.part_size}
     manifest = Manifest("hidden-states", settings, source.planned, facts)
@@ -43,9 +46,9 @@ def tokens_of(options: TrainOptions, target: Target, team: Team) -> tuple[PartFo
     folder = PartFolder.create(root, manifest)
     own = set(source.available[team.rank :: team.size]) - set(folder.published())
     for part, conversations in source.read(sorted(own)) if own else ():
-        owners, samples, counts = kept_samples(conversations, length)
+        samples, counts = kept_samples(conversations, length, check)
         with folder.publishing(part, {"counts": counts}) as path, path.open("wb") as stream:
-            PartWriter(stream, samples, [each.key for each in owners]).finish_without_states()
+            writer_of(stream, samples).finish_without_states()
     team.any(False)
     return folder, source.available
 

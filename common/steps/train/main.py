@@ -13,7 +13,7 @@ from ...data.manifest import Manifest, claim, has_manifest
 from ...data.names import layer_name
 from ...drafts.protocol import Draft
 from ...drafts.speculators import Verifier
-from ...drafts.table import ALGORITHMS, Algorithm
+from ...drafts.table import Algorithm
 from ...errors import StepError
 from ...options.declaration import Content
 from ...targets.target import Target
@@ -31,10 +31,12 @@ _COMPARED_SAMPLES = 64
 
 
 def _token_counts(data: TrainingInput, samples: Sequence[int], answers_only: bool) -> Tensor:
+    """-1 for a placeholder of media, which puts it behind every token of text."""
     counts = torch.zeros(data.target.shape.vocab_size, dtype=torch.int64)
     for number in samples:
         ids, mask = data.source.tokens(number)
         counts.index_add_(0, ids, mask.long() if answers_only else torch.ones_like(ids))
+    counts[[t for t in data.target.shape.placeholders.values() if t < len(counts)]] = -1
     return counts
 
 
@@ -48,7 +50,7 @@ def _draft_folder(name: str) -> Path:
 def _new_draft(
     options: TrainOptions, algorithm: Algorithm, data: TrainingInput, counts: Tensor
 ) -> Draft:
-    group, start = getattr(options, algorithm.option_group), options.model.draft_name_or_path
+    group, start = options.draft, options.model.draft_name_or_path
     if not start:
         return algorithm.module().create(group, data.weights, data.layers, counts)
     draft = algorithm.module().reopen(group, data.weights, _draft_folder(start))
@@ -72,13 +74,15 @@ def _write_held_out(
     path: Path, draft: Draft, feed: Feed, samples: Sequence[int], team: Team, job: Job
 ) -> None:
     answers: list[held_out.HeldOut] = []
+    media = set(feed.placeholders.tolist())
     draft.to(team.device)
     with team.accelerator.autocast():
         for number in samples[:_COMPARED_SAMPLES]:
             answers += first_answers(draft, feed.batch([number]))
             job.progress.update()
     draft.cpu()
-    held_out.write_held_out(path, answers)
+    # The benchmark replays these from their ids alone, which cannot bring an image back.
+    held_out.write_held_out(path, [each for each in answers if media.isdisjoint(each.prompt)])
 
 
 def _verifier(target: Target) -> Verifier:
@@ -103,7 +107,7 @@ def _train(
     facts = {
         "training_samples": len(samples[0]),
         "held_out_samples": len(samples[1]),
-        "supervised_tokens": int(counts.sum()),
+        "supervised_tokens": int(counts.clamp(min=0).sum()),
         "supervised_tokens_truncated": data.truncated_tokens,
     }
     output, export = Path(training.output_dir), Path(training.export_dir)
@@ -138,8 +142,8 @@ def _train(
         print(f"exported step {step} to {export}")
 
 
-def run(options: TrainOptions, job: Job, algorithm_name: str) -> None:
-    algorithm, team = ALGORITHMS[algorithm_name], Team(options.training)
+def run(options: TrainOptions, job: Job, _: str) -> None:
+    algorithm, team = options.algorithm, Team(options.training)
     with ExitStack() as stack:
         data = open_input(options, algorithm, team, stack)
         feed = Feed(data.source, data.weights, data.norm, team.device, team.dtype)

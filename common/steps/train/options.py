@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, create_model, field_validator, model_validator
 
-from ...drafts.eagle3.options import Eagle3Options
+from ...drafts.options import DraftOptions
+from ...drafts.table import ALGORITHMS, Algorithm
 from ...options.declaration import (
     SCRATCH,
     AlsoCalled,
@@ -14,13 +15,12 @@ from ...options.declaration import (
     FromEnvironment,
     Length,
     Options,
-    Planned,
     Reads,
     Writes,
 )
 from ..declaration import StepOptions
 
-_DEFAULTS = re.compile(r"(?:^|/)speculative_decoding/(eagle3|dflash)\.yaml$")
+_DEFAULTS = re.compile(rf"(?:^|/)speculative_decoding/({'|'.join(ALGORITHMS)})\.yaml$")
 
 
 def default_rate(hidden_size: int) -> float:
@@ -161,24 +161,6 @@ class TrainingGroup(Options):
         return None if steps == -1 else steps
 
 
-class DflashGroup(Options):
-    dflash_block_size: Annotated[int | None, Planned()] = Field(
-        None, ge=1, description="Tokens in a block."
-    )
-    dflash_num_anchors: Annotated[int | None, Planned()] = Field(
-        None, ge=1, description="Blocks trained in each sample."
-    )
-    dflash_loss_decay_factor: Annotated[float | None, Planned()] = Field(
-        None, ge=0, description="How fast the loss falls along a block."
-    )
-    dflash_mask_token_id: Annotated[int | None, Planned()] = Field(
-        None, ge=0, description="The token that stands for an undrafted position."
-    )
-    dflash_architecture_config: Annotated[dict[str, Any] | None, Planned()] = Field(
-        None, description="The draft's geometry, such as `num_hidden_layers`."
-    )
-
-
 def _names_the_defaults(path: str | None) -> str | None:
     if path and not _DEFAULTS.search(path):
         raise ValueError("config files are not read; write their settings as group.name=value")
@@ -189,19 +171,41 @@ class TrainOptions(StepOptions):
     """Train a draft on dumped or live hidden states, and export the best checkpoint."""
 
     layout = "per-gpu"
+    script_algorithm: ClassVar[str]
 
-    config: Annotated[
-        str | None, Planned(r".*/dflash\.yaml"), AfterValidator(_names_the_defaults)
-    ] = Field(
+    config: Annotated[str | None, AfterValidator(_names_the_defaults)] = Field(
         None,
-        description="Model-Optimizer's `…/speculative_decoding/eagle3.yaml`, which stands for "
-        "the defaults. The file need not exist. `dflash.yaml` cannot run yet.",
+        description="Model-Optimizer's `…/speculative_decoding/ALGORITHM.yaml`, which chooses that "
+        "algorithm with its defaults. The file need not exist.",
     )
     model: ModelGroup
     data: DataGroup
     training: TrainingGroup
-    eagle: Eagle3Options
-    dflash: DflashGroup
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return ALGORITHMS[self.algorithm_of({"config": self.config})]
+
+    @property
+    def draft(self) -> DraftOptions:
+        group: DraftOptions = getattr(self, self.algorithm.option_group)
+        return group
+
+    @property
+    def asked_layers(self) -> list[int] | None:
+        """Counted by their inputs."""
+        listed = self.marked(Content)[self.algorithm.layers_option]
+        return sorted({int(n) + 1 for n in re.findall("[0-9]+", listed)}) if listed else None
+
+    def marked(self, mark: type) -> dict[str, Any]:
+        """Without the other algorithms' options, so that a new one changes no stored run."""
+        others = self.other_groups({"config": self.config})
+        return {k: v for k, v in super().marked(mark).items() if not k.startswith(others)}
+
+    @classmethod
+    def other_groups(cls, values: Mapping[str, Any]) -> tuple[str, ...]:
+        own = cls.algorithm_of(values)
+        return tuple(f"{each.option_group}." for each in ALGORITHMS.values() if each.name != own)
 
     @classmethod
     def caches(cls, values: Mapping[str, Any]) -> tuple[str, ...]:
@@ -212,6 +216,18 @@ class TrainOptions(StepOptions):
         return None if values.get("data.offline_data_path") else values.get("data.engine")
 
     @classmethod
-    def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:
+    def algorithm_of(cls, values: Mapping[str, Any]) -> str:
         named = _DEFAULTS.search(values.get("config") or "")
-        return named[1] if named else "eagle3"
+        return named[1] if named else cls.script_algorithm
+
+
+def options_of_script(algorithm: Algorithm) -> type[TrainOptions]:
+    """With a group for each algorithm, since `--config` may choose another than the script's."""
+    groups: dict[str, Any] = {
+        each.option_group: (each.options, ...) for each in ALGORITHMS.values()
+    }
+    model = create_model(
+        "TrainOptions", __base__=TrainOptions, __doc__=TrainOptions.__doc__, **groups
+    )
+    model.script_algorithm = algorithm.name
+    return model

@@ -81,7 +81,7 @@ class Trainer:
         self._job.progress.plan("steps", self.steps, done=self.position.step)
         self._job.progress.begin("working")
         passes = self._plan.passes(self._team.rank, self.position.rows, self._last_row)
-        batches = self._feed.ahead(passes)
+        batches = self._feed.ahead(passes, with_prompts=not self._options.answer_only_loss)
         while self.position.step < self.steps:
             self._step(batches)
             self._after_step()
@@ -91,8 +91,6 @@ class Trainer:
     def _learn(self, order: Pass, batch: Batch) -> Tensor:
         """Adds to the gradients. Gives this pass's share of the step's loss."""
         team, options = self._team, self._options
-        if not options.answer_only_loss:
-            batch.loss_mask = torch.ones_like(batch.loss_mask)
         for name in self._draft.reads if options.state_noise else ():
             batch.tensors[name] = _noisy(batch.tensors[name], options.state_noise)
         with nullcontext() if order.is_last else team.accelerator.no_sync(self._model):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -10,14 +11,17 @@ from pathlib import Path
 import huggingface_hub
 
 from ...data.atomic import write_json
+from ...data.content import kinds_in, media_in, plain_text
+from ...data.media import MediaAccess
 from ...data.prompts import Prompt, PromptSet, Rejects
 from ...data.sources import is_hub_name
 from ...targets.target import Target
-from ...targets.twin import Twin, build_twin
+from ...targets.twin import build_twin
 from ..job import Job
 from .options import MAX_LENGTH, MODEL, NOTES, PROMPTS, TwinOptions
 
 _ROWS = 16
+_MEDIA_IN_A_ROW = 3
 _SEARCHED_ROWS = 500
 _HUB_SECONDS = 5
 _MAX_BROKEN_SHARE = 0.5
@@ -53,37 +57,52 @@ def _is_in_reach(data: str) -> bool:
     return _hub_answers(lambda: huggingface_hub.dataset_info(repository, timeout=_HUB_SECONDS))
 
 
-def _first_prompts(data: str, split: str | None, twin: Target) -> list[Prompt]:
-    """Those short enough for the twin. They are never cut."""
-    rejects, chosen, read = Rejects(), {}, 0
-    for prompt in itertools.islice(PromptSet(data, split).read(rejects), _SEARCHED_ROWS):
-        asked = "\n".join(m["content"] for m in prompt.messages if m["role"] != "assistant")
-        read += 1
-        if len(twin.tokenizer.encode(asked, verbose=False)) < MAX_LENGTH // 2:
-            chosen[prompt.key] = prompt
-        if len(chosen) == _ROWS:
-            break
-    rejects.enforce(read, _MAX_BROKEN_SHARE)
-    return list(chosen.values())
+def _first_prompts(prompts: PromptSet) -> list[Prompt]:
+    rejects = Rejects()
+    found = list(itertools.islice(prompts.read(rejects), _SEARCHED_ROWS))
+    rejects.enforce(len(found), _MAX_BROKEN_SHARE)
+    return list({prompt.key: prompt for prompt in found}.values())
 
 
-def _prompts(options: TwinOptions, model: Target, twin: Twin) -> list[Prompt]:
-    reached = options.data is not None and _is_in_reach(options.data)
-    prompts = _first_prompts(str(options.data), options.data_split, model) if reached else []
-    # Training holds one out.
-    if len(prompts) >= 2:
-        twin.real.append(f"prompts: {len(prompts)} rows of {options.data}")
-        return prompts
-    why = "has too few short rows" if reached else "is out of reach"
-    twin.stand_ins.append(f"our own prompts, as {options.data or 'the data'} {why}")
-    return _first_prompts(options.spare_data, None, model)
+def _chosen(prompts: list[Prompt], twin: Target) -> list[Prompt]:
+    """Those short enough for the twin, and of each kind in turn. They are never cut."""
+    by_kind: dict[str, list[Prompt]] = defaultdict(list)
+    for prompt in prompts:
+        alike = by_kind[str(kinds_in(prompt.messages))]
+        asked = "\n".join(plain_text(m) for m in prompt.messages if m["role"] != "assistant")
+        is_few = len(alike) < _ROWS and len(media_in(prompt.messages)) <= _MEDIA_IN_A_ROW
+        if is_few and len(twin.tokenizer.encode(asked, verbose=False)) < MAX_LENGTH // 2:
+            alike.append(prompt)
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_kind.values()))
+    return list(filter(None, in_turn))[:_ROWS]
+
+
+def _spare_prompts(options: TwinOptions, kinds: set[str]) -> list[Prompt]:
+    spare = Path(options.spare_data)
+    media = _first_prompts(PromptSet(str(spare / "media.jsonl"))) if kinds else []
+    text = _first_prompts(PromptSet(str(spare / "train.jsonl")))
+    return text + [prompt for prompt in media if kinds.issuperset(kinds_in(prompt.messages))]
 
 
 def run(options: TwinOptions, job: Job, _: str) -> None:
     folder, name = Path(options.save), _reachable_model(options.model)
     target = Target(name, options.trust_remote_code) if name else None
-    twin = build_twin(folder / MODEL, target, options.model_type)
-    prompts = _prompts(options, Target(str(folder / MODEL), options.trust_remote_code), twin)
+    access = MediaAccess(options.media_root, options.fetch_media, options.max_media_mb)
+    data = PromptSet(options.data, options.data_split, access=access)
+    reached = options.data is not None and _is_in_reach(options.data)
+    own = _first_prompts(data) if reached else []
+    kinds = {kind for prompt in own for kind in kinds_in(prompt.messages)}
+    kinds = kinds if reached else set(filter(None, options.media.split(",")))
+    twin = build_twin(folder / MODEL, target, options.model_type, bool(kinds))
+    model = Target(str(folder / MODEL), options.trust_remote_code)
+    # Training holds one out.
+    if len(prompts := _chosen(own, model)) >= 2:
+        twin.real.append(f"prompts: {len(prompts)} rows of {options.data}")
+    else:
+        why = "has too few short rows" if reached else "is out of reach"
+        which = f" with {', '.join(sorted(kinds))}" if kinds else ""
+        twin.stand_ins.append(f"our own prompts{which}, as {options.data or 'the data'} {why}")
+        prompts = _chosen(_spare_prompts(options, kinds), model)
     # A dump that reads the prompts directly needs answers; a query replaces them.
     rows = ([m | {"content": m["content"] or "Yes."} for m in p.messages] for p in prompts)
     (folder / PROMPTS).write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))

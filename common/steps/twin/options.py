@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from ..declaration import StepOptions
+from ..declaration import MediaOptions, StepOptions
 
 MODEL = "model"
 PROMPTS = "prompts.jsonl"
@@ -10,7 +10,7 @@ NOTES = "twin.json"
 MAX_LENGTH = 768
 
 
-class TwinOptions(StepOptions):
+class TwinOptions(MediaOptions, StepOptions):
     """Build a small random twin of a target, and a few prompts for it. `--rehearse` runs this."""
 
     model: str = Field(min_length=1, description="The target. Only its small files are read.")
@@ -18,5 +18,6 @@ class TwinOptions(StepOptions):
     trust_remote_code: bool = Field(False, description="Run its code, if no native class exists.")
     data: str | None = Field(None, description="The prompts to take the first rows of.")
     data_split: str | None = Field(None, description="Their split.")
-    spare_data: str = Field(description="Prompts to use if those are out of reach.")
+    spare_data: str = Field(description="A folder of prompts to use if those are out of reach.")
+    media: str = Field("", description="The kinds of media that those should hold: `image,video`.")
     save: str = Field(min_length=1, description="The folder for the twin.")

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.data import rows
-from common.data.messages import BrokenRowError, to_messages
+from common.data.messages import to_messages
 from common.data.prompts import PromptSet, Rejects
 from common.data.sources import is_hub_name
-from common.errors import StepError
+from common.errors import BrokenRowError, StepError
 
 TEXTS = ["  Plain, with spaces ", 'Two\nlines; "quoted"', "naïve 日本語 \u2028 😀 $(x) {{ y }}"]
 ROWS = [{"prompt": text} for text in TEXTS]

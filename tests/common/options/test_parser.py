@@ -7,10 +7,10 @@ from common.steps.bench.options import BenchOptions
 from common.steps.dump.options import DumpOptions
 from common.steps.query.options import QueryOptions
 from common.steps.table import SCRIPTS
-from common.steps.train.options import TrainOptions
 from tests.support.commands import ROOT
 
 DUMP = ["--input-data", "in", "--output-dir", "out"]
+TrainOptions = SCRIPTS["common/eagle3/train_eagle.sh"].options
 TRAIN = ["data.offline_data_path=in", "training.output_dir=out"]
 MODEL = {"HF_MODEL_CKPT": "m"}
 
@@ -66,8 +66,8 @@ def test_sound_options_are_known_beside_those_at_fault():
 
 
 def test_a_job_refuses_an_option_that_it_would_otherwise_ignore():
-    with pytest.raises(UsageError, match=r"dflash\.dflash_num_anchors=9 .* cannot run"):
-        parse_or_fail(TrainOptions, [*TRAIN, "dflash.dflash_num_anchors=9"], {})
+    with pytest.raises(UsageError, match=r"eagle_architecture_config\.hidden_size=9 .* cannot run"):
+        parse_or_fail(TrainOptions, [*TRAIN, "eagle.eagle_architecture_config.hidden_size=9"], {})
 
 
 def test_each_declared_script_exists_and_runs_its_own_entry():

@@ -66,13 +66,7 @@ def test_a_launch_refuses_an_engine_that_cannot_run_even_by_force(launcher):
 @pytest.mark.parametrize(
     "override",
     [
-        "task_1.args.aux-layers=dflash",
-        "task_2.args.config=x/speculative_decoding/dflash.yaml",
-        "task_2.args.dflash.dflash_block_size=8",
-        "task_2.args.dflash.dflash_architecture_config.num_hidden_layers=5",
         "task_2.args.eagle.eagle_architecture_config.num_hidden_layers=2",
-        "task_3.args.block_size=8",
-        "task_3.args.speculative_algorithm=DFLASH",
         "task_3.args={speculative_algorithm: MTP, draft_model_dir: null}",
         "task_3.args.engine=TRTLLM",
     ],

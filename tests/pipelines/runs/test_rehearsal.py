@@ -15,9 +15,11 @@ from tests.common.targets.test_families import PUBLISHED
 from tests.support.commands import ROOT, conversations, run_step, states
 from tests.support.tiny import tiny_recipe, write_prompts
 
-EXAMPLES = sorted(
-    path for path in (ROOT / "examples").rglob("*.yaml") if "SmolLM2" not in path.name
-)
+EXAMPLES = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.media] * ("media:" in path.read_text()))
+    for path in sorted((ROOT / "examples").rglob("*.yaml"))
+    if "Smol" not in path.name
+]
 
 
 @pytest.fixture(autouse=True)
@@ -43,10 +45,15 @@ def rehearse_in_this_process(recipe, folder):
     return json.loads((folder / "twin/twin.json").read_text())
 
 
-@pytest.mark.parametrize("recipe", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", EXAMPLES)
 def test_every_example_rehearses_offline(recipe, tmp_path):
     twin = rehearse_in_this_process(recipe, tmp_path)
     assert any("nearest native" in said for said in twin["stand_ins"]) == ("Step" in recipe.name)
+    results = json.loads((tmp_path / "scratch/bench/results.json").read_text())["methods"]["draft"]
+    wanted = yaml.safe_load(recipe.read_text())["model"].get("media", [])
+    asked = (tmp_path / "scratch/data/part-00000.jsonl").read_text()
+    assert [kind for kind in ("image", "video", "audio") if f"{kind}_url" in asked] == wanted
+    assert len(results["acceptance_by_position"]) == (7 if "dflash" in recipe.name else 3)
 
 
 @pytest.mark.parametrize("name", [*PUBLISHED, "olmo2", "smollm3", "glm4_moe", "starcoder2", "gpt2"])

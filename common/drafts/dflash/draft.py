@@ -1,0 +1,131 @@
+"""DFlash as the trainer and the bench see it: its loss, and its acceptance on stored samples."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...data.samples import Batch, send
+from ...errors import StepError
+from ...speculation import Verified
+from ...targets.teacher import TargetHead
+from ...targets.weights import TargetWeights
+from ..config import write_config
+from ..distillation import distil
+from ..files import read_network, write_weights
+from ..taught import TaughtDraft, in_chunks
+from ..vocabulary import most_frequent
+from .blocks import Blocks, run_blocks
+from .config import DflashConfig
+from .model import DflashModel
+from .options import DflashOptions
+from .proposer import DflashProposer
+
+
+def _mask_token(options: DflashOptions, embedding: Tensor, token_counts: Tensor) -> int:
+    """Its embedding stays the target's, so it must be one that no anchor is likely to have."""
+    if (named := options.dflash_mask_token_id) is None:
+        unfit = (token_counts < 0) | ~embedding.any(-1)
+        counts = token_counts.masked_fill(unfit, int(token_counts.max()) + 1)
+        return len(counts) - 1 - int(counts.flip(0).argmin())
+    if named >= len(embedding):
+        said = f"dflash.dflash_mask_token_id is {named}, and the target has {len(embedding)} tokens"
+        raise StepError("bad-argument", said)
+    return named
+
+
+def create(
+    options: DflashOptions, target: TargetWeights, layers: Sequence[int], token_counts: Tensor
+) -> "DflashDraft":
+    embedding = target.tensors["embedding"]
+    mask_token = _mask_token(options, embedding, token_counts)
+    config = DflashConfig.for_target(target.shape, layers, options, mask_token)
+    shares_head = config.draft_vocab_size == config.vocab_size
+    model = DflashModel(config, embedding, TargetHead(target) if shares_head else None)
+    if not shares_head:
+        kept = most_frequent(token_counts, config.draft_vocab_size)
+        with torch.no_grad():
+            model.d2t.copy_(kept - torch.arange(len(kept)))
+            model.head.copy_(target.tensors["head"][kept])
+    return DflashDraft(model, target, options)
+
+
+def _read(folder: Path, target: TargetWeights) -> DflashModel:
+    config = DflashConfig.read(folder)
+
+    def build(embedding: Tensor, tensors: dict[str, Tensor]) -> DflashModel:
+        has_head = "lm_head.weight" in tensors or config.draft_vocab_size < config.vocab_size
+        return DflashModel(config, embedding, None if has_head else TargetHead(target))
+
+    return read_network(folder, config, target, build)
+
+
+def load(folder: Path, target: TargetWeights) -> "DflashDraft":
+    return DflashDraft(_read(folder, target), target, DflashOptions())
+
+
+def reopen(options: DflashOptions, target: TargetWeights, folder: Path) -> "DflashDraft":
+    model = _read(folder, target)
+    # Exports ship no embedding, so train with the one that the engine will use.
+    model.embedding = target.tensors["embedding"]
+    if "dflash_block_size" in options.model_fields_set:
+        model.config = replace(model.config, block_size=options.dflash_block_size)
+    return DflashDraft(model, target, options)
+
+
+class DflashDraft(TaughtDraft):
+    model: DflashModel
+
+    def __init__(self, model: DflashModel, target: TargetWeights, options: DflashOptions) -> None:
+        super().__init__(model, target, options.cross_entropy_share)
+        self.length, self._options = model.config.block_size - 1, options
+        if isinstance(model.lm_head, TargetHead):
+            # One module, so that a GPU holds one copy.
+            model.lm_head = self.target_head
+
+    def loss(self, batch: Batch) -> Tensor:
+        options = self._options
+        blocks = Blocks.of(batch, self.length, options.dflash_num_anchors)
+        decay = (-torch.arange(self.length) / (options.dflash_loss_decay_factor or torch.inf)).exp()
+        weights = (decay / decay.sum())[:, None] * blocks.stand_for
+        guesses = blocks.supervised.flatten().nonzero()[:, 0]
+        hidden = run_blocks(self.model, batch, blocks).flatten(0, 1)
+        hidden = hidden.index_select(0, send(guesses, hidden.device))
+        tokens, weights = blocks.predicted.flatten()[guesses], weights.flatten()[guesses]
+        return distil(hidden[None], self.model.head, self.lesson(batch, tokens, weights[None]))
+
+    def accepted(self, batch: Batch, depth: int) -> Tensor:
+        """In blocks of the size that it is trained on, and so never deeper than those."""
+        blocks = Blocks.of(batch, self.length)
+        outputs = run_blocks(self.model, batch, blocks)[:depth]
+        drafted = torch.stack([in_chunks(self.model.best_tokens, hidden) for hidden in outputs])
+        return self.runs_accepted(
+            batch, blocks.anchors, blocks.predicted[:depth], blocks.supervised[:depth], drafted
+        )
+
+    def fingerprint(self) -> dict[str, Tensor]:
+        tokens, states, positions = self.model.made_up_inputs()
+        verified = Verified(
+            states={name: state[None] for name, state in states.items()},
+            following=tokens[None],
+            positions=positions[None],
+            mask=torch.ones(1, len(tokens), dtype=torch.bool),
+            last=torch.tensor([len(tokens) - 1]),
+            tokens=[],
+        )
+        logits = self.model.logits(self.proposer().hidden(verified, self.length))
+        return self._fingerprint(tokens, logits)
+
+    def proposer(self) -> DflashProposer:
+        return DflashProposer(self.model)
+
+    def export(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
+        own = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+        write_weights(folder, self.model.config, own, dtype)
+        write_config(folder, self.model.config.native_keys(str(dtype).removeprefix("torch.")))
+
+    def speculators_keys(self, dtype: torch.dtype) -> dict[str, Any]:
+        return self.model.config.speculators_keys(str(dtype).removeprefix("torch."))

@@ -1,0 +1,77 @@
+"""The `dflash.*` training options."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ...options.declaration import Content
+from ..options import LAYER_LIST, DraftOptions, Geometry, rope_scaling_in, sized_by_the_twin
+
+_GEOMETRY = "dflash.dflash_architecture_config"
+_READ_LAYERS = 5
+
+
+def default_layers(depth: int) -> tuple[int, ...]:
+    """Five spread evenly, as published drafts have them. A shallow model gives fewer."""
+    first, last = (2, depth - 2) if depth >= 8 else (1, max(depth - 1, 1))
+    step = (last - first) / (_READ_LAYERS - 1)
+    return tuple(sorted({first + round(number * step) for number in range(_READ_LAYERS)}))
+
+
+class DflashGeometry(Geometry):
+    num_hidden_layers: Annotated[int, Content()] = Field(
+        5, ge=1, le=64, description="Decoder layers of the draft."
+    )
+    rope_scaling: Annotated[dict[str, Any] | None, Content(), rope_scaling_in(_GEOMETRY)] = Field(
+        None, description="Rope scaling, as in `config.json`. Default: the target's."
+    )
+    target_layer_ids: Annotated[str | None, Content()] = Field(
+        None,
+        pattern=LAYER_LIST,
+        description="Layers, counted by their outputs, where no manifest states them: for `.pt` "
+        "dumps. Default: five, spread evenly.",
+    )
+
+
+class DflashOptions(DraftOptions):
+    layers_option = "dflash_architecture_config.target_layer_ids"
+    in_a_rehearsal = sized_by_the_twin("dflash_architecture_config") | {
+        "dflash_mask_token_id": None,
+        "dflash_num_anchors": 4,
+        "draft_vocab_size": 256,
+    }
+
+    dflash_block_size: Annotated[int, Content()] = Field(
+        8, ge=2, le=33, description="Tokens in a block: the anchor, and those that it drafts."
+    )
+    dflash_num_anchors: Annotated[int, Content()] = Field(
+        512, ge=1, description="The most blocks trained in a sample, drawn anew each time."
+    )
+    dflash_loss_decay_factor: Annotated[float, Content()] = Field(
+        4.0,
+        ge=0,
+        description="The loss falls to 1/e over so many positions of a block. 0 keeps it level.",
+    )
+    dflash_mask_token_id: Annotated[int | None, Content()] = Field(
+        None,
+        ge=0,
+        description="The token that stands for an undrafted position. Default: the last one "
+        "that no answer holds.",
+    )
+    draft_vocab_size: Annotated[int | None, Content()] = Field(
+        None,
+        ge=2,
+        description="Train a head for so many of the most frequent tokens. Default: share the "
+        "target's whole head.",
+    )
+    draft_positions: Annotated[Literal["index", "temporal"], Content()] = Field(
+        "index", description="As `eagle.draft_positions`. vLLM takes no DFlash draft with M-RoPE."
+    )
+    dflash_architecture_config: DflashGeometry = DflashGeometry.model_construct()
+
+    def footprint(self, hidden: int, mlp: int, vocabulary: int) -> tuple[int, int, int]:
+        layers = self.dflash_architecture_config.num_hidden_layers
+        drafted = min(self.draft_vocab_size or vocabulary, vocabulary)
+        own = _READ_LAYERS * hidden + drafted * (drafted < vocabulary)
+        passes = layers * self.dflash_block_size
+        return hidden * (layers * (3 * hidden + 3 * mlp) + own), passes, 4 * drafted

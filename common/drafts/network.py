@@ -1,0 +1,96 @@
+"""The parts that the networks of all drafts share, under vLLM's tensor names."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..data.names import layer_name
+from .config import DraftConfig
+from .rotary import Rotary
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+class Norm(nn.RMSNorm):
+    def __init__(self, config: DraftConfig, size: int | None = None) -> None:
+        super().__init__(size or config.hidden_size, eps=config.rms_norm_eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Under autocast the input is bf16 and the weight fp32, and the fused kernel wants one type.
+        return super().forward(x.to(self.weight.dtype))
+
+
+class Projections(nn.Module):
+    def __init__(self, config: DraftConfig, inputs: int) -> None:
+        super().__init__()
+        size = config.head_dim
+        self.q_proj = linear(inputs, config.num_attention_heads * size)
+        self.k_proj = linear(inputs, config.num_key_value_heads * size)
+        self.v_proj = linear(inputs, config.num_key_value_heads * size)
+        self.o_proj = linear(config.num_attention_heads * size, config.hidden_size)
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: DraftConfig) -> None:
+        super().__init__()
+        self.gate_proj = linear(config.hidden_size, config.intermediate_size)
+        self.up_proj = linear(config.hidden_size, config.intermediate_size)
+        self.down_proj = linear(config.intermediate_size, config.hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return output
+
+
+class Network(nn.Module):
+    """Shapes: `...` is any batch, and heads are [..., heads, tokens, head size]."""
+
+    config: DraftConfig
+    embedding: Tensor
+    d2t: Tensor
+
+    def __init__(self, config: DraftConfig, embedding: Tensor) -> None:
+        super().__init__()
+        self.config, self.reads = config, [layer_name(layer) for layer in config.layers]
+        self.rotary = Rotary(
+            config.rope_parameters, config.head_dim, config.max_position_embeddings
+        )
+        self.register_buffer("embedding", embedding, persistent=False)
+        # Offsets: target id = draft id + d2t[draft id].
+        self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.int64))
+
+    def positions(self, indices: Tensor, targets: Tensor | None) -> Tensor:
+        """What `rotary` takes, from token indices [...] and an M-RoPE target's positions [..., 3].
+
+        On text alone, a target's three positions all equal the index.
+        """
+        if self.config.draft_positions == "mrope":
+            return indices[..., None].expand(*indices.shape, 3) if targets is None else targets
+        if self.config.draft_positions == "index" or targets is None:
+            return indices
+        return targets[..., 0]
+
+    def split(self, projected: Tensor) -> Tensor:
+        """[..., tokens, heads × head size] -> heads."""
+        return torch.unflatten(projected, -1, (-1, self.config.head_dim)).transpose(-3, -2)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def best_tokens(self, hidden: Tensor) -> Tensor:
+        """As target ids."""
+        draft_ids = self.logits(hidden).argmax(-1)
+        return draft_ids + self.d2t[draft_ids]
+
+    def made_up_inputs(self) -> tuple[Tensor, Mapping[str, Tensor], Tensor]:
+        """Tokens, states and positions of eight rows, the same each time."""
+        config, draw = self.config, torch.Generator().manual_seed(0)
+        # Far apart: attention sees only distances, and slow frequencies show only in long ones.
+        indices = torch.linspace(0, config.max_position_embeddings - 1, 8).long()
+        tokens = torch.randint(config.vocab_size, (8,), generator=draw)
+        states = {name: torch.randn(8, config.hidden_size, generator=draw) for name in self.reads}
+        return tokens, states, self.positions(indices, indices[:, None] // torch.arange(2, 5))

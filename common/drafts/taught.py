@@ -1,0 +1,79 @@
+"""What drafts that learn from the target's head share."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..data.names import FINAL, INPUT_IDS
+from ..data.samples import Batch, send
+from ..targets.teacher import TargetHead
+from ..targets.weights import TargetWeights
+from .distillation import OUTSIDE, Lesson, losses_and_slopes
+from .network import Network
+from .protocol import Draft
+
+_CPU_ROWS, _GPU_ROWS = 128, 512
+
+
+def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    chunks = rows.split(_GPU_ROWS if rows.is_cuda else _CPU_ROWS)
+    return torch.cat([function(chunk) for chunk in chunks])
+
+
+class TaughtDraft(Draft):
+    model: Network
+    draft_ids: Tensor
+
+    def __init__(self, model: Network, target: TargetWeights, ce_share: float) -> None:
+        super().__init__()
+        self.model, self.reads = model, model.reads
+        self._ce_share, self._measure = ce_share, losses_and_slopes
+        kept = torch.arange(len(model.d2t)) + model.d2t
+        draft_ids = torch.full((target.shape.vocab_size,), OUTSIDE)
+        draft_ids[kept] = torch.arange(len(kept))
+        self.register_buffer("draft_ids", draft_ids, persistent=False)
+        self.target_head = TargetHead(target)
+        is_whole = len(kept) == len(draft_ids)
+        self.reduced_head = self.target_head if is_whole else TargetHead(target, kept)
+
+    def lesson(self, batch: Batch, tokens: Tensor, weights: Tensor) -> Lesson:
+        """On the host: the rows of the tokens to learn [tokens], and weights [guesses, tokens]."""
+        device = self.draft_ids.device
+        rows = send(tokens, device)
+        return Lesson(
+            self.reduced_head,
+            batch.tensors[FINAL][rows - 1],
+            self.draft_ids[batch.tensors[INPUT_IDS][rows]],
+            send(weights, device),
+            self._ce_share,
+            self._measure,
+        )
+
+    def runs_accepted(
+        self, batch: Batch, after: Tensor, predicted: Tensor, counted: Tensor, drafted: Tensor
+    ) -> Tensor:
+        """As `accepted`, against the target's greedy token in its whole vocabulary.
+
+        Drafts follow the tokens at the rows `after` [drafts]. The others are [depth, drafts]: the
+        row that each guess is for, whether it counts, and the guess itself, on the device.
+        """
+        device = self.draft_ids.device
+        rows, which = (predicted - 1).unique(return_inverse=True)
+        final = batch.tensors[FINAL][send(rows, device)].to(next(self.parameters()).dtype)
+        greedy = in_chunks(lambda states: self.target_head(states).max(-1).indices, final)
+        # A server drafts only after a token that the target generated.
+        chains = counted.cumprod(0) * batch.loss_mask[after]
+        right = (drafted == greedy[send(which, device)]).cumprod(0) * send(chains, device)
+        runs = right.new_zeros(len(batch.loss_mask))
+        return runs.index_copy(0, send(after, device), right.sum(0))
+
+    def _fingerprint(self, tokens: Tensor, logits: Tensor) -> dict[str, Tensor]:
+        model = self.model
+        return {
+            "its layer ids": torch.tensor(model.config.layers),
+            "its vocabulary map": model.d2t,
+            "its rope frequencies": model.rotary.frequencies.log() * model.rotary.scale,
+            "its embeddings": model.embedding[tokens].float(),
+            "its logits at a late position": logits,
+        }

@@ -1,0 +1,79 @@
+"""The processor of a twin: the target's own class, set to make a few tokens of each file."""
+
+from typing import Any
+
+import transformers
+from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
+from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING
+
+from ..errors import StepError
+from .config import nested_values
+
+# The attribute that processors read from a tokenizer, its text, and the config's key for its id.
+_TOKENS = (
+    ("image_token", "<image>", "image_token_id"),
+    ("video_token", "<video>", "video_token_id"),
+    ("audio_token", "<audio>", "audio_token_id"),
+    ("vision_start_token", "<vision>", "vision_start_token_id"),
+    ("vision_end_token", "</vision>", "vision_end_token_id"),
+    ("vision_bos_token", "<vision>", "vision_start_token_id"),
+    ("vision_eos_token", "</vision>", "vision_end_token_id"),
+    ("audio_bos_token", "<sound>", "audio_start_token_id"),
+    ("audio_eos_token", "</sound>", "audio_end_token_id"),
+)
+SPECIAL_TOKENS = {attribute: text for attribute, text, _ in _TOKENS}
+TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% elif part.type == 'audio' %}<sound><audio></sound>"
+    "{% else %}<vision><{{ part.type }}></vision>{% endif %}"
+    "{% endfor %}{% endif %}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+_SIDE_TOKENS, _FRAMES = 3, 4
+
+
+def token_ids(tokenizer: Any) -> dict[str, int]:
+    added = tokenizer.get_added_vocab()
+    return {key: added[text] for _, text, key in _TOKENS if text in added}
+
+
+def stand_in_processor(config: Any, tokenizer: Any) -> Any:
+    """With transformers' defaults for the model's type, but for the sizes that the config has."""
+    own, stored = transformers.PROCESSOR_MAPPING.get(type(config), None), config.to_dict()
+    if own is None:
+        raise StepError("no-twin", f"transformers has no processor for {config.model_type}")
+    vision: dict[str, Any] = next(nested_values(stored, "vision_config"), {})
+    sizes = {key: vision[key] for key in ("patch_size", "temporal_patch_size") if key in vision}
+    if "spatial_merge_size" in vision:
+        sizes["merge_size"] = vision["spatial_merge_size"]
+    if factor := stored.get("scale_factor"):
+        sizes = {"max_image_size": {"longest_edge": vision["image_size"]}}
+    parts: dict[str, Any] = {"tokenizer": tokenizer, "chat_template": tokenizer.chat_template}
+    if factor:
+        parts["image_seq_len"] = (vision["image_size"] // vision["patch_size"] // factor) ** 2
+    for name in own.get_attributes():
+        if name == "image_processor":
+            backends = IMAGE_PROCESSOR_MAPPING[type(config)]
+            parts[name] = (backends.get("pil") or backends["torchvision"])(**sizes)
+        elif name == "video_processor":
+            parts[name] = VIDEO_PROCESSOR_MAPPING[type(config)](**sizes)
+        elif name != "tokenizer":
+            bins = next(nested_values(stored, "num_mel_bins"))
+            parts[name] = transformers.FEATURE_EXTRACTOR_MAPPING[type(config)](feature_size=bins)
+    return own(**parts)
+
+
+def shrink_processor(processor: Any) -> None:
+    for name in ("image_processor", "video_processor"):
+        part: Any = getattr(processor, name, None)
+        if hasattr(part, "do_image_splitting"):
+            part.do_image_splitting = False
+        if hasattr(part, "max_frames"):
+            part.max_frames = _FRAMES
+        if hasattr(part, "merge_size"):
+            token = (part.patch_size * part.merge_size) ** 2
+            most = token * _SIDE_TOKENS**2 * (_FRAMES if name == "video_processor" else 1)
+            part.size = type(part.size)(shortest_edge=token, longest_edge=most)

@@ -1,0 +1,25 @@
+# Query, dump, train and bench for a DFlash draft.
+# It has the variables of eagle3, and two more. docs/recipes.md explains them.
+extends: eagle3
+pipeline:
+  global_vars:
+    block_size: 8
+    draft_layers: 5
+    draft_vocab_size: null
+    draft_length: null
+
+  task_1:
+    args:
+      aux-layers: dflash
+
+  task_2:
+    script: common/dflash/train_dflash.sh
+    args:
+      eagle.draft_vocab_size: null
+      dflash.draft_vocab_size: <<global_vars.draft_vocab_size>>
+      dflash.dflash_block_size: <<global_vars.block_size>>
+      dflash.dflash_architecture_config.num_hidden_layers: <<global_vars.draft_layers>>
+
+  task_3:
+    args:
+      speculative-algorithm: dflash
