@@ -46,6 +46,9 @@ def _with_sections(
     if positions != "mrope":
         return {key: value for key, value in rope.items() if not key.startswith("mrope_")}
     rope = mrope_keys(target) | rope
+    if rope["rope_type"] != "default":
+        said = f"vLLM computes M-RoPE with {rope['rope_type']} scaling otherwise than we do"
+        raise StepError("bad-argument", f"{said}, so draft_positions cannot be mrope")
     pairs = int(head_size * rope.get("partial_rotary_factor", 1)) // 2
     if sum(sections := rope.get("mrope_section", ())) != pairs or len(sections) != 3:
         raise StepError(

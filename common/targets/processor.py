@@ -15,6 +15,7 @@ from .target import Target
 
 # As vLLM takes them, where the processor does not choose.
 _FRAMES = 32
+_RATES = ("fps", "num_frames")
 _LARGEST_METADATA = 1024
 
 
@@ -50,6 +51,7 @@ class Processed:
 class Processor:
     def __init__(self, target: Target, arguments: Mapping[str, Any]) -> None:
         self._name, self._processor, self.arguments = target.name, target.processor, arguments
+        self._is_twin = target.is_twin
 
     def _part(self, *names: str) -> Any:
         found = (getattr(self._processor, name, None) for name in names)
@@ -63,14 +65,14 @@ class Processor:
         from transformers.video_utils import VideoMetadata
 
         own = self._part("video_processor")
-        asked = {key: self.arguments[key] for key in ("fps", "num_frames") if key in self.arguments}
-        if not (asked or own.do_sample_frames):
-            return list(numpy.linspace(0, total - 1, min(total, _FRAMES), dtype=int).tolist())
-        known = {
-            key: getattr(own, key, None) for key in ("fps", "num_frames", "temporal_patch_size")
-        }
+        asked = {key: self.arguments[key] for key in _RATES if key in self.arguments}
+        rates = asked or {key: getattr(own, key, None) for key in _RATES if own.do_sample_frames}
+        if not any(rates.values()):
+            count = min(total, _FRAMES, getattr(own, "max_frames", None) or total)
+            return list(numpy.linspace(0, total - 1, count, dtype=int).tolist())
         metadata = VideoMetadata(total_num_frames=total, fps=fps, duration=total / fps)
-        return [int(number) for number in own.sample_frames(metadata, **(asked or known))]
+        in_a_patch = getattr(own, "temporal_patch_size", None)
+        return list(map(int, own.sample_frames(metadata, **rates, temporal_patch_size=in_a_patch)))
 
     def _decoded(self, media: Sequence[Part]) -> dict[str, Any]:
         def of(kind: str) -> list[Part]:
@@ -85,6 +87,9 @@ class Processor:
                 {"total_num_frames": each.total, "fps": each.fps, "frames_indices": each.chosen}
                 for each in videos
             ]
+            if self._is_twin:
+                # Some classes put a size of their own over the saved one.
+                inputs["videos_kwargs"] = {"size": dict(self._part("video_processor").size)}
         if sounds := of("audio"):
             rate = self._part("feature_extractor", "audio_processor").sampling_rate
             inputs["audio"] = [decoding.audio(part, rate) for part in sounds]

@@ -10,14 +10,15 @@ from ..errors import StepError
 from .config import nested_values
 
 # The attribute that processors read from a tokenizer, its text, and the config's key for its id.
+# Some code has the text built in, so it is that of the families that do.
 _TOKENS = (
     ("image_token", "<image>", "image_token_id"),
-    ("video_token", "<video>", "video_token_id"),
+    ("video_token", "<|video_pad|>", "video_token_id"),
     ("audio_token", "<audio>", "audio_token_id"),
-    ("vision_start_token", "<vision>", "vision_start_token_id"),
-    ("vision_end_token", "</vision>", "vision_end_token_id"),
-    ("vision_bos_token", "<vision>", "vision_start_token_id"),
-    ("vision_eos_token", "</vision>", "vision_end_token_id"),
+    ("vision_start_token", "<|vision_start|>", "vision_start_token_id"),
+    ("vision_end_token", "<|vision_end|>", "vision_end_token_id"),
+    ("vision_bos_token", "<|vision_start|>", "vision_start_token_id"),
+    ("vision_eos_token", "<|vision_end|>", "vision_end_token_id"),
     ("audio_bos_token", "<sound>", "audio_start_token_id"),
     ("audio_eos_token", "</sound>", "audio_end_token_id"),
 )
@@ -28,11 +29,13 @@ TEMPLATE = (
     "{% for part in message.content %}"
     "{% if part.type == 'text' %}{{ part.text }}"
     "{% elif part.type == 'audio' %}<sound><audio></sound>"
-    "{% else %}<vision><{{ part.type }}></vision>{% endif %}"
+    "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"
+    "{% else %}<|vision_start|><image><|vision_end|>{% endif %}"
     "{% endfor %}{% endif %}<|end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 _SIDE_TOKENS, _FRAMES = 3, 4
+_VISUAL = {"image_processor": IMAGE_PROCESSOR_MAPPING, "video_processor": VIDEO_PROCESSOR_MAPPING}
 
 
 def token_ids(tokenizer: Any) -> dict[str, int]:
@@ -55,11 +58,12 @@ def stand_in_processor(config: Any, tokenizer: Any) -> Any:
     if factor:
         parts["image_seq_len"] = (vision["image_size"] // vision["patch_size"] // factor) ** 2
     for name in own.get_attributes():
-        if name == "image_processor":
-            backends = IMAGE_PROCESSOR_MAPPING[type(config)]
-            parts[name] = (backends.get("pil") or backends["torchvision"])(**sizes)
-        elif name == "video_processor":
-            parts[name] = VIDEO_PROCESSOR_MAPPING[type(config)](**sizes)
+        if name in _VISUAL:
+            found = _VISUAL[name][type(config)]
+            backends = found if isinstance(found, dict) else {"torchvision": found}
+            if not (chosen := backends.get("pil") or backends.get("torchvision")):
+                raise ImportError("torchvision")
+            parts[name] = chosen(**sizes)
         elif name != "tokenizer":
             bins = next(nested_values(stored, "num_mel_bins"))
             parts[name] = transformers.FEATURE_EXTRACTOR_MAPPING[type(config)](feature_size=bins)
@@ -67,7 +71,7 @@ def stand_in_processor(config: Any, tokenizer: Any) -> Any:
 
 
 def shrink_processor(processor: Any) -> None:
-    for name in ("image_processor", "video_processor"):
+    for name in _VISUAL:
         part: Any = getattr(processor, name, None)
         if hasattr(part, "do_image_splitting"):
             part.do_image_splitting = False

@@ -1,4 +1,5 @@
-"""Runs in vLLM's own Python: what it proposes with each draft, and the tensors that it expects.
+"""Runs in vLLM's own Python: what it proposes with each draft, the tensors that it expects, and
+how it rotates.
 
 python vllm_proposals.py ORDER.json RESULT.json
 """
@@ -8,11 +9,14 @@ import json
 import sys
 from pathlib import Path
 
+import torch
 from vllm import LLM, SamplingParams
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.rotary_embedding import get_rope
 
 
-def measure(order, draft):
+def measure(order, draft, method):
     llm = LLM(
         order["model"],
         dtype="float32",
@@ -21,7 +25,7 @@ def measure(order, draft):
         enable_prefix_caching=False,
         async_scheduling=False,
         speculative_config={
-            "method": order["method"],
+            "method": method,
             "model": draft,
             "num_speculative_tokens": order["length"],
         },
@@ -48,9 +52,18 @@ def measure(order, draft):
     return {"proposals": proposals, "shapes": shapes}
 
 
+def rotated(rope, heads, positions):
+    """heads [tokens, size], positions [tokens] or [tokens, 3]."""
+    heads, positions = torch.tensor(heads), torch.tensor(positions).movedim(-1, 0)
+    with set_current_vllm_config(VllmConfig()):
+        rotary = get_rope(heads.shape[1], 512, rope_parameters=rope, dtype=torch.float32)
+    return rotary.forward_native(positions, heads, heads.clone())[0].tolist()
+
+
 if __name__ == "__main__":
     order, results = json.loads(Path(sys.argv[1]).read_text()), {}
-    for draft in order["drafts"]:
-        results[draft] = measure(order, draft)
+    results["rotated"] = [rotated(*case) for case in order["rotations"]]
+    for draft, method in order["drafts"].items():
+        results[draft] = measure(order, draft, method)
         gc.collect()
     Path(sys.argv[2]).write_text(json.dumps(results))

@@ -7,8 +7,10 @@ import subprocess
 from collections import defaultdict
 
 import pytest
-from safetensors.torch import load_file
+import torch
+from safetensors.torch import load_file, save_file
 
+from common.drafts.rotary import Rotary
 from common.drafts.table import ALGORITHMS
 from common.engines.hf.engine import HfEngine
 from common.engines.protocol import Request, Sampling, Speculation
@@ -27,8 +29,46 @@ TRAINED = {
     "plain": ("eagle", []),
     "unusual": ("0,3,6", ["eagle.draft_vocab_size=48", f"{GEOMETRY}.partial_rotary_factor=0.5"]),
     "two-layers": ("2,7", [f"{GEOMETRY}.{norm}=true" for norm in ("fc_norm", "norm_output")]),
+    "dflash": (
+        "dflash",
+        [
+            *("--config", "speculative_decoding/dflash.yaml", "dflash.dflash_num_anchors=8"),
+            f"dflash.dflash_block_size={LENGTH + 1}",
+            "dflash.dflash_architecture_config.num_hidden_layers=2",
+            "dflash.dflash_architecture_config.partial_rotary_factor=0.5",
+        ],
+    ),
 }
 DRAFTS = ["plain/export", "unusual/export", "unusual/export/speculators", "two-layers/export"]
+DRAFTS += ["dflash/export", "dflash/export/speculators"]
+SECTIONS = {"mrope_section": [4, 2, 2], "partial_rotary_factor": 0.5}
+ROPES = [
+    {"partial_rotary_factor": 0.25},
+    SECTIONS,
+    SECTIONS | {"mrope_interleaved": True},
+    {"mrope_section": [6, 5, 5], "mrope_interleaved": True},
+    {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+]
+
+
+def algorithm_of(draft):
+    return "dflash" if "dflash/export" in str(draft) else "eagle3"
+
+
+def rotation(rope):
+    draw = torch.Generator().manual_seed(0)
+    positions = torch.randint(500, (9, 3) if "mrope_section" in rope else (9,), generator=draw)
+    heads = torch.randn(9, 32, generator=draw)
+    return {"rope_type": "default", "rope_theta": 100.0} | rope, heads.tolist(), positions.tolist()
+
+
+def share_key_norms(export):
+    """On a CPU, vLLM 0.32 norms every layer's context keys with the first layer's weight."""
+    for file in (export / "model.safetensors", export / "speculators/model.safetensors"):
+        weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        first, second = (f"layers.{n}.self_attn.k_norm.weight" for n in (0, 1))
+        file.unlink()
+        save_file(weights | {second: weights[first].clone()}, file)
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +89,7 @@ def folder(vllm, tmp_path_factory):
             *("training.max_steps=80", "training.lr=3e-3", "training.training_seq_len=256"),
             *("training.ar_validate_steps=0", *options),
         )
+    share_key_norms(folder / "dflash/export")
     return folder
 
 
@@ -60,8 +101,9 @@ def prompts(folder):
 
 @pytest.fixture(scope="module")
 def theirs(vllm, folder, prompts):
-    order = {"model": str(folder / "model"), "method": "eagle3", "prompts": prompts}
-    order |= {"drafts": [str(folder / name) for name in DRAFTS], "length": LENGTH, "tokens": TOKENS}
+    order = {"model": str(folder / "model"), "prompts": prompts, "length": LENGTH, "tokens": TOKENS}
+    order["drafts"] = {str(folder / name): algorithm_of(name) for name in DRAFTS}
+    order["rotations"] = list(map(rotation, ROPES))
     (folder / "order.json").write_text(json.dumps(order))
     script = ROOT / "tests/support/vllm_proposals.py"
     ended = subprocess.run(
@@ -72,12 +114,12 @@ def theirs(vllm, folder, prompts):
     )
     assert ended.returncode == 0, (ended.stdout + ended.stderr)[-4000:]
     results = json.loads((folder / "result.json").read_text())
-    return {name: results[str(folder / name)] for name in DRAFTS}
+    return {name: results[str(folder / name)] for name in DRAFTS} | {"rotated": results["rotated"]}
 
 
 def ours(model, draft, prompts):
     """For each prompt: the proposals of every step, and what the steps gained."""
-    target, algorithm = Target(str(model)), ALGORITHMS["eagle3"]
+    target, algorithm = Target(str(model)), ALGORITHMS[algorithm_of(draft)]
     loaded = algorithm.module().load(draft, TargetWeights.load(target, algorithm.target_weights))
     engine, proposals = HfEngine(target.load_model()), []
 
@@ -93,7 +135,7 @@ def ours(model, draft, prompts):
         proposer.propose = propose_and_record
         return proposer
 
-    speculation = Speculation("eagle3", LENGTH, recording)
+    speculation = Speculation(algorithm.name, LENGTH, recording)
     gains = [
         engine.generate([Request(prompt, TOKENS)], Sampling(frozenset()), 1, speculation)[0].gains
         for prompt in prompts
@@ -128,6 +170,13 @@ def test_that_comparison_notices_a_wrong_convention(folder, prompts, theirs, fau
     assert agreeing(theirs["unusual/export"]["proposals"], proposals) < 0.9
 
 
+@pytest.mark.parametrize("number", range(len(ROPES)))
+def test_our_rotation_is_that_of_vllm(theirs, number):
+    rope, heads, positions = rotation(ROPES[number])
+    [found] = Rotary(rope, 32, 512)(torch.tensor([heads]), torch.tensor(positions))
+    torch.testing.assert_close(found, torch.tensor(theirs["rotated"][number]), atol=1e-3, rtol=0)
+
+
 FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}
 FUSED |= {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
 
@@ -143,8 +192,11 @@ def test_the_export_fills_every_tensor_of_vllms_model_by_its_full_name(folder, t
     expected = {
         key.removeprefix("model.").replace("draft_id_to_target_id", "d2t"): shape
         for key, shape in theirs[name]["shapes"].items()
-        if "embed_tokens" not in key
+        if not key.endswith(("embed_tokens.weight", "mask_embedding"))
     }
-    # vLLM pads the rows of a head to a multiple of 64.
-    stacked["lm_head.weight"][0] += -stacked["lm_head.weight"][0] % 64
+    if algorithm_of(name) == "dflash":
+        del expected["lm_head.weight"]
+    else:
+        # vLLM pads the rows of a head to a multiple of 64.
+        stacked["lm_head.weight"][0] += -stacked["lm_head.weight"][0] % 64
     assert stacked == expected

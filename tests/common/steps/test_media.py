@@ -131,7 +131,9 @@ def test_a_newline_that_only_the_server_wrote_is_shown_and_costs_no_sample(made,
     assert [sample.tensors["input_ids"].tolist() for sample in after] == ids
     assert after[1].tensors["position_ids"][-1, 0] == before[1].tensors["position_ids"][-1, 0] + 1
     at = ids[1].index(newline) + 1
-    assert f"conversation 1: its ids first differ at position {at}: ['Ċ', '<vision>'" in said
+    assert (
+        f"conversation 1: its ids first differ at position {at}: ['Ċ', '<|vision_start|>'" in said
+    )
     assert "3 samples rendered differently" in said
 
 
