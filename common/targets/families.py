@@ -26,7 +26,8 @@ _LATENT = 512 + 64
 
 FAMILIES = {
     **dict.fromkeys(("llama", "qwen3", "qwen3_5", "qwen3_5_moe", "gemma4"), _PLAIN),
-    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "mistral3", "minimax_m2"), _PLAIN),
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_omni_moe"), _PLAIN),
+    **dict.fromkeys(("mistral3", "minimax_m2"), _PLAIN),
     **dict.fromkeys(
         ("deepseek_v3", "glm_moe_dsa", "kimi_k25"),
         Family(eagle3_in_vllm=True, remote_code=False, latent_size=_LATENT),
