@@ -35,6 +35,8 @@ class Proposer(Protocol):
 
     layers: tuple[int, ...]
     """The target layers whose inputs it reads."""
+    reads_final: bool
+    """Whether it also reads the state after the final norm."""
 
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
         """Up to `count` tokens for each sequence."""

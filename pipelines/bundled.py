@@ -5,17 +5,15 @@ from pathlib import Path
 _PACKAGE = Path(__file__).resolve().parent
 
 TEMPLATES = _PACKAGE / "templates"
-# The folder that holds `common/`.
+# The folder that holds `common/` and `examples/`.
 CODE_ROOT = _PACKAGE.parent
-# The folder that holds `examples/`.
-EXAMPLES_ROOT = _PACKAGE if (_PACKAGE / "examples").is_dir() else CODE_ROOT
 
 
 def find_file(name: str, bases: list[str]) -> Path | None:
     """The first of `bases` that holds `name`. A name under `examples/` may also be ours."""
     try:
         path = Path(name).expanduser()
-        roots = [*bases, *([str(EXAMPLES_ROOT)] if path.parts[:1] == ("examples",) else [])]
+        roots = [*bases, *([str(CODE_ROOT)] if path.parts[:1] == ("examples",) else [])]
         return next((Path(root, path) for root in roots if Path(root, path).exists()), None)
     except (OSError, RuntimeError, ValueError):
         return None

@@ -22,7 +22,7 @@ def test_the_launcher_group_is_part_of_the_plain_install():
 def test_the_wheel_runs_a_recipe_and_finds_its_own_examples(tmp_path, tiny_model):
     subprocess.run(["uv", "build", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
     [wheel] = tmp_path.glob("*.whl")
-    assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("tests")]
+    assert all(name.startswith("draftline") for name in zipfile.ZipFile(wheel).namelist())
     site, work = tmp_path / "site", tmp_path / "work"
     install = ["uv", "pip", "install", "--python", sys.executable, "--no-deps", "--target", site]
     subprocess.run([*install, wheel], check=True)
@@ -36,5 +36,5 @@ def test_the_wheel_runs_a_recipe_and_finds_its_own_examples(tmp_path, tiny_model
         return json.loads(subprocess.check_output(command, cwd=work, env=environment))
 
     planned = draftline("examples/HuggingFaceTB/SmolLM2-135M-Instruct.yaml", "--dryrun")
-    assert str(site / "pipelines/examples/prompts/train.jsonl") in planned["tasks"][0]["argv"]
+    assert str(site / "draftline/examples/prompts/train.jsonl") in planned["tasks"][0]["argv"]
     assert states(draftline(tiny_recipe(work, tiny_model))) == ["succeeded"] * 4

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-_FILE = "trained_prompts.txt"
+FILE = "trained_prompts.txt"
 
 
 def write_trained_keys(draft: Path, keys: Iterable[int]) -> None:
-    (draft / _FILE).write_text("".join(f"{key:016x}\n" for key in sorted(set(keys))))
+    (draft / FILE).write_text("".join(f"{key:016x}\n" for key in sorted(set(keys))))
 
 
 def read_trained_keys(draft: Path) -> set[int]:
     """Empty for a draft that was trained elsewhere."""
-    path = draft / _FILE
+    path = draft / FILE
     return {int(line, 16) for line in path.read_text().split()} if path.exists() else set()

@@ -39,7 +39,7 @@ def _rope(target: TargetShape, suited: dict[str, Any], geometry: Geometry) -> di
     return rope
 
 
-def _with_sections(
+def with_sections(
     rope: dict[str, Any], target: TargetShape, head_size: int, positions: Positions
 ) -> dict[str, Any]:
     """vLLM takes a draft whose config has sections for one that wants all three rows."""
@@ -79,7 +79,7 @@ def sizes_for(target: TargetShape, geometry: Geometry, positions: Positions) -> 
         "head_dim": size,
         "rms_norm_eps": target.norm_eps,
         "max_position_embeddings": geometry.max_position_embeddings or target.max_positions or 8192,
-        "rope_parameters": _with_sections(rope, target, size, positions),
+        "rope_parameters": with_sections(rope, target, size, positions),
         "vocab_size": target.vocab_size,
         "draft_positions": positions,
     }

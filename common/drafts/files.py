@@ -14,23 +14,25 @@ from ..targets.weights import TargetWeights
 from .config import DraftConfig
 from .network import Network
 
-_WEIGHTS = "model.safetensors"
+WEIGHTS = "model.safetensors"
 
 Model = TypeVar("Model", bound=Network)
 
 
-def write_weights(
-    folder: Path, config: DraftConfig, weights: dict[str, Tensor], dtype: torch.dtype
-) -> None:
+def with_vocabulary_map(config: DraftConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """The embedding is left out: the engine then shares the target's."""
-    tensors = {name: w.to(dtype).contiguous() for name, w in weights.items() if name != "d2t"}
+    tensors = {name: weight for name, weight in weights.items() if name != "d2t"}
     # With the full vocabulary, vLLM has no parameter to load a map into.
     if config.draft_vocab_size < config.vocab_size:
         offsets = weights["d2t"]
-        present = torch.zeros(config.vocab_size, dtype=torch.bool)
-        present[torch.arange(len(offsets)) + offsets] = True
+        present = offsets.new_zeros(config.vocab_size, dtype=torch.bool)
+        present[torch.arange(len(offsets), device=offsets.device) + offsets] = True
         tensors |= {"d2t": offsets, "t2d": present}
-    save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
+    return tensors
+
+
+def write_weights(folder: Path, tensors: dict[str, Tensor]) -> None:
+    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
 
 
 def read_network(
@@ -48,12 +50,12 @@ def read_network(
     if not fits or max(config.layers) > shape.layers:
         raise StepError("wrong-input", f"the draft in {folder} is for a target of another shape")
     try:
-        tensors = {k.removeprefix("model."): w for k, w in load_file(folder / _WEIGHTS).items()}
+        tensors = {k.removeprefix("model."): w for k, w in load_file(folder / WEIGHTS).items()}
         tensors.pop("t2d", None)
         model = build(tensors.pop("embed_tokens.weight", target.tensors["embedding"]), tensors)
         if config.draft_vocab_size == config.vocab_size:
             tensors.setdefault("d2t", model.d2t)
         model.load_state_dict(tensors, strict=True)
     except (OSError, SafetensorError, RuntimeError) as error:
-        raise StepError("unsupported-draft", f"cannot load {folder / _WEIGHTS}: {error}") from None
+        raise StepError("unsupported-draft", f"cannot load {folder / WEIGHTS}: {error}") from None
     return model

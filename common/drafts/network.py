@@ -1,6 +1,6 @@
 """The parts that the networks of all drafts share, under vLLM's tensor names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ..data.names import layer_name
 from .config import DraftConfig
+from .precision import product_type
 from .rotary import Rotary
 
 
@@ -46,22 +47,56 @@ class Mlp(nn.Module):
         return output
 
 
-class Network(nn.Module):
-    """Shapes: `...` is any batch, and heads are [..., heads, tokens, head size]."""
+class Predictor(nn.Module):
+    """What it reads of the target, and its head: its own, or the target's."""
 
-    config: DraftConfig
     embedding: Tensor
     d2t: Tensor
+    lm_head: nn.Module
+    reads_final = False
+    """Whether it also takes the state after the target's final norm."""
+
+    def __init__(self, layers: Sequence[int], embedding: Tensor, vocabulary: int) -> None:
+        super().__init__()
+        self.read_layers, self.reads = layers, [layer_name(layer) for layer in layers]
+        self.register_buffer("embedding", embedding, persistent=False)
+        # Offsets: target id = draft id + d2t[draft id].
+        self.register_buffer("d2t", torch.zeros(vocabulary, dtype=torch.int64))
+
+    @property
+    def head(self) -> Tensor:
+        weight = self.lm_head.weight
+        assert isinstance(weight, Tensor)
+        return weight
+
+    def normed(self, hidden: Tensor) -> Tensor:
+        """From its output to the head's input."""
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        normed = self.normed(hidden)
+        return functional.linear(normed, self.head.to(product_type(normed)))
+
+    def best_tokens(self, hidden: Tensor) -> Tensor:
+        """As target ids."""
+        draft_ids = self.logits(hidden).argmax(-1)
+        return draft_ids + self.d2t[draft_ids]
+
+
+class Network(Predictor):
+    """With one rope, and keys of its own.
+
+    Shapes: `...` is any batch, and heads are [..., heads, tokens, head size].
+    """
+
+    config: DraftConfig
 
     def __init__(self, config: DraftConfig, embedding: Tensor) -> None:
-        super().__init__()
-        self.config, self.reads = config, [layer_name(layer) for layer in config.layers]
+        super().__init__(config.layers, embedding, config.draft_vocab_size)
+        self.config = config
         self.rotary = Rotary(
             config.rope_parameters, config.head_dim, config.max_position_embeddings
         )
-        self.register_buffer("embedding", embedding, persistent=False)
-        # Offsets: target id = draft id + d2t[draft id].
-        self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.int64))
 
     def positions(self, indices: Tensor, targets: Tensor | None) -> Tensor:
         """What `rotary` takes, from token indices [...] and an M-RoPE target's positions [..., 3].
@@ -78,14 +113,6 @@ class Network(nn.Module):
         """[..., tokens, heads × head size] -> heads."""
         return torch.unflatten(projected, -1, (-1, self.config.head_dim)).transpose(-3, -2)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def best_tokens(self, hidden: Tensor) -> Tensor:
-        """As target ids."""
-        draft_ids = self.logits(hidden).argmax(-1)
-        return draft_ids + self.d2t[draft_ids]
-
     def made_up_inputs(self) -> tuple[Tensor, Mapping[str, Tensor], Tensor]:
         """Tokens, states and positions of eight rows, the same each time."""
         config, draw = self.config, torch.Generator().manual_seed(0)
@@ -94,3 +121,12 @@ class Network(nn.Module):
         tokens = torch.randint(config.vocab_size, (8,), generator=draw)
         states = {name: torch.randn(8, config.hidden_size, generator=draw) for name in self.reads}
         return tokens, states, self.positions(indices, indices[:, None] // torch.arange(2, 5))
+
+    def fingerprint(self, tokens: Tensor, logits: Tensor) -> dict[str, Tensor]:
+        return {
+            "its layer ids": torch.tensor(self.config.layers),
+            "its vocabulary map": self.d2t,
+            "its rope frequencies": self.rotary.frequencies.log() * self.rotary.scale,
+            "its embeddings": self.embedding[tokens].float(),
+            "its logits at a late position": logits,
+        }

@@ -23,6 +23,7 @@ def continuation(tokens: list[int], count: int) -> list[int]:
 
 class NgramProposer:
     layers: tuple[int, ...] = ()
+    reads_final = False
 
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
         return [continuation(tokens, count) for tokens in verified.tokens]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from ..options.declaration import AlsoCalled, Content, Options, Planned
+from ..targets.facts import Facts
 
 Size = Annotated[int | None, Content(), Field(ge=1)]
 Positions = Literal["index", "temporal", "mrope"]
@@ -56,7 +57,7 @@ class DraftOptions(Options):
         description="Share of the loss that is cross-entropy on the stored token. The rest is KL.",
     )
 
-    def footprint(self, hidden: int, mlp: int, vocabulary: int) -> tuple[int, int, int]:
+    def footprint(self, facts: Facts, mlp: int) -> tuple[int, int, int]:
         """Roughly: the weights that it trains, its layers' passes for each token, and the logits
         for each token of a chunk."""
         raise NotImplementedError

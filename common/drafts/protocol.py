@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from ..data.names import layer_name
 from ..data.samples import Batch
 from ..speculation import Proposer
 from ..targets.weights import TargetWeights
@@ -18,8 +19,14 @@ class Draft(nn.Module, ABC):
 
     length: int
     """The tokens that it is trained to draft in a row."""
-    reads: list[str]
-    """The names of the target's states that it takes as input."""
+    layers: Sequence[int]
+    """The target's layers whose inputs it reads."""
+    exports_the_target = False
+    """Whether its export is a whole checkpoint, to serve in the target's place."""
+
+    @property
+    def reads(self) -> list[str]:
+        return [layer_name(layer) for layer in self.layers]
 
     def forward(self, batch: Batch) -> Tensor:
         return self.loss(batch)
@@ -41,8 +48,16 @@ class Draft(nn.Module, ABC):
     def proposer(self) -> Proposer: ...
 
     @abstractmethod
+    def follow(self, target: TargetWeights) -> None:
+        """Take the tensors of a target that has changed. They lie on this draft's device."""
+
+    @abstractmethod
+    def stored(self, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        """`weights`, a state of this draft, under the names that the serving engine loads."""
+
+    @abstractmethod
     def export(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
-        """Write `weights`, a state of this draft, as the serving engine loads them."""
+        """Write them, and all else that the engine needs."""
 
     def speculators_keys(self, dtype: torch.dtype) -> dict[str, Any] | None:
         """Its part of a `speculators` config, if that format knows the algorithm."""

@@ -12,6 +12,11 @@ def _frequencies(rope: dict[str, Any], head_size: int, max_positions: int) -> tu
     if rope["rope_type"] == "default":
         size = int(head_size * rope.get("partial_rotary_factor", 1.0))
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+    if rope["rope_type"] == "proportional":
+        # Gemma 4 spaces them over the whole head, and stops the slow ones.
+        pairs = torch.arange(head_size // 2)
+        turning = pairs < rope.get("partial_rotary_factor", 1.0) * head_size // 2
+        return turning / rope["rope_theta"] ** (2 * pairs / head_size) / rope.get("factor", 1), 1.0
     config: Any = LlamaConfig.from_dict(
         {
             "head_dim": head_size,

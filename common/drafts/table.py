@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, cast
 
 from .dflash import options as dflash
 from .eagle3 import options as eagle3
+from .mtp import options as mtp
 from .options import DraftOptions
 
 if TYPE_CHECKING:
     from .protocol import DraftModule
+
+_USUAL = ("embedding", "final_norm", "head")
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,17 @@ class Algorithm:
     option_group: str
     """Its group among the training options, and its name in the dump's `--aux-layers`."""
     options: type[DraftOptions]
-    default_layers: Callable[[int], tuple[int, ...]]
-    """From the target's depth, the layers whose inputs it reads beside the final state."""
-    target_weights: tuple[str, ...] = ("embedding", "final_norm", "head")
+    default_layers: Callable[[int], tuple[int, ...]] | None
+    """From the target's depth, the layers whose inputs it reads beside the final state. None if
+    it reads those that make the keys and values for the target's assistant."""
+    target_weights: tuple[str, ...] = _USUAL
 
     @property
     def layers_option(self) -> str:
         return f"{self.option_group}.{self.options.layers_option}"
+
+    def layers(self, depth: int, kv_layers: tuple[int, ...]) -> list[int]:
+        return list(self.default_layers(depth) if self.default_layers else kv_layers)
 
     def module(self) -> "DraftModule":
         return cast("DraftModule", import_module(f".{self.name}.draft", __package__))
@@ -49,5 +56,6 @@ _ALL = (
         dflash.DflashOptions,
         dflash.default_layers,
     ),
+    Algorithm("mtp", "common/mtp/train_mtp.sh", "mtp", mtp.MtpOptions, None, (*_USUAL, "mtp")),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _ALL}

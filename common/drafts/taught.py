@@ -10,7 +10,7 @@ from ..data.samples import Batch, send
 from ..targets.teacher import TargetHead
 from ..targets.weights import TargetWeights
 from .distillation import OUTSIDE, Lesson, losses_and_slopes
-from .network import Network
+from .network import Predictor
 from .protocol import Draft
 
 _CPU_ROWS, _GPU_ROWS = 128, 512
@@ -22,12 +22,12 @@ def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
 
 
 class TaughtDraft(Draft):
-    model: Network
+    model: Predictor
     draft_ids: Tensor
 
-    def __init__(self, model: Network, target: TargetWeights, ce_share: float) -> None:
+    def __init__(self, model: Predictor, target: TargetWeights, ce_share: float) -> None:
         super().__init__()
-        self.model, self.reads = model, model.reads
+        self.model, self.layers = model, model.read_layers
         self._ce_share, self._measure = ce_share, losses_and_slopes
         kept = torch.arange(len(model.d2t)) + model.d2t
         draft_ids = torch.full((target.shape.vocab_size,), OUTSIDE)
@@ -36,6 +36,25 @@ class TaughtDraft(Draft):
         self.target_head = TargetHead(target)
         is_whole = len(kept) == len(draft_ids)
         self.reduced_head = self.target_head if is_whole else TargetHead(target, kept)
+        if isinstance(model.lm_head, TargetHead):
+            # One module, so that a GPU holds one copy.
+            model.lm_head = self.target_head
+
+    def follow(self, target: TargetWeights) -> None:
+        model = self.model
+        model.embedding = target.tensors["embedding"]
+        self.target_head.follow(target)
+        if self.reduced_head is not self.target_head:
+            kept = torch.arange(len(model.d2t), device=model.d2t.device) + model.d2t
+            self.reduced_head.follow(target, kept)
+
+    @staticmethod
+    def own_weights(weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        """From a state of the draft: its model's, by their names within it."""
+        return {
+            name.removeprefix("model."): w.to(dtype).contiguous() if w.is_floating_point() else w
+            for name, w in weights.items()
+        }
 
     def lesson(self, batch: Batch, tokens: Tensor, weights: Tensor) -> Lesson:
         """On the host: the rows of the tokens to learn [tokens], and weights [guesses, tokens]."""
@@ -67,13 +86,3 @@ class TaughtDraft(Draft):
         right = (drafted == greedy[send(which, device)]).cumprod(0) * send(chains, device)
         runs = right.new_zeros(len(batch.loss_mask))
         return runs.index_copy(0, send(after, device), right.sum(0))
-
-    def _fingerprint(self, tokens: Tensor, logits: Tensor) -> dict[str, Tensor]:
-        model = self.model
-        return {
-            "its layer ids": torch.tensor(model.config.layers),
-            "its vocabulary map": model.d2t,
-            "its rope frequencies": model.rotary.frequencies.log() * model.rotary.scale,
-            "its embeddings": model.embedding[tokens].float(),
-            "its logits at a late position": logits,
-        }

@@ -1,10 +1,11 @@
 """What a step tells the engine that it starts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .flags import Flags
+from .protocol import Speculation
 from .server.crew import Crew
 
 if TYPE_CHECKING:
@@ -36,6 +37,11 @@ class Launch:
     @property
     def length(self) -> int:
         return min(self.max_length, self.target.shape.max_positions or self.max_length)
+
+    def for_draft(self, speculation: Speculation | None) -> "Launch":
+        if not (speculation and speculation.folder and speculation.is_whole_model):
+            return self
+        return replace(self, target=replace(self.target, name=speculation.folder))
 
     def nodes_for(self, ranks: int) -> int:
         """Every node of an engine holds the same number of its ranks."""

@@ -53,6 +53,8 @@ class Speculation:
     proposer: "Callable[[], Proposer] | None" = None
     folder: str | None = None
     tree: Tree = Tree()
+    is_whole_model: bool = False
+    """`folder` holds the target too, and a server loads it in the target's place."""
 
 
 @dataclass

@@ -13,6 +13,8 @@ from .server.process import Command, free_port
 from .server.replies import Dialect, Reply, server_seed
 from .serving import PLACEMENT, SglangOptions
 
+_NAMES = {"mtp": "NEXTN"}
+
 
 def _body(request: Request, sampling: Sampling, _: str) -> dict[str, Any]:
     parameters = {
@@ -39,14 +41,14 @@ def _read(event: dict[str, Any], reply: Reply) -> None:
 def _speculation(speculation: Speculation) -> dict[str, object]:
     tree = speculation.tree
     chain = {
-        "speculative-algorithm": speculation.method.upper(),
+        "speculative-algorithm": _NAMES.get(speculation.method, speculation.method.upper()),
         "speculative-num-steps": speculation.length,
         "speculative-num-draft-tokens": tree.tokens or speculation.length * tree.top_k + 1,
     }
     if speculation.method == "ngram":
         return chain | {"speculative-ngram-max-bfs-breadth": 1}
     return chain | {
-        "speculative-draft-model-path": speculation.folder,
+        "speculative-draft-model-path": None if speculation.is_whole_model else speculation.folder,
         "speculative-eagle-topk": tree.top_k,
         "enable-multi-layer-eagle": tree.multi_layer,
     }
@@ -65,7 +67,7 @@ def decoding(launch: Launch) -> ServedDecoder:
         if launch.measures and not (speculation and speculation.method != "ngram"):
             flags = flags.without([name for name in flags.names if name.startswith("speculative")])
         ours = {
-            "model-path": launch.target.name,
+            "model-path": launch.for_draft(speculation).target.name,
             "tp-size": launch.tensor_parallel,
             "ep-size": launch.expert_parallel,
             "trust-remote-code": launch.target.trust_remote_code,

@@ -6,6 +6,8 @@ from typing import Any
 
 from ..data.content import KINDS
 from ..errors import StepError
+from .families import Family, family_of
+from .mtp import kv_sources
 
 _NESTING = ("thinker_config", "text_config", "llm_config", "language_config")
 
@@ -90,6 +92,19 @@ class TargetShape:
     a captured state holds them. This is the first layer whose input they all agree on."""
     placeholders: dict[str, int]
     """By kind of media that it takes: the token that stands for a piece of one."""
+    type: str | None
+    text: Mapping[str, Any]
+    """The text model's own keys."""
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.type, "")
+
+    @property
+    def kv_layers(self) -> tuple[int, ...]:
+        """Those whose keys and values its assistant reads, if its family has one."""
+        sources = kv_sources(self.text).values() if self.family.mtp == "assistant" else ()
+        return tuple(sorted(source.layer for source in sources))
 
     @property
     def has_mrope(self) -> bool:
@@ -132,4 +147,6 @@ class TargetShape:
             ),
             first_clean_layer=deepstack + 1 if deepstack else 0,
             placeholders=_placeholders(config),
+            type=config.get("model_type"),
+            text=text,
         )

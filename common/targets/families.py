@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,17 @@ class Family:
     """It ships no chat template, and this is vLLM's encoder for it."""
     offline_variables: tuple[str, ...] = ()
     """A serving engine downloads a vocabulary as it starts, unless one of these is set."""
+    mtp: Literal["native", "assistant"] | None = None
+    """The kind of multi-token prediction that we can train for it."""
 
 
 _PLAIN = Family(eagle3_in_vllm=True, remote_code=False)
 _LATENT = 512 + 64
 
 FAMILIES = {
-    **dict.fromkeys(("llama", "qwen3", "qwen3_5", "qwen3_5_moe", "gemma4"), _PLAIN),
+    **dict.fromkeys(("llama", "qwen3"), _PLAIN),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), replace(_PLAIN, mtp="native")),
+    "gemma4": replace(_PLAIN, mtp="assistant"),
     **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_omni_moe"), _PLAIN),
     **dict.fromkeys(("mistral3", "minimax_m2"), _PLAIN),
     **dict.fromkeys(
@@ -57,7 +62,7 @@ _FORMAT_SUFFIX = re.compile(
 
 def family_of(model_type: str | None, name: str) -> Family:
     if model_type:
-        return FAMILIES.get(model_type, Family())
+        return FAMILIES.get(model_type.removesuffix("_text"), Family())
     guesses = (f for f in FAMILIES.values() if f.named and re.search(f.named, short_name(name)))
     return next(guesses, Family())
 

@@ -42,7 +42,7 @@ _CAPS = (
         HIDDEN_SIZE,
     ),
     (r"first_k_dense_replace|num_dense_layers|num_kv_shared_layers", 2),
-    (r"mtp_num_hidden_layers|num_nextn_predict_layers", 0),
+    (r"num_nextn_predict_layers", 0),
 )
 
 

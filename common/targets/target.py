@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
 from ..data.decoding import MEDIA_EXTRA
@@ -19,6 +20,7 @@ from .classes import auto_classes, text_generator, without_speech
 from .config import TargetShape
 
 TWIN_MARK = "draftline_twin"
+_OTHER_FORMS = ["*.bin", "*.pt", "*.pth", "*.gguf", "*/*"]
 
 
 @contextmanager
@@ -89,6 +91,13 @@ class Target:
         with self._loading(name):
             path = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
         return Path(path) if path else None
+
+    def folder(self) -> Path:
+        """The whole checkpoint, fetched if it is on the Hub."""
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        with self._loading("the files"):
+            return Path(snapshot_download(self.name, ignore_patterns=_OTHER_FORMS))
 
     @property
     def is_twin(self) -> bool:

@@ -30,6 +30,9 @@ class TargetHead(nn.Module):
     def __init__(self, target: TargetWeights, rows: Tensor | None = None) -> None:
         super().__init__()
         self._scale, self._cap = target.shape.logit_scale, target.shape.logit_cap
+        self.follow(target, rows)
+
+    def follow(self, target: TargetWeights, rows: Tensor | None = None) -> None:
         for name, role in (("weight", "head"), ("bias", "head_bias")):
             tensor = target.tensors.get(role)
             chosen = tensor if tensor is None or rows is None else tensor[rows]

@@ -12,9 +12,11 @@ from transformers import AutoConfig
 from ..errors import StepError
 from . import twin_processor
 from .classes import auto_classes, without_speech
+from .config import TargetShape
 from .shrink import shrink, with_vocabulary
 from .stand_in import TEMPLATE, stand_in_tokenizer
 from .target import TWIN_MARK, Target, needing_media_packages
+from .twin_head import add_head
 
 MAX_PARAMETERS = 300_000_000
 _STAND_IN_VOCABULARY = 512
@@ -174,6 +176,7 @@ def build_twin(
         ) from error
     setattr(model.config, TWIN_MARK, True)
     model.save_pretrained(folder)
+    add_head(folder, TargetShape.of(model.config.to_dict()))
     (tokenizer or stand_in).save_pretrained(folder)
     if with_media:
         _processor(target, model.config, stand_in, twin).save_pretrained(folder)

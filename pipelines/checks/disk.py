@@ -61,8 +61,10 @@ def dump_fits_disk(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Re
     if task.step_name != "dump" or not (task.value("output_dir") and task.value("max_seq_len")):
         return
     query, hidden = plan.feeder(task, "query"), target.facts.hidden_size
-    layers = stored_layers(task.value("aux_layers") or "", target.facts.layers)
-    if not (hidden and layers):
+    # Only their number counts here.
+    kv_layers = (0, 1) if target.family.mtp == "assistant" else ()
+    layers = stored_layers(task.value("aux_layers") or "", target.facts.layers, kv_layers)
+    if not hidden or layers is None:
         yield Unchecked("disk for the dump: the target's hidden size or its layers are not known")
         return
     samples, tokens = _samples(task, query, plan), _tokens(task, query)

@@ -89,7 +89,7 @@ def draft_fits_gpu(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Re
     if not (hidden and vocabulary and length and rows and isinstance(task.options, TrainOptions)):
         return
     tokens, mlp = length * rows, draft_width(hidden, target.facts.intermediate_size)
-    trained, steps, logits = task.options.draft.footprint(hidden, mlp, vocabulary)
+    trained, steps, logits = task.options.draft.footprint(target.facts, mlp)
     sharded = task.value("training.parallelism") == "fsdp"
     state = 16 * trained / (max(task.source.slurm.gpus, 1) if sharded else 1)
     frozen = 2 * 4 * vocabulary * hidden

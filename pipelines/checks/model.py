@@ -90,7 +90,8 @@ def chats_can_be_rendered(task: PlannedTask, target: Target, plan: Plan) -> Iter
 def engine_gives_states(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
     engine = plan.engine(task) or task.live_engine
     dumps = task.step_name == "dump" or task.live_engine
-    if engine in (None, "hf") or not (dumps or task.algorithm in ALGORITHMS):
+    reads_layers = task.algorithm in ALGORITHMS and ALGORITHMS[task.algorithm].default_layers
+    if engine in (None, "hf") or not (dumps or reads_layers):
         return
     supported = target.family.eagle3_in_vllm if engine == "vllm" else None
     if supported is None:

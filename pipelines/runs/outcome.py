@@ -1,11 +1,11 @@
 """What a run has produced: its figures, and the command that serves its draft."""
 
 import json
-import shlex
 from dataclasses import dataclass
 from typing import Any
 
 from common.data.manifest import FILE
+from common.engines.vllm.hint import serve_command
 
 from .run import Run
 
@@ -25,9 +25,9 @@ def _serve_command(run: Run, folder: str, draft: dict[str, Any], length: int) ->
     # A job in a container knew the model by another path.
     models = [path for task in run.record.tasks for path in task.models if task.step == "bench"]
     model = next(iter(models + trainer.models), settings["model"])
-    config = {"method": settings["algorithm"], "model": folder, "num_speculative_tokens": length}
     flags = [flag for task in run.record.tasks for flag in task.serve_flags]
-    return shlex.join(["vllm", "serve", model, *flags, "--speculative-config", json.dumps(config)])
+    is_whole = draft["facts"].get("is_whole_model", False)
+    return serve_command(model, flags, settings["algorithm"], folder, length, is_whole)
 
 
 def read_outcome(run: Run) -> Outcome:

@@ -13,7 +13,7 @@ from common.steps.twin.options import MAX_LENGTH, MODEL, PROMPTS
 from slurm_factory import paths
 from slurm_factory.jobs import Job
 
-from ..bundled import EXAMPLES_ROOT
+from ..bundled import CODE_ROOT
 from ..findings import CommandError, Finding
 from ..recipe.layers import Layers
 from ..recipe.nodes import Node
@@ -26,6 +26,8 @@ from .tasks import PlannedTask
 TWIN = "twin"
 _ANSWER_TOKENS = 16
 _WRITTEN_PROMPTS = 8
+# They would not fit the twin.
+_STARTING_DRAFTS = ("model.draft_name_or_path", "before_model_dir")
 _NO_ENGINE_SIZES = dict.fromkeys(
     ("tensor_parallel_size", "expert_parallel_size", "mm_processor_kwargs")
 )
@@ -74,7 +76,7 @@ def _inputs(task: PlannedTask, made: dict[str, str], twin: str) -> dict[str, obj
             replaced[option.name] = f"{twin}/{MODEL}"
         elif "prompts" in kinds:
             replaced[option.name] = f"{twin}/{PROMPTS}"
-        elif "media" in kinds:
+        elif "media" in kinds or (option.name in _STARTING_DRAFTS and option.name not in made):
             replaced[option.name] = None
         elif "file" in kinds:
             replaced[option.name] = path if os.path.isfile(path) else None
@@ -149,7 +151,7 @@ def _twin_arguments(plan: Plan, folder: str) -> dict[str, object]:
         ),
         "data": data and plan.host_path(data),
         "data_split": reader.value("data_split"),
-        "spare_data": EXAMPLES_ROOT / "examples/prompts",
+        "spare_data": CODE_ROOT / "examples/prompts",
         "media": ",".join(block.media) if block and block.media else None,
         "media_root": (root := reader.value("media_root")) and plan.host_path(root),
         **{name: reader.value(name) for name in ("fetch_media", "max_media_mb")},

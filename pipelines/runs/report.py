@@ -10,7 +10,12 @@ from .charts import Chart, Point, line_chart
 from .outcome import Outcome, speed_in_words
 from .status import RunStatus
 
-METHOD_NAMES = {"none": "plain decoding", "ngram": "n-gram", "draft": "draft"}
+METHOD_NAMES = {
+    "none": "plain decoding",
+    "ngram": "n-gram",
+    "before": "draft, before",
+    "draft": "draft",
+}
 
 
 def _charts(outcome: Outcome) -> Iterator[Chart | None]:

@@ -18,6 +18,7 @@ pipeline:
     media_root: null
     fetch_media: null
     store: null
+    start_from: null
     learning_rate: null
     epochs: 1
     draft_vocab_size: 32000
@@ -78,6 +79,7 @@ pipeline:
     script: common/eagle3/train_eagle.sh
     args:
       model.model_name_or_path: <<global_vars.train_model>>
+      model.draft_name_or_path: <<global_vars.start_from>>
       model.trust_remote_code: <<global_vars.trust_remote_code>>
       data.offline_data_path: /scratchspace/offline_hidden_states
       training.output_dir: /scratchspace/eagle3
@@ -93,6 +95,7 @@ pipeline:
     args:
       engine: <<global_vars.bench_engine>>
       draft-model-dir: /scratchspace/export
+      before-model-dir: <<global_vars.start_from>>
       data: <<global_vars.bench_data>>
       draft-length: <<global_vars.draft_length>>
       chat-template-kwargs: <<global_vars.chat_template_kwargs>>

@@ -14,19 +14,21 @@ from vllm import LLM, SamplingParams
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.v1.spec_decode.gemma4 import Gemma4Proposer
 
 
-def measure(order, draft, method):
+def measure(order, draft, own):
+    """With no `model` of its own, the draft is a whole checkpoint."""
     llm = LLM(
-        order["model"],
-        dtype="float32",
+        own["model"] or draft,
+        dtype=own.get("dtype", "float32"),
         enforce_eager=True,
         max_model_len=256,
         enable_prefix_caching=False,
         async_scheduling=False,
         speculative_config={
-            "method": method,
-            "model": draft,
+            "method": own["method"],
+            "model": own["model"] and draft,
             "num_speculative_tokens": order["length"],
         },
     )
@@ -63,7 +65,9 @@ def rotated(rope, heads, positions):
 if __name__ == "__main__":
     order, results = json.loads(Path(sys.argv[1]).read_text()), {}
     results["rotated"] = [rotated(*case) for case in order["rotations"]]
-    for draft, method in order["drafts"].items():
-        results[draft] = measure(order, draft, method)
+    # These only make the same choice of token faster, and need a GPU.
+    Gemma4Proposer._setup_centroids_cuda_graphs = lambda _: None
+    for draft, own in order["drafts"].items():
+        results[draft] = measure(order, draft, own)
         gc.collect()
     Path(sys.argv[2]).write_text(json.dumps(results))

@@ -20,12 +20,16 @@ def _scores(queries: Tensor, keys: Tensor, layout: Layout) -> Iterator[tuple[sli
         last = bisect.bisect_left(rows, end)
         for first in range(bisect.bisect_left(rows, start), last, size):
             block = slice(first, min(first + size, last))
-            seen = slice(start, rows[block.stop - 1] + 1)
+            reach = max(start, rows[first] - layout.window + 1) if layout.window else start
+            seen = slice(reach, rows[block.stop - 1] + 1)
             scaled = queries[:, block] * queries.shape[-1] ** -0.5
             scores = scaled.flatten(1, 2) @ keys[:, seen].mT
             ahead = columns[rows[first] : seen.stop] > layout.device_rows[block, None, None]
             by_query = scores.unflatten(1, scaled.shape[1:3])
-            by_query[..., rows[first] - start :].masked_fill_(ahead, -torch.inf)
+            by_query[..., rows[first] - reach :].masked_fill_(ahead, -torch.inf)
+            if layout.window:
+                behind = columns[seen] <= layout.device_rows[block, None, None] - layout.window
+                by_query.masked_fill_(behind, -torch.inf)
             yield block, seen, scores
 
 

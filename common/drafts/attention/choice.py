@@ -10,10 +10,13 @@ from . import blocked, flash
 from .layout import Kernel, Layout
 
 _TOLERANCE = 0.03
+_TRIED_WINDOW = 5
 
 
-def _trial(kernel: Kernel, device: torch.device, dtype: torch.dtype, size: int) -> list[Tensor]:
-    layout = Layout([37, 3, 150], torch.tensor([*range(20, 36), *range(60, 188)]), device)
+def _trial(
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, size: int, window: int | None
+) -> list[Tensor]:
+    layout = Layout([37, 3, 150], torch.tensor([*range(20, 36), *range(60, 188)]), device, window)
     draw = torch.Generator().manual_seed(0)
     shapes = [(2, len(layout.rows), 2, size)] * 2 + [(2, layout.starts[-1], size)] * 2
     gradient, *inputs = (torch.randn(shape, generator=draw).to(device, dtype) for shape in shapes)
@@ -24,10 +27,12 @@ def _trial(kernel: Kernel, device: torch.device, dtype: torch.dtype, size: int) 
     return [tensor.float() for tensor in (output, log_sum, *gradients)]
 
 
-def flash_fault(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+def flash_fault(
+    device: torch.device, dtype: torch.dtype, head_size: int, window: int | None = None
+) -> str:
     try:
-        found = _trial(flash, device, dtype, head_size)
-        pairs = zip(found, _trial(blocked, device, dtype, head_size), strict=True)
+        found = _trial(flash, device, dtype, head_size, window)
+        pairs = zip(found, _trial(blocked, device, dtype, head_size, window), strict=True)
         agrees = all((ours - plain).norm() <= _TOLERANCE * plain.norm() for ours, plain in pairs)
     except (RuntimeError, AttributeError, TypeError, IndexError) as error:
         return str(error).partition("\n")[0] or type(error).__name__
@@ -35,10 +40,10 @@ def flash_fault(device: torch.device, dtype: torch.dtype, head_size: int) -> str
 
 
 @functools.cache
-def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
+def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int, slides: bool) -> Kernel:
     if device.type != "cuda" or dtype == torch.float32:
         return blocked
-    if fault := flash_fault(device, dtype, head_size):
+    if fault := flash_fault(device, dtype, head_size, _TRIED_WINDOW if slides else None):
         warnings.warn(f"training without FlashAttention, which is slower: {fault}", stacklevel=1)
         return blocked
     return flash

@@ -30,6 +30,10 @@ def _causal_samples(layout: Layout) -> tuple[Tensor, Tensor, int, int, float, bo
     return layout.device_starts, layout.device_starts, longest, longest, 0.0, True
 
 
+def _window(layout: Layout) -> dict[str, int]:
+    return {"window_size_left": layout.window - 1, "window_size_right": 0} if layout.window else {}
+
+
 def forward(queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
         _by_token(queries, layout),
@@ -37,6 +41,7 @@ def forward(queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> tu
         _token_first(values),
         *_causal_samples(layout),
         False,
+        **_window(layout),
     )
     return _by_query(output, layout, len(keys)), _by_query(log_sum.T, layout, len(keys))
 
@@ -61,6 +66,7 @@ def backward(
         # The state of a dropout that we do not use.
         torch.zeros(2, dtype=torch.uint64, device=keys.device),
         torch.empty(0, device=keys.device),
+        **_window(layout),
     )
     to_queries = _by_query(to_queries, layout, len(keys))
     return to_queries, to_keys.transpose(0, 1), to_values.transpose(0, 1)

@@ -19,6 +19,8 @@ class Layout:
     rows: Tensor
     """[queries], ascending, on the host."""
     device: torch.device
+    window: int | None = None
+    """It then sees only so many, its own row included."""
 
     @cached_property
     def starts(self) -> list[int]:

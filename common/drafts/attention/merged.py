@@ -29,7 +29,7 @@ class _Merged(torch.autograd.Function):
     def forward(
         context: Any, layout: Layout, queries: Tensor, keys: Tensor, values: Tensor, *own: Tensor
     ) -> Tensor:
-        kernel = kernel_for(queries.device, queries.dtype, queries.shape[-1])
+        kernel = kernel_for(queries.device, queries.dtype, queries.shape[-1], bool(layout.window))
         output, log_sum = kernel.forward(queries, keys, values, layout)
         for own_keys, own_values in zip(own[::2], own[1::2], strict=True):
             scores = _own_scores(queries, own_keys)

@@ -15,7 +15,7 @@ from ...targets.teacher import TargetHead
 from ...targets.weights import TargetWeights
 from ..config import write_config
 from ..distillation import distil
-from ..files import read_network, write_weights
+from ..files import read_network, with_vocabulary_map, write_weights
 from ..taught import TaughtDraft, in_chunks
 from ..vocabulary import most_frequent
 from .blocks import Blocks, run_blocks
@@ -82,9 +82,6 @@ class DflashDraft(TaughtDraft):
     def __init__(self, model: DflashModel, target: TargetWeights, options: DflashOptions) -> None:
         super().__init__(model, target, options.cross_entropy_share)
         self.length, self._options = model.config.block_size - 1, options
-        if isinstance(model.lm_head, TargetHead):
-            # One module, so that a GPU holds one copy.
-            model.lm_head = self.target_head
 
     def loss(self, batch: Batch) -> Tensor:
         options = self._options
@@ -117,14 +114,16 @@ class DflashDraft(TaughtDraft):
             tokens=[],
         )
         logits = self.model.logits(self.proposer().hidden(verified, self.length))
-        return self._fingerprint(tokens, logits)
+        return self.model.fingerprint(tokens, logits)
 
     def proposer(self) -> DflashProposer:
         return DflashProposer(self.model)
 
+    def stored(self, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        return with_vocabulary_map(self.model.config, self.own_weights(weights, dtype))
+
     def export(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
-        own = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
-        write_weights(folder, self.model.config, own, dtype)
+        write_weights(folder, self.stored(weights, dtype))
         write_config(folder, self.model.config.native_keys(str(dtype).removeprefix("torch.")))
 
     def speculators_keys(self, dtype: torch.dtype) -> dict[str, Any]:

@@ -48,12 +48,6 @@ class DflashModel(Network):
         self.layers = nn.ModuleList(self._stack)
         self.lm_head = target_head or linear(config.hidden_size, config.draft_vocab_size)
 
-    @property
-    def head(self) -> Tensor:
-        weight = self.lm_head.weight
-        assert isinstance(weight, Tensor)
-        return weight
-
     def _rotated(self, norm: Norm, projected: Tensor, positions: Tensor) -> Tensor:
         heads: Tensor = self.rotary(norm(self.split(projected)).to(projected.dtype), positions)
         return heads
@@ -85,6 +79,3 @@ class DflashModel(Network):
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         output: Tensor = self.norm(hidden)
         return output
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return functional.linear(hidden, self.head.to(product_type(hidden)))

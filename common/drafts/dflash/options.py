@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ...options.declaration import Content
+from ...targets.facts import Facts
 from ..options import LAYER_LIST, DraftOptions, Geometry, rope_scaling_in, sized_by_the_twin
 
 _GEOMETRY = "dflash.dflash_architecture_config"
@@ -69,7 +70,8 @@ class DflashOptions(DraftOptions):
     )
     dflash_architecture_config: DflashGeometry = DflashGeometry.model_construct()
 
-    def footprint(self, hidden: int, mlp: int, vocabulary: int) -> tuple[int, int, int]:
+    def footprint(self, facts: Facts, mlp: int) -> tuple[int, int, int]:
+        hidden, vocabulary = facts.hidden_size or 0, facts.vocab_size or 0
         layers = self.dflash_architecture_config.num_hidden_layers
         drafted = min(self.draft_vocab_size or vocabulary, vocabulary)
         own = _READ_LAYERS * hidden + drafted * (drafted < vocabulary)

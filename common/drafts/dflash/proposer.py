@@ -15,6 +15,8 @@ def _joined(first: KeysAndValues, second: KeysAndValues) -> KeysAndValues:
 class DflashProposer:
     """Its cache has the target's columns, so the target's mask serves it too."""
 
+    reads_final = False
+
     def __init__(self, model: DflashModel) -> None:
         self._model = model
         self._cache: list[KeysAndValues] = []

@@ -1,6 +1,6 @@
-"""EAGLE3 as the trainer and the bench see it: its loss, and its acceptance on stored samples."""
+"""EAGLE3 as the trainer and the bench see it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...data.samples import Batch, send
+from ...data.samples import Batch
 from ...targets.weights import TargetWeights
-from ..distillation import distil, losses_and_slopes
-from ..taught import TaughtDraft, in_chunks
+from ..chain.draft import ChainDraft
+from ..chain.proposer import ChainProposer
+from ..chain.unroll import Anchors, check_alignment, unroll
+from ..distillation import losses_and_slopes
 from ..vocabulary import most_frequent
 from .config import Eagle3Config
-from .export import read_draft, write_draft
+from .export import read_draft, stored_tensors, write_draft
 from .model import Eagle3Model
 from .options import Eagle3Options
-from .proposer import Eagle3Proposer
-from .unroll import Anchors, check_alignment, unroll
 
 
 def create(
@@ -47,34 +47,19 @@ def reopen(options: Eagle3Options, target: TargetWeights, folder: Path) -> "Eagl
     return Eagle3Draft(model, target, options)
 
 
-class Eagle3Draft(TaughtDraft):
+class Eagle3Draft(ChainDraft):
     model: Eagle3Model
 
     def __init__(self, model: Eagle3Model, target: TargetWeights, options: Eagle3Options) -> None:
-        super().__init__(model, target, options.cross_entropy_share)
-        self.length, self._options = options.eagle_ttt_steps, options
+        weights = [options.eagle_loss_decay_factor**step for step in range(options.eagle_ttt_steps)]
+        super().__init__(model, target, options.cross_entropy_share, weights)
         model.lm_head.weight.requires_grad_(not options.eagle_freeze_head)
         if options.eagle_use_torch_compile:
             model.midlayer.mlp.compile(dynamic=True)
             self._measure = torch.compile(losses_and_slopes, dynamic=True)
 
-    def loss(self, batch: Batch) -> Tensor:
-        options, device = self._options, self.draft_ids.device
-        anchors = Anchors.of(batch, options.eagle_ttt_steps)
-        tokens, guessers, guessed = anchors.by_token()
-        steps = zip(unroll(self.model, batch, anchors), send(guessers, device), strict=True)
-        hidden = self.model.normed(torch.stack([h.index_select(0, which) for h, which in steps]))
-        decay = options.eagle_loss_decay_factor ** torch.arange(options.eagle_ttt_steps)
-        lesson = self.lesson(batch, tokens, guessed * (decay / decay.sum())[:, None])
-        return distil(hidden, self.model.lm_head.weight, lesson)
-
-    def accepted(self, batch: Batch, depth: int) -> Tensor:
-        anchors = Anchors.of(batch, depth)
-        steps = unroll(self.model, batch, anchors)
-        drafted = torch.stack([in_chunks(self.model.best_tokens, hidden) for hidden in steps])
-        return self.runs_accepted(
-            batch, anchors.rows + 1, anchors.predicted, anchors.supervised, drafted
-        )
+    def unrolled(self, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
+        return unroll(self.model, batch, anchors)
 
     def fingerprint(self) -> dict[str, Tensor]:
         model = self.model
@@ -85,14 +70,17 @@ class Eagle3Draft(TaughtDraft):
         attended = functional.scaled_dot_product_attention(
             queries, *model.keys_and_values(inputs, positions), enable_gqa=True
         )
-        return self._fingerprint(tokens, model.logits(model.finish(hidden[-1:], attended)))
+        output = model.finish(hidden[-1:], inputs[-1:], attended)
+        return model.fingerprint(tokens, model.logits(output))
 
-    def proposer(self) -> Eagle3Proposer:
-        return Eagle3Proposer(self.model)
+    def proposer(self) -> ChainProposer:
+        return ChainProposer(self.model)
+
+    def stored(self, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        return stored_tensors(self.model.config, self.own_weights(weights, dtype))
 
     def export(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
-        own = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
-        write_draft(folder, self.model.config, own, dtype)
+        write_draft(folder, self.model.config, self.own_weights(weights, dtype), dtype)
 
     def speculators_keys(self, dtype: torch.dtype) -> dict[str, Any]:
         return self.model.config.speculators_keys(str(dtype).removeprefix("torch."))

@@ -7,16 +7,20 @@ from torch import Tensor
 
 from ...targets.weights import TargetWeights
 from ..config import write_config
-from ..files import read_network, write_weights
+from ..files import read_network, with_vocabulary_map, write_weights
 from .config import Eagle3Config
 from .model import Eagle3Model
+
+
+def stored_tensors(config: Eagle3Config, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    named = {name.replace("midlayer.", "layers.0."): weight for name, weight in weights.items()}
+    return with_vocabulary_map(config, named)
 
 
 def write_draft(
     folder: Path, config: Eagle3Config, weights: dict[str, Tensor], dtype: torch.dtype
 ) -> None:
-    named = {name.replace("midlayer.", "layers.0."): weight for name, weight in weights.items()}
-    write_weights(folder, config, named, dtype)
+    write_weights(folder, stored_tensors(config, weights))
     write_config(folder, config.native_keys(str(dtype).removeprefix("torch.")))
 
 

@@ -1,8 +1,4 @@
-"""The EAGLE3 network, as vLLM computes it and under vLLM's tensor names.
-
-The row at position t pairs the target's states at t with token t+1, and predicts token t+2.
-Training and drafting attend differently, so the layer stops before attention and resumes after.
-"""
+"""The EAGLE3 network, as vLLM computes it and under vLLM's tensor names."""
 
 from collections.abc import Mapping
 
@@ -10,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..network import Mlp, Network, Norm, Projections, linear
+from ..chain.network import ChainNetwork
+from ..network import Mlp, Norm, Projections, linear
 from ..precision import product_type
 from .config import Eagle3Config
 
@@ -25,8 +22,9 @@ class _Layer(nn.Module):
         self.mlp = Mlp(config)
 
 
-class Eagle3Model(Network):
+class Eagle3Model(ChainNetwork):
     config: Eagle3Config
+    lm_head: nn.Linear
 
     def __init__(self, config: Eagle3Config, embedding: Tensor) -> None:
         super().__init__(config, embedding)
@@ -41,7 +39,6 @@ class Eagle3Model(Network):
         self.lm_head = linear(config.hidden_size, config.draft_vocab_size)
 
     def fuse(self, states: Mapping[str, Tensor]) -> Tensor:
-        """The target's states, each [..., hidden] -> the first step's hidden state."""
         layers = zip(self.reads, self.fc_norm, strict=True)
         joined = torch.cat([norm(states[name]) for name, norm in layers], dim=-1)
         fused: Tensor = self.fc(self.input_norm(joined).to(product_type(self.fc.weight)))
@@ -63,8 +60,7 @@ class Eagle3Model(Network):
         keys = self.rotary(self.split(attention.k_proj(inputs)), positions)
         return keys, self.split(attention.v_proj(inputs))
 
-    def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        """The rest of the layer. Its output is the next step's hidden state."""
+    def finish(self, hidden: Tensor, inputs: Tensor, attended: Tensor) -> Tensor:
         layer = self.midlayer
         hidden = layer.hidden_norm(hidden) if self.config.norm_before_residual else hidden
         hidden = hidden + layer.self_attn.o_proj(attended.transpose(-3, -2).flatten(-2))
@@ -73,10 +69,5 @@ class Eagle3Model(Network):
         return output
 
     def normed(self, hidden: Tensor) -> Tensor:
-        """From the layer's output to the head's input."""
         normed: Tensor = hidden if self.config.norm_output else self.norm(hidden)
         return normed
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.lm_head(self.normed(hidden))
-        return logits

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ...options.declaration import AlsoCalled, Content, Planned
+from ...targets.facts import Facts
 from ..options import (
     LAYER_LIST,
     DraftOptions,
@@ -80,6 +81,7 @@ class Eagle3Options(DraftOptions):
     )
     eagle_architecture_config: Eagle3Geometry = Eagle3Geometry.model_construct()
 
-    def footprint(self, hidden: int, mlp: int, vocabulary: int) -> tuple[int, int, int]:
+    def footprint(self, facts: Facts, mlp: int) -> tuple[int, int, int]:
+        hidden, vocabulary = facts.hidden_size or 0, facts.vocab_size or 0
         drafted, steps = min(self.draft_vocab_size, vocabulary), self.eagle_ttt_steps
         return hidden * (10 * hidden + 3 * mlp + drafted), steps, (2 * steps + 2) * drafted

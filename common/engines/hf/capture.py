@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...data.names import layer_name
+from ...data.names import FINAL, layer_name
 from ...targets.classes import decoder_layers, final_norm
 
 
 @contextmanager
-def capturing(model: Any, layers: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+def capturing(
+    model: Any, layers: Sequence[int], final: bool = False
+) -> Iterator[dict[str, Tensor]]:
     """A mapping that each forward pass fills with [batch, tokens, hidden] states."""
     states: dict[str, Tensor] = {}
 
@@ -26,4 +28,7 @@ def capturing(model: Any, layers: Sequence[int]) -> Iterator[dict[str, Tensor]]:
             module = final_norm(model) if layer == len(stack) else stack[layer]
             hook = partial(keep, layer_name(layer))
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        if final:
+            norm = final_norm(model)
+            hooks.enter_context(norm.register_forward_hook(lambda *x: states.update({FINAL: x[2]})))
         yield states

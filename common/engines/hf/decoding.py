@@ -73,7 +73,10 @@ class BatchDecoder:
 
     def run(self, on_tokens: Callable[[int], None]) -> list[Answer]:
         answers = self.under_way
-        with capturing(self._model, self._proposer.layers if self._proposer else ()) as states:
+        read = (
+            (self._proposer.layers, self._proposer.reads_final) if self._proposer else ((), False)
+        )
+        with capturing(self._model, *read) as states:
             on_tokens(self.step(states, prefill=True))
             if self._proposer:
                 self._target.prepare_roll_back(self._length)

@@ -55,7 +55,7 @@ def speculation_flags(flags: Flags, speculation: Speculation | None) -> Flags:
     if speculation is None:
         return plain
     config: dict[str, object] = dict(_LOOKUP) if speculation.method == "ngram" else {}
-    if speculation.folder:
+    if speculation.folder and not speculation.is_whole_model:
         config = _recipes_own(flags) | {"model": speculation.folder}
     chosen = {"method": speculation.method, "num_speculative_tokens": speculation.length}
     return plain | Flags.of(

@@ -22,7 +22,7 @@ def decoding(launch: Launch) -> ServedDecoder:
     def connect(speculation: Speculation | None) -> AbstractContextManager[Connection]:
         # A query keeps a draft of the recipe's own: it only makes the query faster.
         flags = speculation_flags(launch.flags, speculation) if launch.measures else launch.flags
-        return serve(launch, flags)
+        return serve(launch.for_draft(speculation), flags)
 
     options = launch.flags.typed(VllmOptions)
     # Some requests wait in the server's queue, so that a finished one is replaced at once.

@@ -1,8 +1,8 @@
 """Take the measurements that are left, and publish each as a part."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 
 from ...data.held_out import HeldOut
@@ -10,13 +10,12 @@ from ...data.parts import PartFolder
 from ...data.prompts import Prompt
 from ...drafts.ngram import NgramProposer
 from ...engines.protocol import Decoder, Speculation, Tree
-from ...speculation import Proposer
 from ...targets.chat import Chat
 from ...targets.target import Target
 from ..job import Job
 from ..share import Share
 from .draft import DraftFolder
-from .measurements import DRAFT, PLAIN, Measurement
+from .measurements import BEFORE, DRAFT, PLAIN, Measurement
 from .options import BenchOptions
 from .results import Measured
 from .timing import Timer
@@ -33,32 +32,31 @@ class Bench:
     options: BenchOptions
     target: Target
     chat: Chat
-    draft: DraftFolder | None
+    drafts: Mapping[str, DraftFolder]
+    """By method."""
     prompts: Sequence[Prompt]
     held_out: Sequence[HeldOut]
     planned: Sequence[Measurement]
 
     def _speculations(self, engine: Decoder) -> Callable[[Measurement], Speculation | None]:
         """A server never calls a proposer, so it takes drafts that we could not load ourselves."""
-        options, draft = self.options, self.draft
+        options, algorithm = self.options, self.options.speculative_algorithm
+        tree = Tree(options.eagle_topk, options.num_draft_tokens, options.multi_layer_eagle)
 
         @cache
-        def loaded() -> Callable[[], Proposer]:
-            assert draft
-            return draft.proposer(options.speculative_algorithm, self.target, engine)
-
-        def proposer() -> Proposer:
-            return loaded()()
+        def drafting(method: str) -> Speculation:
+            if (draft := self.drafts.get(method)) is None:
+                return Speculation(algorithm, 0, tree=tree)
+            loaded = cache(partial(draft.proposer, algorithm, self.target, engine))
+            folder = None if draft.is_target else str(draft.path)
+            is_whole = algorithm == "mtp" and folder is not None and draft.is_whole_model
+            return Speculation(algorithm, 0, lambda: loaded()(), folder, tree, is_whole)
 
         def speculation(each: Measurement) -> Speculation | None:
-            if each.method != DRAFT:
-                way = Speculation(each.method, each.draft_length, NgramProposer)
-                return None if each.method == PLAIN else way
-            tree = Tree(options.eagle_topk, options.num_draft_tokens, options.multi_layer_eagle)
-            folder = str(draft.path) if draft else None
-            return Speculation(
-                options.speculative_algorithm, each.draft_length, proposer, folder, tree
-            )
+            if each.method in (BEFORE, DRAFT):
+                return replace(drafting(each.method), length=each.draft_length)
+            way = Speculation(each.method, each.draft_length, NgramProposer)
+            return None if each.method == PLAIN else way
 
         return speculation
 

@@ -1,14 +1,13 @@
 """The draft's model card, from the measured figures."""
 
-import json
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
 from ...data.sources import is_hub_name
+from ...engines.vllm.hint import serve_command
 
 FILE = "README.md"
 
@@ -23,15 +22,12 @@ def public_name(name: str) -> str:
     return name if is_hub_name(name) else Path(name).name
 
 
-def model_card(results: dict[str, Any], draft: str, trust_remote_code: bool) -> str:
-    model = public_name(results["model"])
-    config = {
-        "method": results["algorithm"],
-        "model": draft,
-        "num_speculative_tokens": results["recommended"][0]["draft_length"],
-    }
+def model_card(
+    results: dict[str, Any], draft: str, trust_remote_code: bool, is_whole_model: bool = False
+) -> str:
+    model, length = public_name(results["model"]), results["recommended"][0]["draft_length"]
     flags = ["--trust-remote-code"] * trust_remote_code
-    serve = ["vllm", "serve", model, *flags, "--speculative-config", json.dumps(config)]
+    serve = serve_command(model, flags, results["algorithm"], draft, length, is_whole_model)
     environment = Environment(
         undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True, autoescape=False
     )
@@ -40,5 +36,5 @@ def model_card(results: dict[str, Any], draft: str, trust_remote_code: bool) -> 
     return template.render(
         results | {"model": model, "data": public_name(results["data"])},
         is_on_hub="/" in model,
-        serve=" ".join(shlex.join(serve).splitlines()),
+        serve=" ".join(serve.splitlines()),
     )

@@ -17,6 +17,7 @@ from ...drafts.table import ALGORITHMS
 from ...engines.protocol import Decoder
 from ...errors import StepError
 from ...speculation import Proposer
+from ...targets.shards import INDEX, SINGLE_FILE, Shards
 from ...targets.target import Target
 from ...targets.weights import TargetWeights
 
@@ -35,6 +36,8 @@ class DraftFolder:
     path: Path
     manifest: Manifest | None
     """None for a draft that was trained elsewhere."""
+    is_target: bool = False
+    """The draft is the head in the target's own checkpoint."""
 
     @classmethod
     def open(cls, name: str) -> "DraftFolder":
@@ -42,6 +45,16 @@ class DraftFolder:
         if not (path / "config.json").is_file():
             raise StepError("missing-input", f"{name} holds no draft: it has no config.json")
         return cls(path, read_manifest(path, "draft") if has_manifest(path) else None)
+
+    @classmethod
+    def own_head(cls, target: Target) -> "DraftFolder":
+        return cls(target.folder(), None, is_target=True)
+
+    @property
+    def is_whole_model(self) -> bool:
+        """A checkpoint with an MTP head, which a server loads in the target's place."""
+        has_shards = any((self.path / name).exists() for name in (INDEX, SINGLE_FILE))
+        return has_shards and Shards(Target(str(self.path))).has_head
 
     @property
     def digest(self) -> str:

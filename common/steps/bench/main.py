@@ -16,6 +16,7 @@ from ...data.trained import read_trained_keys
 from ...engines.table import ENGINES
 from ...errors import StepError
 from ...options.declaration import Content
+from ...targets.shards import Shards
 from ...targets.target import Target
 from ..engine import launch_of
 from ..job import Job
@@ -25,7 +26,7 @@ from ..turns import chat_of
 from . import card, verdict
 from .bench import Bench, published
 from .draft import DraftFolder
-from .measurements import DRAFT, PLAIN, plan_measurements
+from .measurements import BEFORE, DRAFT, PLAIN, plan_measurements
 from .options import BASELINES, BenchOptions
 from .results import enforce_gate
 from .upload import upload
@@ -55,19 +56,33 @@ def _unseen_prompts(
     return source.fetched(prompts), seen
 
 
-def _methods(options: BenchOptions) -> list[str]:
+def _drafts(
+    options: BenchOptions, target: Target, draft: DraftFolder | None
+) -> dict[str, DraftFolder]:
+    is_mtp = options.speculative_algorithm == "mtp"
+    if draft is None:
+        return {DRAFT: DraftFolder.own_head(target)} if is_mtp else {}
+    if options.before_model_dir:
+        return {BEFORE: DraftFolder.open(options.before_model_dir), DRAFT: draft}
+    if is_mtp and Shards(target).has_head:
+        return {BEFORE: DraftFolder.own_head(target), DRAFT: draft}
+    return {DRAFT: draft}
+
+
+def _methods(options: BenchOptions, drafts: dict[str, DraftFolder]) -> list[str]:
     """The last is the one that was asked for."""
     algorithm = options.speculative_algorithm
     if algorithm in BASELINES:
         return list(dict.fromkeys([PLAIN, algorithm]))
-    return [PLAIN, *(ENGINES[options.engine].load().baselines() * options.baselines), DRAFT]
+    baselines = ENGINES[options.engine].load().baselines() * options.baselines
+    return [PLAIN, *baselines, *(drafts or [DRAFT])]
 
 
 def _manifest(bench: Bench, methods: list[str], engine_settings: dict[str, Any]) -> Manifest:
     asked = json.dumps([[prompt.category, prompt.messages] for prompt in bench.prompts]).encode()
     settings = bench.options.marked(Content) | {
         "model": bench.options.model,
-        "draft": bench.draft and bench.draft.digest,
+        **{method: draft.digest for method, draft in bench.drafts.items()},
         "prompts": hashlib.sha256(asked).hexdigest()[:16],
         "methods": methods,
         "held_out_prompts": len(bench.held_out),
@@ -96,7 +111,8 @@ def _results(bench: Bench, folder: PartFolder, methods: list[str]) -> dict[str, 
         **points[0],
         "recommended": verdict.recommendations(points, methods[-1]) if methods[1:] else [],
         "held_out": held_out,
-        "warnings": verdict.warnings(held_out, ENGINES[options.engine].name),
+        "warnings": verdict.warnings(held_out, ENGINES[options.engine].name)
+        + verdict.against_before(points[0]["methods"]),
         "sweep": points,
     }
 
@@ -127,7 +143,8 @@ def _write_cards(text: str, draft: DraftFolder, results: Path) -> None:
 def run(options: BenchOptions, job: Job, _: str) -> None:
     named = options.draft_model_dir if options.speculative_algorithm not in BASELINES else None
     draft, entry = DraftFolder.open(named) if named else None, ENGINES[options.engine]
-    options = options.with_blocks_of(draft.block_size if draft else None)
+    is_whole = draft is not None and options.speculative_algorithm == "mtp" and draft.is_whole_model
+    options = options.with_blocks_of(draft.block_size if draft and not is_whole else None)
     target = Target(options.model, options.trust_remote_code)
     prompts, seen = _unseen_prompts(options, target, draft)
     media = kinds_in(message for prompt in prompts for message in prompt.messages)
@@ -135,10 +152,12 @@ def run(options: BenchOptions, job: Job, _: str) -> None:
     launch = replace(launch_of(options, job, target, options.max_seq_len, media), measures=True)
     samples = draft.held_out() if draft else []
     fitting = [s for s in samples if len(s.prompt) + s.answer_tokens <= launch.length]
-    held_out, methods = fitting[: min(options.num_requests, _HELD_OUT_PROMPTS)], _methods(options)
+    held_out = fitting[: min(options.num_requests, _HELD_OUT_PROMPTS)]
+    drafts = _drafts(options, target, draft)
+    methods = _methods(options, drafts)
     planned = plan_measurements(options, methods, len(prompts), len(held_out), entry.is_server)
     bench = Bench(
-        options, target, chat_of(options, target, entry), draft, prompts, held_out, planned
+        options, target, chat_of(options, target, entry), drafts, prompts, held_out, planned
     )
     manifest = _manifest(bench, methods, entry.settings(options.engine_flags))
     folder = PartFolder.create(Path(options.save_dir), manifest)
@@ -154,7 +173,7 @@ def run(options: BenchOptions, job: Job, _: str) -> None:
     text = ""
     if draft:
         name = options.upload_to or card.public_name(str(named))
-        text = card.model_card(results, name, options.trust_remote_code)
+        text = card.model_card(results, name, options.trust_remote_code, is_whole)
         _write_cards(text, draft, folder.root)
     enforce_gate(results["methods"][methods[-1]], options.min_acceptance_length)
     if draft and options.upload_to:

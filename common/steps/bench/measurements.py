@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .options import BenchOptions
 
-PLAIN, DRAFT = "none", "draft"
+PLAIN, BEFORE, DRAFT = "none", "before", "draft"
 # The engine drains at the end of a part, so a part holds many times the requests at once.
 _FILLS_IN_A_PART = 8
 

@@ -22,14 +22,12 @@ from ...options.declaration import (
     Content,
     EngineFlag,
     Length,
-    Planned,
     Reads,
     Writes,
 )
 from ..declaration import EngineStepOptions, SamplingOptions
 
 BASELINES = ("none", "ngram", "suffix")
-_PLANNED = ("mtp",)
 _NO_DRAFT = (*BASELINES, "mtp", "eagle")
 _ONLY_ON = {"suffix": "vllm", "eagle": "sglang"}
 _LONGEST_LIST = 16
@@ -48,7 +46,7 @@ def _engine(name: str) -> str:
 
 
 def _algorithm(name: str) -> str:
-    return _one_of(name, [*ALGORITHMS, *_PLANNED, "eagle", *BASELINES])
+    return _one_of(name, [*ALGORITHMS, "eagle", *BASELINES])
 
 
 def _numbers(most: int) -> BeforeValidator:
@@ -72,6 +70,11 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     draft_model_dir: Annotated[str | None, Reads(("draft",))] = Field(
         None, description="The draft: our export, anyone's folder, or a Hub id."
     )
+    before_model_dir: Annotated[str | None, Reads(("draft",))] = Field(
+        None,
+        description="A draft to measure beside it, as `before`. Default for `MTP`: the target's "
+        "own head, if it has one.",
+    )
     data: Annotated[
         str, Reads(("prompts", "conversations")), AlsoCalled(("mtbench", "specbench", "prompts"))
     ] = Field(
@@ -85,13 +88,10 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     engine: Annotated[str, Content(), AfterValidator(_engine)] = Field(
         "hf", description="`VLLM`, `SGLANG`, or `HF` for transformers. `TRTLLM` cannot run yet."
     )
-    speculative_algorithm: Annotated[
-        str, Content(), Planned("|".join(_PLANNED)), AfterValidator(_algorithm)
-    ] = Field(
+    speculative_algorithm: Annotated[str, Content(), AfterValidator(_algorithm)] = Field(
         "eagle3",
-        description="`EAGLE3` or `DFLASH`; on SGLang `EAGLE`, which may be the target's own "
-        "layers; or `NGRAM`, `SUFFIX` (vLLM) or `NONE`, which need no draft. "
-        "`MTP` cannot run yet.",
+        description="`EAGLE3`, `DFLASH`, `MTP`, or on SGLang `EAGLE`. With no draft, the last two "
+        "measure the target's own head. `NGRAM`, `SUFFIX` (vLLM) and `NONE` need none.",
     )
     baselines: Annotated[bool, Content()] = Field(
         True, description="Also measure n-gram lookup and, where vLLM has it, suffix decoding."

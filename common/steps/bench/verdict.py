@@ -6,7 +6,7 @@ from typing import Any
 
 from ...data.held_out import HeldOut, acceptance_length
 from ...errors import StepError
-from .measurements import PLAIN, Measurement
+from .measurements import BEFORE, DRAFT, PLAIN, Measurement
 from .options import BenchOptions
 from .results import Measured, acceptance, method_figures
 
@@ -75,4 +75,14 @@ def warnings(held_out: dict[str, Any] | None, engine: str) -> list[str]:
         f"on the same {held_out['prompts']} held-out prompts, acceptance length is {served:.2f} in "
         f"{engine} and was {trained:.2f} in training. The engine does not run the draft as it was "
         "trained: compare the target's weights, the layer ids and the rope settings."
+    ]
+
+
+def against_before(methods: dict[str, Any]) -> list[str]:
+    before, after = (methods.get(name, {}).get("acceptance_length", 0) for name in (BEFORE, DRAFT))
+    if after >= before or not after:
+        return []
+    return [
+        f"acceptance length was {before:.2f} before training, and is {after:.2f} now. Keep the "
+        "earlier draft, or train on more data like these prompts, at a lower rate."
     ]

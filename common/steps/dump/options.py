@@ -26,12 +26,14 @@ def _names_layers(text: str) -> str:
     return text
 
 
-def stored_layers(aux_layers: str, depth: int | None) -> list[int] | None:
+def stored_layers(
+    aux_layers: str, depth: int | None, kv_layers: tuple[int, ...] = ()
+) -> list[int] | None:
     """The layers whose inputs are stored. None where that takes a depth, and none is known."""
     if _LIST.fullmatch(aux_layers):
         return sorted({int(number) + 1 for number in re.findall(r"\d+", aux_layers)})
     algorithm = _BY_GROUP.get(aux_layers)
-    return list(algorithm.default_layers(depth)) if algorithm and depth else None
+    return algorithm.layers(depth, kv_layers) if algorithm and depth else None
 
 
 class DumpOptions(EngineStepOptions):
@@ -51,7 +53,7 @@ class DumpOptions(EngineStepOptions):
     )
     aux_layers: Annotated[str, Content(), AfterValidator(_names_layers)] = Field(
         "eagle",
-        description="An algorithm, such as `eagle` or `dflash`, or layers such as `1,14,26`, "
+        description="An algorithm, `eagle`, `dflash` or `mtp`; or layers such as `1,14,26`, "
         "counted by their outputs as Model-Optimizer does. Manifests count by inputs, one more.",
     )
     store: Annotated[Literal["full", "int8"], Content()] = Field(
@@ -79,8 +81,8 @@ class DumpOptions(EngineStepOptions):
     def layers_of(self, target: "TargetShape") -> list[int]:
         """The layers whose inputs are stored."""
         depth, first_clean = target.layers, target.first_clean_layer
-        layers = stored_layers(self.aux_layers, depth) or []
-        if layers[-1] > depth:
+        layers = stored_layers(self.aux_layers, depth, target.kv_layers) or []
+        if layers and layers[-1] > depth:
             said = f"layer {layers[-1] - 1} is asked for, and the target's last is {depth - 1}"
             raise StepError("bad-argument", said)
         if _LIST.fullmatch(self.aux_layers):

@@ -103,7 +103,7 @@ def _from_modelopt(
         )
     target = Target(options.model.model_name_or_path, options.model.trust_remote_code)
     shape = target.shape
-    layers = options.asked_layers or list(algorithm.default_layers(shape.layers))
+    layers = options.asked_layers or algorithm.layers(shape.layers, shape.kv_layers)
     length = options.training.training_seq_len
     source = ModeloptSamples(files, layers, shape.hidden_size, shape.vocab_size, length)
     _require_supervision(source, folder, source.truncated_tokens)

@@ -16,6 +16,7 @@ from ...drafts.speculators import Verifier
 from ...drafts.table import Algorithm
 from ...errors import StepError
 from ...options.declaration import Content
+from ...targets.derived import require_plain_weights
 from ...targets.target import Target
 from ..job import Job
 from .answers import first_answers
@@ -40,25 +41,19 @@ def _token_counts(data: TrainingInput, samples: Sequence[int], answers_only: boo
     return counts
 
 
-def _draft_folder(name: str) -> Path:
-    weights, _ = (Target(name).file(file) for file in ("model.safetensors", "config.json"))
-    if weights is None:
-        raise StepError("missing-input", f"the draft {name} has no model.safetensors")
-    return weights.parent
-
-
 def _new_draft(
     options: TrainOptions, algorithm: Algorithm, data: TrainingInput, counts: Tensor
 ) -> Draft:
-    group, start = options.draft, options.model.draft_name_or_path
-    if not start:
-        return algorithm.module().create(group, data.weights, data.layers, counts)
-    draft = algorithm.module().reopen(group, data.weights, _draft_folder(start))
+    module, start = algorithm.module(), options.model.draft_name_or_path
+    if start:
+        draft = module.reopen(options.draft, data.weights, Target(start).folder())
+    else:
+        draft = module.create(options.draft, data.weights, data.layers, counts)
     if not set(draft.reads) <= (held := set(map(layer_name, data.layers))):
         raise StepError(
             "wrong-input",
-            f"the draft {start} reads {', '.join(draft.reads)}, "
-            f"and the data holds {', '.join(sorted(held))}",
+            f"the draft{f' {start}' * bool(start)} reads {', '.join(draft.reads)}, "
+            f"and the data holds {', '.join(sorted(held)) or 'only the final state'}",
         )
     return draft
 
@@ -115,6 +110,8 @@ def _train(
     trained = claim(output, Manifest("training", settings, facts=facts))
     exported = Manifest("draft", named | {"training": trained.digest})
     check_export_is_free(export, exported)
+    if draft.exports_the_target:
+        require_plain_weights(data.target)
 
     team.say(", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in facts.items()))
     for note in data.notes:
@@ -129,6 +126,7 @@ def _train(
         history = (line for line in trainer.position.history if line["step"] == step)
         exported.facts["held_out"] = next(line for line in history if "acceptance_length" in line)
         exported.facts["held_out_file"] = os.path.relpath(output / held_out.FILE, export)
+        exported.facts["is_whole_model"] = best.exports_the_target
         export_draft(
             export,
             exported,

@@ -110,7 +110,7 @@ class TrainingGroup(Options):
         0.0,
         ge=0,
         le=10,
-        description="Gaussian noise on the draft's inputs, relative to their size.",
+        description="Gaussian noise on the target's inner states, relative to their size.",
     )
     warmup_steps: Annotated[int | None, Content()] = Field(
         None, ge=0, description="Steps of rising rate. Default: 5% of all, at most 1000."

@@ -7,9 +7,9 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.data.samples import Batch, Sample
+from common.drafts.chain.unroll import Anchors, unroll
 from common.drafts.eagle3 import draft as eagle3
 from common.drafts.eagle3.options import Eagle3Options, default_layers
-from common.drafts.eagle3.unroll import Anchors, unroll
 from common.errors import StepError
 from common.speculation import Verified
 from common.targets.config import TargetShape

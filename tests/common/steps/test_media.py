@@ -197,8 +197,8 @@ def test_online_training_refuses_media_rather_than_leave_them_out(made, tmp_path
 @pytest.mark.parametrize("positions", ["index", "temporal", "mrope"])
 def test_a_draft_gets_the_same_positions_in_training_and_in_decoding(made, tmp_path, positions):
     from common.data.samples import Batch
+    from common.drafts.chain.unroll import Anchors, unroll
     from common.drafts.eagle3 import draft as eagle3
-    from common.drafts.eagle3.unroll import Anchors, unroll
     from common.engines.hf.engine import HfEngine
     from common.engines.protocol import Request, Sampling, Speculation
     from common.targets.weights import TargetWeights

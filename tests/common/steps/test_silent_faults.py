@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from common.data.conversations import Conversation
+from common.drafts.chain.unroll import Anchors
 from common.drafts.eagle3 import config as draft_config
 from common.drafts.eagle3 import draft as eagle3
-from common.drafts.eagle3.unroll import Anchors
 from common.engines.hf.engine import HfEngine
 from common.engines.table import ENGINES
 from common.errors import StepError

@@ -67,7 +67,6 @@ def test_a_launch_refuses_an_engine_that_cannot_run_even_by_force(launcher):
     "override",
     [
         "task_2.args.eagle.eagle_architecture_config.num_hidden_layers=2",
-        "task_3.args={speculative_algorithm: MTP, draft_model_dir: null}",
         "task_3.args.engine=TRTLLM",
     ],
 )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from common.engines.table import ENGINES
 from common.options.declaration import options_of
 from common.steps.table import SCRIPTS
-from pipelines.bundled import EXAMPLES_ROOT
+from pipelines.bundled import CODE_ROOT
 from pipelines.cli.dryrun import review_json, show_review
 from pipelines.cli.output import Output
 from pipelines.recipe.schema import ModelFacts, Pipeline, Task, Top
@@ -20,7 +20,7 @@ from slurm_factory.settings import SlurmConfig
 from tests.support.recipes import EAGLE3, LISTS, checkpoint, profile
 
 EXAMPLES = int(os.environ.get("DRAFTLINE_TEST_EDITS", "150"))
-DEEPSEEK = (EXAMPLES_ROOT / "examples/deepseek-ai/DeepSeek-V3.2.yaml").read_text()
+DEEPSEEK = (CODE_ROOT / "examples/deepseek-ai/DeepSeek-V3.2.yaml").read_text()
 RECIPES = st.sampled_from([EAGLE3, LISTS, DEEPSEEK, LISTS + "  task_4: {inline: echo $((1))}\n"])
 WORDS = st.sampled_from(
     [
@@ -35,7 +35,7 @@ WORDS = st.sampled_from(
 )
 _MODELS = [*(s.options for s in SCRIPTS.values()), *(e.options for e in ENGINES.values())]
 _OPTIONS = sorted({option.name for model in _MODELS for option in options_of(model)})
-_TEMPLATE = yaml.safe_load((EXAMPLES_ROOT / "pipelines/templates/eagle3.yaml").read_text())
+_TEMPLATE = yaml.safe_load((CODE_ROOT / "pipelines/templates/eagle3.yaml").read_text())
 _TASKS = st.sampled_from([f"pipeline.task_{number}." for number in range(5)])
 
 

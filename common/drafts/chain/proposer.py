@@ -1,4 +1,4 @@
-"""Draft with EAGLE3 one token after another, with a KV cache, as a server does."""
+"""Draft one token after another, with a KV cache, as a server does."""
 
 from collections.abc import Iterator
 
@@ -7,19 +7,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...speculation import Verified
-from .model import Eagle3Model
+from .network import ChainNetwork
 
 
-class Eagle3Proposer:
+class ChainProposer:
     """Its cache has the target's columns, so the target's mask serves it too.
 
     Keys of drafted tokens are never cached: accepted tokens come back with the target's states.
     """
 
-    def __init__(self, model: Eagle3Model) -> None:
+    def __init__(self, model: ChainNetwork) -> None:
         self._model = model
         self._cache: tuple[Tensor, ...] = ()
-        self.layers = tuple(model.config.layers)
+        self.layers, self.reads_final = tuple(model.read_layers), model.reads_final
 
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
         steps = self._steps(verified)
@@ -40,7 +40,7 @@ class Eagle3Proposer:
             attended = functional.scaled_dot_product_attention(
                 model.queries(inputs, positions), keys, values, mask[:, None, None], enable_gqa=True
             )
-            hidden = model.finish(hidden, attended)
+            hidden = model.finish(hidden, inputs, attended)
             tokens = model.best_tokens(hidden)
             yield tokens
             inputs, positions = model.attention_input(tokens, hidden), positions + 1

@@ -15,7 +15,7 @@ from ...data.samples import Batch, send
 from ...errors import StepError
 from ..attention.layout import Layout
 from ..attention.merged import attend
-from .model import Eagle3Model
+from .network import ChainNetwork
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def check_alignment() -> None:
         )
 
 
-def unroll(model: Eagle3Model, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
+def unroll(model: ChainNetwork, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
     """Each step's output [anchors, hidden]."""
     tokens = batch.tensors[INPUT_IDS]
     layout = Layout(batch.lengths, anchors.rows, tokens.device)
@@ -79,5 +79,5 @@ def unroll(model: Eagle3Model, batch: Batch, anchors: Anchors) -> Iterator[Tenso
             inputs = model.attention_input(tokens[predicted[step - 1]], hidden)
             own.append(model.keys_and_values(inputs, positions + step))
         attended = attend(model.queries(inputs, positions + step), context, own, layout)
-        hidden = model.finish(hidden, attended)
+        hidden = model.finish(hidden, inputs, attended)
         yield hidden

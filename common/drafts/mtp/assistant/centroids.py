@@ -1,0 +1,85 @@
+"""The centroid head: tokens lie in equal groups, and drafting scores only the best groups."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...distillation import Lesson, distil
+from ...network import linear
+
+_POWER_STEPS = 4
+
+
+def _widest_direction(rows: Tensor) -> Tensor:
+    centred = rows - rows.mean(0)
+    direction = centred[centred.norm(dim=1).argmax()]
+    for _ in range(_POWER_STEPS):
+        direction = functional.normalize(centred @ direction @ centred, dim=0)
+    return direction
+
+
+def order_tokens(head: Tensor, tokens: Tensor, groups: int) -> Tensor:
+    """`tokens`, halved again and again where their rows of `head` spread most."""
+    if groups == 1:
+        return tokens
+    rows = head[tokens]
+    along, first = tokens[(rows @ _widest_direction(rows)).argsort(stable=True)], groups // 2
+    cut = len(tokens) // groups * first
+    halves = (along[:cut], first), (along[cut:], groups - first)
+    return torch.cat([order_tokens(head, *half) for half in halves])
+
+
+class Centroids(nn.Module):
+    token_ordering: Tensor
+    centroid_of: Tensor
+    """[vocabulary]: the inverse of the ordering."""
+
+    def __init__(self, hidden: int, vocabulary: int, count: int, best: int) -> None:
+        super().__init__()
+        self._best, self._size = best, vocabulary // count
+        self.centroids = linear(hidden, count)
+        self.register_buffer("token_ordering", torch.arange(vocabulary))
+        self._invert()
+        self.register_load_state_dict_post_hook(Centroids._invert)
+
+    def _invert(self, _: object = None) -> None:
+        places = self.token_ordering.argsort()
+        self.register_buffer("centroid_of", places // self._size, persistent=False)
+
+    @torch.no_grad()
+    def arrange(self, head: Tensor) -> None:
+        """Group tokens that are alike. Each centroid starts as the mean of its own."""
+        count = self.centroids.out_features
+        self.token_ordering.copy_(order_tokens(head, torch.arange(len(head)), count))
+        self.centroids.weight.copy_(head[self.token_ordering].view(count, self._size, -1).mean(1))
+        self._invert()
+
+    def scored(self, hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
+        """hidden [..., hidden] -> the best groups' tokens and their logits, each [..., tokens]."""
+        best = self.centroids(hidden).topk(self._best).indices
+        tokens = self.token_ordering.view(-1, self._size)[best].flatten(-2)
+        return tokens, (head[tokens] @ hidden[..., None])[..., 0]
+
+    def learn(self, hidden: Tensor, head: Tensor, lesson: Lesson, weight: float) -> Tensor:
+        """The token's loss over the whole vocabulary, plus `weight` times the centroid's.
+
+        Drafting compares logits across groups. A softmax within the right group alone would leave
+        each group free to shift its own.
+        """
+        count = self.centroids.out_features
+        masses = [lesson.weights.new_zeros(0, count)]
+
+        def teacher(final: Tensor, room: Tensor) -> Tensor:
+            logits = lesson.teacher(final, room)
+            mass = logits.new_zeros(len(logits), count)
+            masses.append(mass.index_add_(1, self.centroid_of, logits.softmax(-1)))
+            return logits
+
+        for_tokens = distil(hidden, head, replace(lesson, teacher=teacher))
+        guessed, wanted = self.centroids(hidden).float().log_softmax(-1), torch.cat(masses)
+        apart = torch.xlogy(wanted, wanted).sum(-1) - (wanted * guessed).sum(-1)
+        labels = self.centroid_of[lesson.labels].expand(len(guessed), -1)
+        missed = -guessed.gather(-1, labels[..., None])[..., 0]
+        return for_tokens + weight * (apart.lerp(missed, lesson.ce_share) * lesson.weights).sum()

@@ -1,0 +1,115 @@
+"""An assistant's `config.json`, which transformers and vLLM both read."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ....errors import StepError
+from ....targets.config import TargetShape
+from ....targets.mtp import GLOBAL, SLIDING, Attention, attention_of, kv_sources
+from ..options import ASSISTANT_HIDDEN_SIZE, MLP_WIDENING, AssistantGeometry
+
+_FIXED = {
+    "hidden_activation": "gelu_pytorch_tanh",
+    "attention_bias": False,
+    "enable_moe_block": False,
+    "use_double_wide_mlp": False,
+    "attn_logit_softcapping": None,
+}
+_AS_THE_TARGET = (
+    *("vocab_size", "num_attention_heads", "max_position_embeddings", "rms_norm_eps"),
+    *("rope_parameters", "sliding_window", "bos_token_id", "eos_token_id", "pad_token_id"),
+)
+
+
+@dataclass(frozen=True)
+class AssistantConfig:
+    """`keys` stay whole, so that an export keeps what a published assistant states."""
+
+    keys: dict[str, Any]
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    norm_eps: float
+    layers: list[Attention]
+    centroids: int
+    top_centroids: int
+
+    @classmethod
+    def _of(cls, keys: dict[str, Any]) -> "AssistantConfig":
+        text, is_ordered = keys["text_config"], keys.get("use_ordered_embeddings")
+        return cls(
+            keys,
+            text["hidden_size"],
+            text["intermediate_size"],
+            text["num_attention_heads"],
+            text.get("rms_norm_eps", 1e-6),
+            [attention_of(text, layer) for layer in range(text["num_hidden_layers"])],
+            keys.get("num_centroids", 2048) if is_ordered else 0,
+            keys.get("centroid_intermediate_top_k", 32),
+        )
+
+    @classmethod
+    def for_target(cls, target: TargetShape, geometry: AssistantGeometry) -> "AssistantConfig":
+        if fault := geometry.centroid_fault(target.vocab_size):
+            raise StepError("bad-argument", fault)
+        sliding, whole = (kv_sources(target.text)[kind] for kind in (SLIDING, GLOBAL))
+        hidden = geometry.hidden_size or min(ASSISTANT_HIDDEN_SIZE, target.hidden_size)
+        text = {key: target.text[key] for key in _AS_THE_TARGET if key in target.text}
+        text |= {key: value for key, value in _FIXED.items() if value is not None}
+        text |= dict.fromkeys(("hidden_size_per_layer_input", "vocab_size_per_layer_input"), 0)
+        text |= dict.fromkeys(
+            ("num_hidden_layers", "num_kv_shared_layers"), geometry.num_hidden_layers
+        )
+        text |= {
+            "model_type": "gemma4_text",
+            "hidden_size": hidden,
+            "intermediate_size": geometry.intermediate_size or MLP_WIDENING * hidden,
+            "layer_types": [SLIDING] * (geometry.num_hidden_layers - 1) + [GLOBAL],
+            "head_dim": sliding.head_size,
+            "num_key_value_heads": sliding.kv_heads,
+            "global_head_dim": whole.head_size,
+            "num_global_key_value_heads": whole.kv_heads,
+            # Without it, the line above is not read.
+            "attention_k_eq_v": True,
+        }
+        keys = {
+            "architectures": ["Gemma4AssistantForCausalLM"],
+            "model_type": "gemma4_assistant",
+            "backbone_hidden_size": target.hidden_size,
+            "use_ordered_embeddings": bool(geometry.num_centroids),
+            "text_config": text,
+        }
+        counts = (
+            {"num_centroids", "centroid_intermediate_top_k"} if geometry.num_centroids else set()
+        )
+        return cls._of(keys | geometry.model_dump(include=counts))
+
+    def _misfits(self, target: TargetShape) -> list[str]:
+        text, sources = self.keys["text_config"], kv_sources(target.text)
+        found = [f"{k} is {text[k]}" for k, value in _FIXED.items() if text.get(k, value) != value]
+        ours = (self.keys["backbone_hidden_size"], text["vocab_size"])
+        if ours != (theirs := (target.hidden_size, target.vocab_size)):
+            found.append(f"it expects a hidden size and vocabulary of {ours}, not {theirs}")
+        for own, source in ((layer, sources[layer.kind]) for layer in self.layers):
+            if (own.kv_heads, own.head_size) != (source.kv_heads, source.head_size):
+                found.append(f"the KV of its layer {own.layer} is not shaped as the target's")
+        if self.centroids and target.vocab_size % self.centroids:
+            found.append(f"its {self.centroids} centroids do not divide the vocabulary")
+        return found
+
+    @classmethod
+    def read(cls, folder: Path, target: TargetShape) -> "AssistantConfig":
+        path = folder / "config.json"
+        try:
+            config = cls._of(json.loads(path.read_bytes()))
+            misfits = config._misfits(target)
+        except (OSError, ValueError) as error:
+            raise StepError("missing-input", f"cannot read the draft's {path}: {error}") from None
+        except (LookupError, TypeError, AttributeError) as error:
+            misfits = [f"it lacks {error}"]
+        if misfits:
+            said = f"{path} is no Gemma 4 assistant for this target: {'; '.join(misfits)}"
+            raise StepError("unsupported-draft", said)
+        return config

@@ -1,0 +1,139 @@
+"""The assistant's network, as vLLM computes it.
+
+Every step drafted after position t stands at t, and sees the target's keys up to t. Only its token
+and the state that is fed back change.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ....data.names import layer_name
+from ....targets.mtp import Attention, kv_sources
+from ....targets.weights import TargetWeights
+from ...network import Predictor, linear
+from ...precision import product_type
+from ...rotary import Rotary
+from .centroids import Centroids
+from .config import AssistantConfig
+from .context import TargetKv
+
+Attend = Callable[[Attention, Tensor], Tensor]
+"""From a layer and its queries [..., heads, tokens, size], to what they attend to. It divides the
+scores by the root of the size, as usual."""
+
+
+class _Norm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))
+
+
+class _Queries(nn.Module):
+    def __init__(self, config: AssistantConfig, own: Attention) -> None:
+        super().__init__()
+        self._own, width = own, config.heads * own.head_size
+        self.q_proj, self.o_proj = (
+            linear(config.hidden_size, width),
+            linear(width, config.hidden_size),
+        )
+        self.q_norm = _Norm(own.head_size, config.norm_eps)
+        self.rotary = Rotary(
+            own.rope, own.head_size, config.keys["text_config"].get("max_position_embeddings", 8192)
+        )
+
+    def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        size = self._own.head_size
+        heads = torch.unflatten(self.q_proj(x), -1, (-1, size)).transpose(-3, -2)
+        # Gemma does not scale its scores.
+        queries = self.rotary(self.q_norm(heads) * size**0.5, positions).to(heads.dtype)
+        output: Tensor = self.o_proj(attend(self._own, queries).transpose(-3, -2).flatten(-2))
+        return output
+
+
+class _Mlp(nn.Module):
+    def __init__(self, config: AssistantConfig) -> None:
+        super().__init__()
+        self.gate_proj = linear(config.hidden_size, config.intermediate_size)
+        self.up_proj = linear(config.hidden_size, config.intermediate_size)
+        self.down_proj = linear(config.intermediate_size, config.hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate = functional.gelu(self.gate_proj(x), approximate="tanh")
+        output: Tensor = self.down_proj(gate * self.up_proj(x))
+        return output
+
+
+class Layer(nn.Module):
+    layer_scalar: Tensor
+
+    def __init__(self, config: AssistantConfig, own: Attention) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = _Queries(config, own), _Mlp(config)
+        self.input_layernorm = _Norm(config.hidden_size, config.norm_eps)
+        self.post_attention_layernorm = _Norm(config.hidden_size, config.norm_eps)
+        self.pre_feedforward_layernorm = _Norm(config.hidden_size, config.norm_eps)
+        self.post_feedforward_layernorm = _Norm(config.hidden_size, config.norm_eps)
+        self.register_buffer("layer_scalar", torch.ones(1))
+
+    def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        attended = self.self_attn(self.input_layernorm(x), positions, attend)
+        x = x + self.post_attention_layernorm(attended)
+        x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+        return x * self.layer_scalar.to(x.dtype)
+
+
+class AssistantModel(Predictor):
+    lm_head: nn.Linear
+    reads_final = True
+
+    def __init__(self, config: AssistantConfig, target: TargetWeights) -> None:
+        vocabulary, outer = target.tensors["embedding"].shape
+        kinds, hidden = {layer.kind for layer in config.layers}, config.hidden_size
+        sources = [each for each in kv_sources(target.shape.text).values() if each.kind in kinds]
+        super().__init__([each.layer for each in sources], target.tensors["embedding"], vocabulary)
+        self.config, self._sources = config, [TargetKv(each, target) for each in sources]
+        self.target_kv = nn.ModuleList(self._sources)
+        self.pre_projection, self.post_projection = linear(2 * outer, hidden), linear(hidden, outer)
+        self.stack = [Layer(config, own) for own in config.layers]
+        self.layers = nn.ModuleList(self.stack)
+        self.norm = _Norm(hidden, config.norm_eps)
+        self.lm_head = linear(hidden, vocabulary)
+        self.masked_embedding = None
+        if config.centroids:
+            self.masked_embedding = Centroids(
+                hidden, vocabulary, config.centroids, config.top_centroids
+            )
+
+    def follow(self, target: TargetWeights) -> None:
+        for source in self._sources:
+            source.follow(target)
+
+    def context(
+        self, states: Mapping[str, Tensor], positions: Tensor
+    ) -> dict[str, tuple[Tensor, Tensor]]:
+        """By kind of attention: the target's keys and values."""
+        dtype = product_type(self.norm.weight)
+        return {
+            each.source.kind: each(states[layer_name(each.source.layer)].to(dtype), positions)
+            for each in self._sources
+        }
+
+    def step(self, tokens: Tensor, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """`state` is the target's final one, or the last step's output after `post_projection`."""
+        dtype = self.norm.weight.dtype
+        embedded = functional.embedding(tokens, self.embedding).to(dtype) * state.shape[-1] ** 0.5
+        hidden = self.pre_projection(torch.cat([embedded, state.to(dtype)], dim=-1))
+        for layer in self.stack:
+            hidden = layer(hidden, positions, attend)
+        output: Tensor = self.norm(hidden)
+        return output
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """With centroids, a token outside the best groups has -inf."""
+        if self.masked_embedding is None:
+            return super().logits(hidden)
+        tokens, logits = self.masked_embedding.scored(hidden, self.head)
+        unseen = logits.new_full((*logits.shape[:-1], len(self.head)), -torch.inf)
+        return unseen.scatter_(-1, tokens, logits)

@@ -1,0 +1,53 @@
+"""Draft with an assistant one token after another, as a server does."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ....data.names import FINAL
+from ....speculation import Verified
+from ....targets.mtp import Attention
+from .model import AssistantModel
+
+
+class AssistantProposer:
+    """Its cache has the target's columns, so the target's mask serves it too."""
+
+    reads_final = True
+
+    def __init__(self, model: AssistantModel) -> None:
+        self._model, self.layers = model, tuple(model.read_layers)
+        self._cache: dict[str, tuple[Tensor, ...]] = {}
+
+    def steps(self, verified: Verified) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each step's output [batch, 1, hidden], and its tokens [batch, 1]."""
+        model, mask = self._model, verified.mask
+        for kind, new in model.context(verified.states, verified.positions).items():
+            pairs = zip(self._cache.get(kind, ()), new, strict=False)
+            self._cache[kind] = tuple(torch.cat(pair, dim=-2) for pair in pairs) or new
+        last = (torch.arange(len(mask), device=mask.device)[:, None], verified.last[:, None])
+        tokens, state = verified.following[last], verified.states[FINAL][last]
+        back = mask.flip(1).cumsum(1).flip(1)
+
+        def attend(layer: Attention, queries: Tensor) -> Tensor:
+            seen = mask & (back <= layer.window) if layer.window else mask
+            keys, values = self._cache[layer.kind]
+            return functional.scaled_dot_product_attention(
+                queries, keys, values, seen[:, None, None], enable_gqa=True
+            )
+
+        while True:
+            hidden = model.step(tokens, state, verified.positions[last], attend)
+            tokens, state = model.best_tokens(hidden), model.post_projection(hidden)
+            yield hidden, tokens
+
+    def propose(self, verified: Verified, count: int) -> list[list[int]]:
+        steps = [tokens for _, tokens in islice(self.steps(verified), count)]
+        proposals: list[list[int]] = torch.cat(steps, dim=1).tolist()
+        return proposals
+
+    def keep(self, rows: Tensor) -> None:
+        self._cache = {kind: tuple(x[rows] for x in pair) for kind, pair in self._cache.items()}

@@ -1,0 +1,41 @@
+"""MTP as the trainer and the bench see it. The target's family decides the kind."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from ...errors import StepError
+from ...targets.mtp import OTHER_FAMILIES
+from ...targets.weights import TargetWeights
+from ..protocol import Draft
+from .assistant.draft import AssistantDraft
+from .native.draft import NativeDraft
+from .options import MtpOptions
+
+_KINDS: dict[str | None, type[NativeDraft] | type[AssistantDraft]] = {
+    "native": NativeDraft,
+    "assistant": AssistantDraft,
+}
+
+
+def _kind(target: TargetWeights) -> type[NativeDraft] | type[AssistantDraft]:
+    if (kind := target.shape.family.mtp) not in _KINDS:
+        raise StepError(
+            "unsupported-model", f"the target is a {target.shape.type}. {OTHER_FAMILIES}"
+        )
+    return _KINDS[kind]
+
+
+def create(
+    options: MtpOptions, target: TargetWeights, layers: Sequence[int], token_counts: Tensor
+) -> Draft:
+    return _kind(target).create(options, target)
+
+
+def load(folder: Path, target: TargetWeights) -> Draft:
+    return reopen(MtpOptions(), target, folder)
+
+
+def reopen(options: MtpOptions, target: TargetWeights, folder: Path) -> Draft:
+    return _kind(target).read(options, target, folder)

@@ -1,0 +1,95 @@
+"""The network of a target's own head, as vLLM computes it and under the checkpoint's names."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ....data.names import FINAL
+from ....targets.teacher import TargetHead
+from ...chain.network import ChainNetwork
+from ...network import Mlp, Projections, linear
+from .config import NativeConfig
+from .experts import Mixture
+
+
+class _Norm(nn.Module):
+    """Its gain is 1 + weight."""
+
+    def __init__(self, config: NativeConfig, size: int | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(size or config.hidden_size))
+        self._eps = config.rms_norm_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = functional.rms_norm(x.float(), x.shape[-1:], 1 + self.weight.float(), self._eps)
+        return normed.to(self.weight.dtype)
+
+
+class _Attention(Projections):
+    """Each head's rows of `q_proj` are its query, and then a gate on its output."""
+
+    def __init__(self, config: NativeConfig) -> None:
+        super().__init__(config, config.hidden_size)
+        self._by_head = (config.num_attention_heads, 2, config.head_dim)
+        self.q_proj = linear(config.hidden_size, 2 * config.num_attention_heads * config.head_dim)
+        self.q_norm, self.k_norm = _Norm(config, config.head_dim), _Norm(config, config.head_dim)
+
+    def half_of_q(self, x: Tensor, half: int) -> Tensor:
+        weight = torch.unflatten(self.q_proj.weight, 0, self._by_head)[:, half]
+        return functional.linear(x, weight.flatten(0, 1))
+
+
+class _Layer(nn.Module):
+    def __init__(self, config: NativeConfig) -> None:
+        super().__init__()
+        self.input_layernorm = _Norm(config)
+        self.self_attn = _Attention(config)
+        self.post_attention_layernorm = _Norm(config)
+        self.mlp = Mixture(config) if config.experts else Mlp(config)
+
+
+class NativeModel(ChainNetwork):
+    config: NativeConfig
+    reads_final = True
+
+    def __init__(self, config: NativeConfig, embedding: Tensor, head: TargetHead) -> None:
+        super().__init__(config, embedding)
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = _Norm(config), _Norm(config)
+        self.fc = linear(2 * config.hidden_size, config.hidden_size)
+        self._stack = [_Layer(config)]
+        self.layers = nn.ModuleList(self._stack)
+        self.norm = _Norm(config)
+        self.lm_head = head
+
+    def fuse(self, states: Mapping[str, Tensor]) -> Tensor:
+        return states[FINAL]
+
+    def attention_input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """The layer's residual stream."""
+        embedded = self.pre_fc_norm_embedding(functional.embedding(tokens, self.embedding))
+        fused: Tensor = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden)], dim=-1))
+        return fused
+
+    def _rotated(self, norm: _Norm, projected: Tensor, positions: Tensor) -> Tensor:
+        heads: Tensor = self.rotary(norm(self.split(projected)).to(projected.dtype), positions)
+        return heads
+
+    def queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
+        [layer] = self._stack
+        projected = layer.self_attn.half_of_q(layer.input_layernorm(inputs), 0)
+        return self._rotated(layer.self_attn.q_norm, projected, positions)
+
+    def keys_and_values(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        [layer] = self._stack
+        own, normed = layer.self_attn, layer.input_layernorm(inputs)
+        keys = self._rotated(own.k_norm, own.k_proj(normed), positions)
+        return keys, self.split(own.v_proj(normed))
+
+    def finish(self, hidden: Tensor, inputs: Tensor, attended: Tensor) -> Tensor:
+        [layer] = self._stack
+        gate = layer.self_attn.half_of_q(layer.input_layernorm(inputs), 1).sigmoid()
+        hidden = inputs + layer.self_attn.o_proj(attended.transpose(-3, -2).flatten(-2) * gate)
+        output: Tensor = self.norm(hidden + layer.mlp(layer.post_attention_layernorm(hidden)))
+        return output

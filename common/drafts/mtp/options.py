@@ -1,0 +1,89 @@
+"""The `mtp.*` training options."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from ...options.declaration import Content, Options
+from ...targets.facts import Facts
+from ...targets.families import family_of
+from ..options import LAYER_LIST, DraftOptions, Positions, Size
+
+ASSISTANT_HIDDEN_SIZE = 1024
+MLP_WIDENING = 8
+_MOST_STEPS = 16
+
+
+def _step_weights(given: object) -> list[float]:
+    """`1,0.6` or `[1, 0.6]`."""
+    try:
+        weights = [float(word) for word in str(given).strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        weights = []
+    if not (0 < len(weights) <= _MOST_STEPS and min(weights) >= 0 and sum(weights) > 0):
+        raise ValueError(f"it takes 1 to {_MOST_STEPS} weights, such as 1,0.6,0.36, not all zero")
+    return weights
+
+
+class AssistantGeometry(Options):
+    hidden_size: Size = Field(
+        None, description="Of a new assistant. Default: 1024, or the target's if that is less."
+    )
+    intermediate_size: Size = Field(
+        None, description="Width of its MLP. Default: eight times that."
+    )
+    num_hidden_layers: Annotated[int, Content()] = Field(
+        4, ge=2, le=64, description="Its layers. The last is global, and the others slide."
+    )
+    num_centroids: Size = Field(
+        None,
+        description="Order the vocabulary into so many equal groups, and score only the best "
+        "groups when drafting. Default: score all tokens.",
+    )
+    centroid_intermediate_top_k: Annotated[int, Content()] = Field(
+        32, ge=1, description="The groups that are scored."
+    )
+
+    def centroid_fault(self, vocabulary: int) -> str:
+        count, best = self.num_centroids, self.centroid_intermediate_top_k
+        if count and vocabulary % count:
+            return f"{count} centroids do not divide the vocabulary of {vocabulary} tokens"
+        return f"{count} centroids are fewer than the top {best}" if count and best > count else ""
+
+
+class MtpOptions(DraftOptions):
+    layers_option = "target_layer_ids"
+    in_a_rehearsal = {  # noqa: RUF012
+        "mtp_architecture_config.hidden_size": 64,
+        "mtp_architecture_config.intermediate_size": 128,
+        "mtp_architecture_config.num_centroids": 64,
+        "mtp_architecture_config.centroid_intermediate_top_k": 4,
+    }
+
+    mtp_step_weights: Annotated[list[float], Content(), BeforeValidator(_step_weights)] = Field(
+        [1, 0.6, 0.36], description="The weight of each step's loss, and so the number of steps."
+    )
+    centroid_loss_weight: Annotated[float, Content()] = Field(
+        1.0, gt=0, description="Of the loss for the centroid, beside that for the token."
+    )
+    draft_positions: Annotated[Positions, Content()] = Field(
+        "index", description="As `eagle.draft_positions`, for a target's own head."
+    )
+    target_layer_ids: Annotated[str | None, Content()] = Field(
+        None,
+        pattern=LAYER_LIST,
+        description="The layers that a `.pt` dump holds, counted by their outputs.",
+    )
+    mtp_architecture_config: AssistantGeometry = AssistantGeometry.model_construct()
+
+    def footprint(self, facts: Facts, mlp: int) -> tuple[int, int, int]:
+        hidden, vocabulary = facts.hidden_size or 0, facts.vocab_size or 0
+        own, steps = self.mtp_architecture_config, len(self.mtp_step_weights)
+        logits = (2 * steps + 2) * vocabulary
+        if family_of(facts.type, "").mtp != "assistant":
+            # By the checkpoint's size, which counts the experts too.
+            layer = int((facts.gb or facts.counted_gb or 0) * 1e9 / 2 / (facts.layers or 1))
+            return max(layer, hidden * (5 * hidden + 3 * mlp)) + 2 * hidden**2, steps, logits
+        width = own.hidden_size or min(ASSISTANT_HIDDEN_SIZE, hidden)
+        layer = 3 * (own.intermediate_size or MLP_WIDENING * width) + 4 * hidden
+        return width * (own.num_hidden_layers * layer + 3 * hidden + vocabulary), 2 * steps, logits

@@ -1,0 +1,72 @@
+"""A checkpoint that is another's but for its MTP head. The source is only read."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..data import manifest, trained
+from ..errors import StepError
+from .config import text_config
+from .mtp import HEAD_PREFIX
+from .shards import INDEX, SINGLE_FILE, Shards
+from .target import Target
+
+_HEAD_FILE = "model-mtp.safetensors"
+_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
+_ABOUT_THE_SOURCE = ("README.md", manifest.FILE, trained.FILE)
+
+
+def require_plain_weights(source: Target) -> None:
+    config = source.stored_config()
+    if any(part.get("quantization_config") for part in (config, text_config(config))):
+        said = f"{source.name} is quantised, and an engine would expect its MTP head to be so too"
+        raise StepError("unsupported-model", f"{said}: train on the plain checkpoint")
+
+
+def _link(file: Path, to: Path) -> None:
+    """A hard link also holds where a container saw the source under another path."""
+    try:
+        os.link(file.resolve(), to)
+    except OSError:
+        to.symlink_to(file.resolve())
+
+
+def _carry_shard(file: Path, to: Path) -> list[str]:
+    """Gives the tensors that `to` holds. Engines read whole files, so an old head must go."""
+    with safe_open(file, framework="pt") as shard:
+        names = shard.keys()
+        kept = [name for name in names if not name.startswith(HEAD_PREFIX)]
+        if kept == names:
+            _link(file, to)
+        elif kept:
+            save_file({name: shard.get_tensor(name) for name in kept}, to, {"format": "pt"})
+    return kept
+
+
+def write_with_head(
+    folder: Path, source: Target, head: dict[str, Tensor], keys: dict[str, Any]
+) -> None:
+    """`keys` are added to its config."""
+    require_plain_weights(source)
+    origin, files = source.folder(), dict.fromkeys(head, _HEAD_FILE)
+    for shard in sorted(set(Shards(source).files.values())):
+        # transformers would read a file of the plain name alone, and not the index.
+        name = "model-00001.safetensors" if shard == SINGLE_FILE else Path(shard).name
+        files |= dict.fromkeys(_carry_shard(origin / shard, folder / name), name)
+    save_file(head, folder / _HEAD_FILE, {"format": "pt"})
+    for file in filter(Path.is_file, origin.iterdir()):
+        is_left = file.name.startswith(".") or file.name.endswith(_OTHER_WEIGHTS)
+        if not is_left and file.name not in _ABOUT_THE_SOURCE:
+            shutil.copyfile(file, folder / file.name)
+    size = sum((folder / name).stat().st_size for name in set(files.values()))
+    index = {"metadata": {"total_size": size}, "weight_map": files}
+    config = json.loads((origin / "config.json").read_bytes()) | keys
+    config.get("text_config", config)["mtp_num_hidden_layers"] = 1
+    for name, content in ((INDEX, index), ("config.json", config)):
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
