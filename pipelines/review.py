@@ -53,10 +53,10 @@ class Review:
 
 
 def destination_of(
-    recipe: Recipe, executor: ExecutorName, run_id: str = PLACEHOLDER_ID
+    recipe: Recipe, executor: ExecutorName, run_id: str = PLACEHOLDER_ID, here: bool = False
 ) -> Destination:
     """A remote folder may still be relative: only its site can say to what."""
-    ssh = ssh_site(recipe) if executor == "slurm" else None
+    ssh = ssh_site(recipe) if executor == "slurm" and not here else None
     job_dir = job_dir_of(recipe) if ssh else LocalSite().absolute(job_dir_of(recipe))
     folder = os.path.join(job_dir, recipe.name, run_id)
     return Destination(executor, folder, mirror_of(recipe, remote=ssh is not None), ssh)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from slurm_factory import paths
 
@@ -13,22 +14,37 @@ from .recipe.reader import parse_yaml
 from .recipe.recipe import Recipe, resolve
 from .review import Review, review
 from .runs.destination import Destination, mirror_of
+from .runs.handover import caller, impersonal_recipe, site_for
 from .runs.run import Run
 
 
-def review_run(run: Run, overrides: Sequence[str] = ()) -> Review:
-    record, file = run.record, f"{run.folder}/{paths.RECIPE}"
+def recipe_of(
+    run: Run,
+    overrides: Sequence[str],
+    caller_site: Node | None,
+    findings: list[Finding],
+    before_reuse: bool = False,
+) -> Recipe:
+    """With `caller_site`, it is for that person to submit."""
+    record = run.record
+    name = paths.RECIPE_BEFORE_REUSE if before_reuse and record.reused else paths.RECIPE
+    file, text = f"{run.folder}/{name}", run.site.read(run.folder, [name]).get(name, b"").decode()
+    text = text.replace(f"{run.moved_from}/", f"{run.folder}/") if run.moved_from else text
+    stored = parse_yaml(text, Place(file), findings)
+    # Detaching was a wish for that launch alone.
+    root = Node({k: v for k, v in stored.entries.items() if k != "detach"}, stored.at)
+    site = Node.of(record.site, Place(f"{run.folder}/{paths.RECORD}"))
+    if caller_site is not None:
+        is_other = record.last_user not in ("", caller(run.ssh))
+        root = impersonal_recipe(root) if is_other else root
+        site = site_for(site, caller_site, is_other)
+    layers = Layers(with_overrides(root, overrides, findings), record.bases)
+    recipe = resolve(file, layers, site, os.environ | record.variables, findings)
+    return replace(recipe, name=(before_reuse and recipe.top.job_name) or record.job_name)
 
-    def load(findings: list[Finding]) -> Recipe:
-        text = run.site.read(run.folder, [paths.RECIPE]).get(paths.RECIPE, b"").decode()
-        text = text.replace(f"{run.moved_from}/", f"{run.folder}/") if run.moved_from else text
-        stored = parse_yaml(text, Place(file), findings)
-        # Detaching was a wish for that launch alone.
-        root = Node({k: v for k, v in stored.entries.items() if k != "detach"}, stored.at)
-        layers = Layers(with_overrides(root, overrides, findings), record.bases)
-        site = Node.of(record.site, Place(f"{run.folder}/{paths.RECORD}"))
-        recipe = resolve(file, layers, site, os.environ | record.variables, findings)
-        return replace(recipe, name=record.job_name)
+
+def review_run(run: Run, overrides: Sequence[str] = (), caller_site: Node | None = None) -> Review:
+    record, file = run.record, f"{run.folder}/{paths.RECIPE}"
 
     def place(recipe: Recipe) -> Destination:
         mirror = mirror_of(recipe, remote=run.ssh is not None)
@@ -37,7 +53,7 @@ def review_run(run: Run, overrides: Sequence[str] = ()) -> Review:
             record.executor, run.folder, mirror, run.ssh, record.attempt + 1, set(kept)
         )
 
-    found = review(file, load, place)
+    found = review(file, partial(recipe_of, run, overrides, caller_site), place)
     found.findings = [
         f for f in found.findings if f.severity == "error" or f.at.file == COMMAND_LINE
     ]

@@ -7,7 +7,7 @@ from .jobs import Job
 _URI = re.compile(r"[a-z-]+://")
 
 
-def _is_file(image: str) -> bool:
+def is_file(image: str) -> bool:
     return image.startswith(("/", "./")) or image.endswith((".sif", ".sqsh"))
 
 
@@ -15,9 +15,13 @@ def enroot_name(image: str) -> str:
     """pyxis writes `REGISTRY#IMAGE` where Docker writes `REGISTRY/IMAGE`."""
     image = image.removeprefix("docker://")
     registry, slash, rest = image.partition("/")
-    if slash and re.search(r"[.:]", registry) and "#" not in image and not _is_file(image):
+    if slash and re.search(r"[.:]", registry) and "#" not in image and not is_file(image):
         return f"{registry}#{rest}"
     return image
+
+
+def apptainer_name(image: str) -> str:
+    return image if is_file(image) or _URI.match(image) else "docker://" + image.replace("#", "/")
 
 
 def srun_flags(job: Job) -> list[str]:
@@ -37,9 +41,7 @@ def command_prefix(job: Job) -> list[str]:
     container = job.container
     if container is None or container.runtime != "apptainer":
         return []
-    image = container.image
-    if not (_is_file(image) or _URI.match(image)):
-        image = "docker://" + image.replace("#", "/")
+    image = apptainer_name(container.image)
     binds = [f"--bind={mount}" for mount in container.mounts]
     gpus = ["--nv"] if job.config.gpus else []
     # Without --no-eval, Apptainer runs any $(…) that it finds in the environment.

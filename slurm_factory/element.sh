@@ -39,8 +39,12 @@ begin_element() {
     export DRAFTLINE_RETRY_FILE=$state.retry DRAFTLINE_PROGRESS_FILE=$state.progress
     log=$run/logs/$task.$attempt.$1.log
     rm -f "$state".{stop,saved,retry,exit,ended}
-    : >"$state.started"
+    note_time start
+    trap 'note_time end' EXIT
 }
+
+# For the run's GPU hours. A full disk must not keep the element from saying so.
+note_time() { echo "$1 $(date +%s)" 2>/dev/null >>"$state.started" || true; }
 
 # end_element STATUS [REASON]
 end_element() {
@@ -102,6 +106,7 @@ run_here() {
         [[ $status == 0 || -e $state.stop || ! $log -ef /dev/fd/2 ]] || fault=$(passing_fault)
         [[ $fault ]] || end_element "$status"
         count_retry "$fault"
+        note_time end
         sleep $((retries * retries))
         say "$task starts again"
     done

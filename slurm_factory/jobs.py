@@ -40,6 +40,9 @@ class Job:
     container: Container | None = None
     requirements: list[str] = field(default_factory=list)
     after: dict[str, Edge] = field(default_factory=dict)
+    group_writable: bool = False
+    follows_the_end: bool = False
+    """The run counts as ended before this job starts."""
 
     @property
     def paths(self) -> JobPaths:

@@ -77,6 +77,7 @@ class LocalExecutor:
                 "script": f"{job.folder}/{job.paths.script}",
                 "logs": {i: f"{job.folder}/{job.paths.log(i)}" for i in job.elements.indices},
                 "needs": [name for name, edge in job.after.items() if edge == "afterok"],
+                "follows_the_end": job.follows_the_end,
                 "slots": gpu_slots(job, gpus),
             }
             for job in jobs

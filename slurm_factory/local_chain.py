@@ -54,6 +54,8 @@ def _run_job(job: dict[str, Any], lock: int) -> bool:
 def main(chain: Path, lock: int) -> None:
     succeeded: set[str] = set()
     for job in json.loads(chain.read_bytes()):
+        if job["follows_the_end"]:
+            chain.with_suffix(".ended").touch()
         if succeeded.issuperset(job["needs"]) and _run_job(job, lock):
             succeeded.add(job["name"])
         if Path("/proc").is_dir():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 RECORD = "run.json"
 RECIPE = "recipe.yaml"
+RECIPE_BEFORE_REUSE = "recipe-before-reuse.yaml"
 REPORT = "report.html"
 CODE = "code"
 INPUTS = "inputs"

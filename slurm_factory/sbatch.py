@@ -6,6 +6,7 @@ import shlex
 from submitit import SlurmExecutor
 
 from .jobs import Job
+from .settings import SlurmConfig
 
 _VARIABLES = {"time": "TIMELIMIT", "array": "ARRAY_INX", "mem": "MEM_PER_NODE"}
 _VARIABLES |= {"requeue": "NO_REQUEUE", "no-requeue": "REQUEUE"}
@@ -34,6 +35,12 @@ def sbatch_command(job: Job) -> list[str]:
     return ["env", *(word for name in names for word in ("-u", f"SBATCH_{name}")), "sbatch"]
 
 
+def _mail(config: SlurmConfig) -> dict[str, str]:
+    events = config.mail_type or (config.mail_user and "END,FAIL")
+    wanted = {"mail-user": config.mail_user, "mail-type": events and events.upper()}
+    return {name: value for name, value in wanted.items() if value}
+
+
 def sbatch_text(job: Job) -> str:
     """Dependencies are not in it: they go on sbatch's command line, once their ids are known."""
     config = job.config
@@ -47,6 +54,7 @@ def sbatch_text(job: Job) -> str:
         "signal": f"B:USR2@{config.warning}",
         "requeue" if config.requeue else "no-requeue": True,
         **({"segment": config.segment} if config.segment else {}),
+        **_mail(config),
         **{name: value == "true" or value for name, value in config.sbatch_args.items()},
     }
     executor = _ScriptExecutor("/")

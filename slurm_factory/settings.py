@@ -55,6 +55,15 @@ Mount = Annotated[
     str, _like(r"/[^:,\n]*(:/[^:,\n]*(:[\w+]+)?)?", "write /source:/target, or /source:/target:ro")
 ]
 Mounts = Annotated[list[Mount], BeforeValidator(lambda x: x.split(",") if type(x) is str else x)]
+_MAIL_EVENT = (
+    "NONE|BEGIN|END|FAIL|REQUEUE|ALL|INVALID_DEPEND|STAGE_OUT|ARRAY_TASKS|TIME_LIMIT(_[589]0)?"
+)
+MailType = Annotated[
+    str,
+    BeforeValidator(lambda x: ",".join(map(str, x)) if type(x) is list else x),
+    _like(rf"(?i)({_MAIL_EVENT})(,({_MAIL_EVENT}))*", "write Slurm's events, such as END,FAIL"),
+]
+Absolute = Annotated[str, _like(r"/[^:,\n]*", "write an absolute path, without : or ,")]
 Words = Annotated[list[str], BeforeValidator(lambda x: x.split() if type(x) is str else x)]
 
 
@@ -77,6 +86,10 @@ class SiteSettings(Settings):
     )
     container: Directive | None = Field(None, description="The image to run in.")
     srun_args: Words = Field([], description="More arguments for srun.")
+    mail_user: Name | None = Field(None, description="The address for Slurm's mail.")
+    mail_type: MailType | None = Field(
+        None, description="When each job mails. Default with `mail_user`: `END,FAIL`."
+    )
     sbatch_args: dict[Name, Directive] = Field(
         {}, description="More sbatch options, by name. `true` gives a bare flag."
     )
@@ -152,6 +165,20 @@ class Profile(SiteSettings):
         [], description="More arguments for the runtime, such as `--userns`."
     )
     mounts: Mounts = Field([], description="Mounts for every container.")
+    offline: bool = Field(False, description="Jobs have no network, and use what `fetch` staged.")
+    staging_dir: Absolute | None = Field(
+        None, description="Where `fetch` puts that. Default: `.staged` in `job_dir`."
+    )
+    group_writable: bool = Field(False, description="Let the group write runs, and so resume them.")
+    group: Name | None = Field(None, description="That group. Default: the one that new files get.")
+    on_end: str | None = Field(None, description="As the recipe's, for all runs.")
+    cpu_partition: Name | None = Field(None, description="A partition without GPUs, for `on_end`.")
+    quota_gb: float | None = Field(
+        None, gt=0, description="For checks: the disk that a run may take."
+    )
+    quota_files: int | None = Field(
+        None, ge=1, description="For checks: the files that it may make."
+    )
     gpu_type: str | None = Field(None, description="For checks: `a100`, `h100`, `b200` and so on.")
     gpu_memory_gb: float | None = Field(None, gt=0, description="For checks: memory of one GPU.")
     gpus_per_node: int | None = Field(None, ge=0, description="For checks: GPUs in a node.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import BrokenRowError
 from .content import Attached, Message, media_in, parts_of, plain_text, text_of
+from .tools import calls_in, tools_in
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _PROMPT_COLUMNS = ("instruction", "prompt", "question")
@@ -16,7 +17,8 @@ _ROLES = {
     "developer": "developer",
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
-    **dict.fromkeys(("tool", "function", "function_call", "observation"), "tool"),
+    "function_call": "assistant",
+    **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
 
 
@@ -50,10 +52,23 @@ def _message(value: object, attached: Attached) -> Message:
     if role not in _ROLES:
         raise BrokenRowError(f"a message has the unknown role {role[:40]!r}")
     read = text_of if _ROLES[role] == "assistant" else attached.content
-    content = read(fields.get("content", fields.get("value", "")), "a message")
+    given = fields.get("content", fields.get("value", ""))
+    if isinstance(given, dict) and (_ROLES[role] == "tool" or role == "function_call"):
+        given = json.dumps(given, ensure_ascii=False, default=str)
+    content = read(given, "a message")
     message: Message = {"role": _ROLES[role], "content": content}
     if reasoning := fields.get("reasoning_content"):
         message["reasoning_content"] = text_of(reasoning, "`reasoning_content`")
+    calls = fields.get("tool_calls") or fields.get("function_call")
+    if role == "function_call":
+        calls, message["content"] = message["content"], ""
+    if calls and message["role"] == "assistant":
+        message["tool_calls"] = calls_in(calls)
+    if message["role"] == "tool":
+        named = (name for name in ("tool_call_id", "name") if name in fields)
+        message |= {name: text_of(fields[name], f"`{name}`") for name in named}
+    if tools := tools_in(fields):
+        message["tools"] = tools
     return message
 
 
@@ -121,9 +136,13 @@ def to_messages(value: object) -> list[Message]:
         prompts[0]["content"] = [*unplaced, *parts_of(prompts[0])]
     if not prompts or not all(plain_text(each).strip() or media_in([each]) for each in prompts):
         raise BrokenRowError("a user turn is empty" if prompts else "there is no user turn")
-    if messages[-1]["role"] == "user":
+    if messages[-1]["role"] in ("user", "tool"):
         messages.append({"role": "assistant", "content": ""})
     system = fields.get("system", fields.get("system_prompt"))
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": text_of(system, "`system`")})
+    # On the first message, so that they go wherever the conversation does.
+    own = [message.pop("tools") for message in messages if "tools" in message]
+    if tools := tools_in(fields) or (own and own[0]):
+        messages[0]["tools"] = tools
     return messages

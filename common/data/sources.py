@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import StepError
+from . import staged
 from .rows import Row, file_rows, is_data_file
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[\w.-]+)|/(?P<file>.+))?")
@@ -79,7 +80,10 @@ def _hub_rows(name: str, split: str | None) -> Iterator[Row]:
 
 def source_rows(name: str, split: str | None = None) -> Iterator[Row]:
     path = Path(name)
-    if is_hub_name(name):
+    stage = os.environ.get(staged.VARIABLE)
+    if stage and is_hub_name(name):
+        yield from file_rows(Path(stage, staged.prompts_name(name, split)))
+    elif is_hub_name(name):
         yield from _hub_rows(name, split)
     elif path.exists():
         for file in folder_files(path, split) if path.is_dir() else [path]:

@@ -6,9 +6,10 @@ from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
+from ..data.tensors import save_tensors
 from ..errors import StepError
 from ..targets.weights import TargetWeights
 from .config import DraftConfig
@@ -32,7 +33,7 @@ def with_vocabulary_map(config: DraftConfig, weights: dict[str, Tensor]) -> dict
 
 
 def write_weights(folder: Path, tensors: dict[str, Tensor]) -> None:
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    save_tensors(tensors, folder / WEIGHTS)
 
 
 def read_network(

@@ -68,6 +68,7 @@ def decoding(launch: Launch) -> ServedDecoder:
             flags = flags.without([name for name in flags.names if name.startswith("speculative")])
         ours = {
             "model-path": launch.for_draft(speculation).target.name,
+            "revision": launch.for_draft(speculation).target.revision,
             "tp-size": launch.tensor_parallel,
             "ep-size": launch.expert_parallel,
             "trust-remote-code": launch.target.trust_remote_code,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from ..data.content import Message
 from ..data.conversations import Conversation
@@ -12,6 +13,7 @@ from ..engines.table import EngineEntry
 from ..errors import BrokenRowError, StepError
 from ..targets.chat import Chat
 from ..targets.target import Target
+from ..targets.tool_calls import find_calls, same_calls
 from .declaration import EngineStepOptions, SamplingOptions
 
 # vLLM's tokenizer modes that render the checkpoint's own template.
@@ -39,13 +41,18 @@ def sampling_of(options: SamplingOptions, chat: Chat) -> Sampling:
 
 
 def answer_slots(messages: list[Message]) -> Iterator[int]:
-    """Where the assistant answers a user, up to the first tool result: no one can replay that."""
+    """Where the assistant answers a user, or a tool's result."""
     for at, message in enumerate(messages):
-        if message["role"] == "tool":
-            return
         asked = any(earlier["role"] == "user" for earlier in messages[:at])
         if message["role"] == "assistant" and asked and messages[at - 1]["role"] != "assistant":
             yield at
+
+
+def _recorded_answer(messages: list[Message], number: int) -> tuple[list[Message], str]:
+    """The row's own messages in that slot, and the role that follows them, if any."""
+    rest = messages[list(answer_slots(messages))[number] :]
+    own = list(takewhile(lambda message: message["role"] == "assistant", rest))
+    return own, rest[len(own)]["role"] if rest[len(own) :] else ""
 
 
 @dataclass(frozen=True)
@@ -131,7 +138,7 @@ class Rounds:
         if number == len(slots) and prompt.unwritten:
             return self._question(prompt, conversation, number)
         if not slots:
-            raise BrokenRowError("no assistant turn comes before the first tool result")
+            raise BrokenRowError("it has no place for an answer")
         if number >= len(slots):
             return None
         start = slots[number - 1] + 1 if number else 0
@@ -140,6 +147,8 @@ class Rounds:
             start += 1
         history = conversation.messages + prompt.messages[start : slots[number]]
         ids = self._chat.prompt_ids(history)
+        if not number and "tools" in history[0] and self._chat.ignores_tools(history):
+            self.counts.update(["conversations_whose_tools_the_template_ignores"])
         if len(ids) >= self._max_length:
             raise BrokenRowError(f"{len(ids)} tokens leave no room within {self._max_length}")
         room = min(self._max_tokens, self._max_length - len(ids))
@@ -171,6 +180,28 @@ class Rounds:
         self._render_due()
         return not (self._ready or self._asked)
 
+    def _reply(self, turn: Turn, tokens: list[int]) -> tuple[Message, bool]:
+        """The answer as a message, and whether what the row has after it still fits."""
+        messages, reply = (
+            turn.prompt.messages,
+            {"role": "assistant", "content": self._chat.text(tokens)},
+        )
+        recorded, following = _recorded_answer(messages, turn.number)
+        if following != "tool" and "tools" not in messages[0]:
+            return reply, True
+        before, made = self._chat.calls(tokens)
+        self.counts.update({"tool_calls": len(made)} if made else ())
+        if following != "tool" and not (made and following):
+            return reply, True
+        listed = [call for message in recorded for call in message.get("tool_calls", ())]
+        written = [call for message in recorded for call in find_calls(message["content"])[1]]
+        if following != "tool" or not same_calls(made, listed or written):
+            self.counts.update(["conversations_ended_at_a_tool_call"])
+            return reply, False
+        self.counts.update(tool_results_replayed=len(made))
+        # A row that has its calls as text may be for a template that knows no others.
+        return reply | ({"content": before, "tool_calls": listed} if listed else {}), True
+
     def record(self, turn: Turn, answer: Answer) -> None:
         self._asked -= 1
         if answer.refusal:
@@ -180,7 +211,7 @@ class Rounds:
             self._record_question(turn, answer.tokens)
             return
         turn.conversation.key = turn.prompt.key
-        reply = {"role": "assistant", "content": self._chat.text(answer.tokens)}
+        reply, goes_on = self._reply(turn, answer.tokens)
         turn.conversation.messages = [*turn.history, reply]
         before = turn.conversation.supervised_ids()
         seen = answer.prompt or turn.request.prompt
@@ -189,4 +220,6 @@ class Rounds:
         cut = answer.tokens[-1] not in self._chat.stop_ids
         self.counts.update(answers=1, answers_cut_short=int(cut), turns_dropped=-1)
         self.counts.update(["answers_retokenised"] * answer.retokenised)
-        self._due.append((turn.prompt, turn.conversation, turn.number + 1))
+        self.counts.update({"supervised_tokens_cut_short": len(answer.tokens)} if cut else ())
+        if goes_on:
+            self._due.append((turn.prompt, turn.conversation, turn.number + 1))

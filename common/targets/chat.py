@@ -12,11 +12,13 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from ..data.content import Message, kind_of, media_in, parts_of, plain_text
 from ..data.media import inlined, with_media
 from ..data.text import open_text
+from ..data.tools import Call, for_a_server
 from ..errors import BrokenRowError, StepError
 from .config import text_config
 from .media import Media, shared_length
 from .processor import Processor
 from .target import Target
+from .tool_calls import find_calls
 
 Encoder = Callable[[dict[str, Any]], list[int]]
 _PROBE = "Any words"
@@ -74,18 +76,18 @@ class Chat:
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    list(messages),
+                    [{k: v for k, v in each.items() if k != "tools"} for each in messages],
                     chat_template=template if isinstance(template, str) else None,
                     add_generation_prompt=open_turn,
                     tokenize=False,
-                    **self._arguments,
+                    **self._arguments | _tools(messages),
                 )
             )
         except TemplateSyntaxError as error:
             raise StepError(
                 "no-chat-template", f"line {error.lineno} of the chat template: {error.message}"
             ) from None
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise BrokenRowError(f"the chat template refuses it: {error}") from None
 
     @cached_property
@@ -110,11 +112,15 @@ class Chat:
     def request(self, messages: Sequence[Message], open_turn: bool) -> dict[str, Any]:
         """The fields with which a server renders the chat."""
         own = {"mm_processor_kwargs": self.processor_arguments} if media_in(messages) else {}
-        return own | {
-            "messages": with_media(messages, inlined),
-            "add_generation_prompt": open_turn,
-            "chat_template_kwargs": self._arguments,
-        }
+        return (
+            own
+            | _tools(messages)
+            | {
+                "messages": list(map(for_a_server, with_media(messages, inlined))),
+                "add_generation_prompt": open_turn,
+                "chat_template_kwargs": self._arguments,
+            }
+        )
 
     def media(self, messages: Sequence[Message]) -> Media | None:
         return Media(messages, self) if media_in(messages) else None
@@ -147,6 +153,16 @@ class Chat:
         kept = [token for token in answer if token not in self.stop_ids]
         return str(self._tokenizer.decode(kept, skip_special_tokens=True))
 
+    def calls(self, answer: Sequence[int]) -> tuple[str, list[Call]]:
+        """The text before an answer's tool calls, and those."""
+        kept = answer[:-1] if answer and answer[-1] in self.stop_ids else answer
+        before, calls = find_calls(str(self._tokenizer.decode(kept)))
+        return self.text(self.encode(before)), calls
+
+    def ignores_tools(self, messages: Sequence[Message]) -> bool:
+        without = [{k: v for k, v in each.items() if k != "tools"} for each in messages]
+        return self.prompt_ids(messages) == self.prompt_ids(without)
+
     def split_last_answer(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
         """For an answer written elsewhere: the ids before it, and its own up to its stop token."""
         whole = self._render(messages, open_turn=False)
@@ -158,6 +174,10 @@ class Chat:
             at + 1 for at in range(len(whole) - 1, start - 1, -1) if whole[at] in self.stop_ids
         )
         return whole[:start], whole[start : next(stops, len(whole))]
+
+
+def _tools(messages: Sequence[Message]) -> dict[str, Any]:
+    return {"tools": messages[0]["tools"]} if messages and "tools" in messages[0] else {}
 
 
 def vocabulary_digest(target: Target) -> str:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ..data import manifest, trained
+from ..data.tensors import save_tensors
 from ..errors import StepError
 from .config import text_config
 from .mtp import HEAD_PREFIX
@@ -45,7 +45,7 @@ def _carry_shard(file: Path, to: Path) -> list[str]:
         if kept == names:
             _link(file, to)
         elif kept:
-            save_file({name: shard.get_tensor(name) for name in kept}, to, {"format": "pt"})
+            save_tensors({name: shard.get_tensor(name) for name in kept}, to)
     return kept
 
 
@@ -59,7 +59,7 @@ def write_with_head(
         # transformers would read a file of the plain name alone, and not the index.
         name = "model-00001.safetensors" if shard == SINGLE_FILE else Path(shard).name
         files |= dict.fromkeys(_carry_shard(origin / shard, folder / name), name)
-    save_file(head, folder / _HEAD_FILE, {"format": "pt"})
+    save_tensors(head, folder / _HEAD_FILE)
     for file in filter(Path.is_file, origin.iterdir()):
         is_left = file.name.startswith(".") or file.name.endswith(_OTHER_WEIGHTS)
         if not is_left and file.name not in _ABOUT_THE_SOURCE:

@@ -54,6 +54,19 @@ FAMILIES = {
     "step3p5": Family(r"step-3\.5", eagle3_in_vllm=False, remote_code=True),
 }
 
+# What a repository holds beside the checkpoint that we load.
+OTHER_FORMS = [
+    "*.pth",
+    "*.gguf",
+    "*.onnx",
+    "*.msgpack",
+    "*.h5",
+    "original/*",
+    "metal/*",
+    "onnx/*",
+    "runs/*",
+]
+
 _FORMAT_SUFFIX = re.compile(
     r"([-_.](bf16|fp16|(nv|mx)?fp[48]|int[48]|[48]bit|w[48]a(4|8|16)|awq|gptq|bnb"
     r"|quanti[sz]ed|dynamic|static|block))+$"

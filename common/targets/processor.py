@@ -1,5 +1,6 @@
 """A target's processor: from a chat's text and media to token ids and its encoders' inputs."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,8 +51,11 @@ class Processed:
 
 class Processor:
     def __init__(self, target: Target, arguments: Mapping[str, Any]) -> None:
-        self._name, self._processor, self.arguments = target.name, target.processor, arguments
-        self._is_twin = target.is_twin
+        self._name, self._is_twin, self.arguments = target.name, target.is_twin, arguments
+        self._processor = copy.copy(target.processor)
+        # As in vLLM, they also replace the processor's own settings, which a call may not read.
+        for name in arguments.keys() & vars(self._processor):
+            setattr(self._processor, name, arguments[name])
 
     def _part(self, *names: str) -> Any:
         found = (getattr(self._processor, name, None) for name in names)

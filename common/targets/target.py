@@ -18,9 +18,10 @@ from ..data.decoding import MEDIA_EXTRA
 from ..errors import StepError
 from .classes import auto_classes, text_generator, without_speech
 from .config import TargetShape
+from .families import OTHER_FORMS
+from .revisions import pinned
 
 TWIN_MARK = "draftline_twin"
-_OTHER_FORMS = ["*.bin", "*.pt", "*.pth", "*.gguf", "*/*"]
 
 
 @contextmanager
@@ -51,10 +52,25 @@ class Target:
                 "model-not-loaded", f"cannot load {what} of {self.name}: {error}"
             ) from None
 
+    @cached_property
+    def revision(self) -> str | None:
+        """The commit that the run keeps to. A folder has none."""
+        if self.name.startswith(("/", ".", "~")) or Path(self.name).exists():
+            return None
+
+        def commit_of(asked: str | None) -> str | None:
+            file = cached_file(self.name, "config.json", revision=asked)
+            return Path(file).parent.name if file else None
+
+        return pinned(self.name, commit_of)
+
     def _from_pretrained(self, auto_class: str, what: str, **settings: Any) -> Any:
         with self._loading(what):
             return getattr(transformers, auto_class).from_pretrained(
-                self.name, trust_remote_code=self.trust_remote_code, **settings
+                self.name,
+                revision=self.revision,
+                trust_remote_code=self.trust_remote_code,
+                **settings,
             )
 
     @cached_property
@@ -89,7 +105,9 @@ class Target:
     def file(self, name: str) -> Path | None:
         """One file of the checkpoint, fetched alone if it is on the Hub."""
         with self._loading(name):
-            path = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+            path = cached_file(
+                self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
+            )
         return Path(path) if path else None
 
     def folder(self) -> Path:
@@ -97,7 +115,13 @@ class Target:
         if Path(self.name).is_dir():
             return Path(self.name)
         with self._loading("the files"):
-            return Path(snapshot_download(self.name, ignore_patterns=_OTHER_FORMS))
+            return Path(
+                snapshot_download(self.name, revision=self.revision, ignore_patterns=OTHER_FORMS)
+            )
+
+    def pinned_name(self) -> str:
+        """For an engine that takes no revision."""
+        return str(self.folder()) if self.revision else self.name
 
     @property
     def is_twin(self) -> bool:
@@ -106,7 +130,9 @@ class Target:
     def stored_config(self) -> dict[str, Any]:
         """`config.json` as it is, which needs no class and runs no code."""
         with self._loading("the config"):
-            return dict(transformers.PreTrainedConfig.get_config_dict(self.name)[0])
+            return dict(
+                transformers.PreTrainedConfig.get_config_dict(self.name, revision=self.revision)[0]
+            )
 
     def is_runnable(self) -> bool:
         """Whether a model class for it is at hand."""

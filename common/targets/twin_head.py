@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
+from ..data.tensors import save_tensors
 from .config import TargetShape
 from .mtp import GLOBAL, HEAD_PREFIX
 from .shards import SINGLE_FILE
@@ -21,4 +22,4 @@ def add_head(folder: Path, shape: TargetShape) -> None:
         head[f"{norm}.weight"] = torch.rand(shape.hidden_size) / 2
     head["fc.weight"] = torch.randn(shape.hidden_size, 2 * shape.hidden_size) / 50
     tensors |= {HEAD_PREFIX + name: tensor for name, tensor in head.items()}
-    save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
+    save_tensors(tensors, folder / SINGLE_FILE)

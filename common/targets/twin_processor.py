@@ -49,7 +49,7 @@ def stand_in_processor(config: Any, tokenizer: Any) -> Any:
     if own is None:
         raise StepError("no-twin", f"transformers has no processor for {config.model_type}")
     vision: dict[str, Any] = next(nested_values(stored, "vision_config"), {})
-    sizes = {key: vision[key] for key in ("patch_size", "temporal_patch_size") if key in vision}
+    sizes = {k: size for k, size in vision.items() if k in ("patch_size", "temporal_patch_size")}
     if "spatial_merge_size" in vision:
         sizes["merge_size"] = vision["spatial_merge_size"]
     if factor := stored.get("scale_factor"):

@@ -54,6 +54,7 @@ SILENCEABLE = {
     "container-lacks-engine": "The image does not hold the script's engine.",
     "container-version": "The image pins an engine release that is not supported.",
     "container-unpinned": "The image's tag, such as `latest`, may change in the middle of a run.",
-    "disk-space": "The dump may be larger than the free space.",
+    "disk-space": "The run may pass the free space, or the profile's quota of bytes or files.",
+    "needs-network": "The profile is offline, and a job would need the network.",
     "too-large-for-here": "This machine cannot hold a local run.",
 }

@@ -1,19 +1,25 @@
 """An estimate of the dump's size, held against the space that is free."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from common.data.names import INT8_BLOCK
+from common.data.parts import default_part_size
 from common.steps.dump.options import stored_layers
+from slurm_factory.arrays import Array
 
 from ..findings import Estimate, Finding, Result, Unchecked
 from ..recipe.target import Target
 from ..runs.plan import Plan
+from ..runs.staging import requirements_of
 from ..runs.tasks import PlannedTask
 
 _PROMPT_TOKENS = 256
 _SAMPLED_BYTES = 2**20
+# The snapshot, scripts, checkpoints and reports; a log and its marks; a small package.
+_RUN_FILES, _ELEMENT_FILES, _PACKAGE_FILES = 400, 6, 5000
 
 
 def _free_gb(folder: str, plan: Plan) -> float | None:
@@ -71,22 +77,54 @@ def dump_fits_disk(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Re
     bits = 8 + 16 / INT8_BLOCK if task.value("store") == "int8" else 16
     counted = min(samples or 1000, 2**40)
     needed = counted * tokens * (len(layers) + 1) * hidden * bits / 8e9
-    free = _free_gb(plan.host_path(task.value("output_dir")), plan)
+    whole, budget, quota = needed, task.value("max_gb"), plan.recipe.profile.quota_gb
+    needed = min(whole, budget or whole) if samples or not budget else budget
+    limits = (_free_gb(plan.host_path(task.value("output_dir")), plan), quota)
+    free = min((limit for limit in limits if limit is not None), default=None)
     assumptions = (
         f"{'' if samples else 'for every '}{counted:,} samples, if each has {tokens} tokens; "
         f"a token has {len(layers) + 1} states of {hidden} values in {bits:g} bits"
-    )
+    ) + f"; --max-gb stops it at {budget}" * bool(budget)
     yield Estimate(task.name, "disk", needed, free, assumptions)
-    if samples is None:
+    if samples is None and not budget:
         yield Unchecked("disk for the dump: the number of samples is not known; set num_samples")
     elif free is None:
         yield Unchecked("disk for the dump: the free space on the cluster is not known here")
     elif needed > free:
+        room = (
+            f"the quota is {quota:,g} GB" if free == quota else f"the disk has {free:,.0f} GB free"
+        )
         limited = query is not None and query.gives("num_samples")
         yield Finding.warning(
             "disk-space",
-            f"{task.name} may write {needed:,.0f} GB, and the disk has {free:,.0f} GB free",
+            f"{task.name} may write {needed:,.0f} GB, and {room}",
             query.source_of("num_samples") if query and limited else task.source_of("output_dir"),
-            f"choose another job_dir, use at most {int(counted * free / needed):,} samples, "
+            f"choose another job_dir, use at most {int(counted * free / whole):,} samples, "
+            "set --max-gb, "
             f"{'halve it with --store int8, ' * (bits == 16)}or extend eagle3-online",
+        )
+
+
+def _files(task: PlannedTask, plan: Plan) -> int:
+    """A part comes with its receipt, and each element installs its own `reqs`."""
+    settings, elements = task.source.settings, len(Array.parse(task.source.slurm.array).indices)
+    installs = bool(requirements_of(plan, task) or settings.reqs_file)
+    query = task if task.step_name == "query" else plan.feeder(task, "query")
+    rows = (_samples(task, query, plan) or 0) if task.step_name in ("query", "dump") else 0
+    size = (query and query.value("part_size")) or default_part_size(rows)
+    return elements * (_ELEMENT_FILES + installs * _PACKAGE_FILES) + 2 * math.ceil(rows / size)
+
+
+def files_fit_quota(plan: Plan) -> Iterator[Finding]:
+    if not (quota := plan.recipe.profile.quota_files) or not plan.active:
+        return
+    files = {task.name: _files(task, plan) for task in plan.active}
+    if (total := _RUN_FILES + sum(files.values())) > quota:
+        most = max(plan.active, key=lambda task: files[task.name])
+        yield Finding.warning(
+            "disk-space",
+            f"the run may make {total:,} files, {files[most.name]:,} of them in {most.name}, "
+            f"and the quota is {quota:,}",
+            most.source.place_of("slurm_config", "array"),
+            "use a smaller array, a larger --part-size, or an image that needs no reqs",
         )

@@ -6,6 +6,7 @@ from common.errors import did_you_mean
 
 from ..findings import Finding, Unchecked
 from ..recipe.secrets import Secret
+from ..recipe.variables import REFERENCE
 from ..runs.plan import Plan
 from .codes import READING, SILENCEABLE
 
@@ -44,3 +45,11 @@ def silenced_codes_exist(plan: Plan) -> Iterator[Finding]:
         elif code not in SILENCEABLE:
             fix = did_you_mean(code, SILENCEABLE, "docs/checks.md lists the codes")
             yield Finding.error("bad-value", f"no finding has the code {code}", at, fix)
+
+
+def on_end_is_plain_code(plan: Plan) -> Iterator[Finding]:
+    """It is shell code, where a variable's value would be code too."""
+    written = plan.recipe.layers.root.get("on_end")
+    if written and REFERENCE.search(written.text):
+        fix = "use $NAME: the command gets the launcher's environment"
+        yield Finding.error("bad-value", "on_end takes no <<…>>", written.at, fix)

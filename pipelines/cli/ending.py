@@ -6,7 +6,7 @@ from typing import Any
 from slurm_factory import paths
 from slurm_factory.errors import SiteError
 
-from ..runs.notes import notes_on
+from ..runs.notes import notes_on, revisions_of
 from ..runs.outcome import read_outcome, speed_in_words
 from ..runs.report import METHOD_NAMES, render_report
 from ..runs.status import RunStatus
@@ -46,6 +46,8 @@ def show_ending(status: RunStatus, output: Output) -> None:
         output.say("\n  - ".join([f"{title}:", *lines]))
     if outcome.results and run.record.mode == "run":
         _show_results(outcome.results, output)
+    for model, commit in revisions_of(run).items():
+        output.say(f"{model} is at revision {commit}")
     if outcome.serve:
         output.say(f"To serve it:\n  {outcome.serve}")
     verdict = verdict_lines(diagnose(status), str(run.home)) if status.exit_status else []

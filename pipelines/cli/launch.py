@@ -1,12 +1,14 @@
 """`--yaml RECIPE`: check it, and unless this is a dry run, submit it and follow it."""
 
 from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from ..bundled import find_file
 from ..findings import CommandError
 from ..recipe.writer import to_yaml
-from ..review import destination_of, review_file
+from ..review import Review, destination_of, review_file
 from .dryrun import show_review
 from .output import Output
 
@@ -25,15 +27,19 @@ def _recipes(names: list[str]) -> list[str]:
     return files
 
 
-def _dry_run(files: list[str], arguments: Namespace, output: Output) -> int:
+def _review(file: str | None, arguments: Namespace, output: Output) -> Review:
+    place = partial(destination_of, executor=arguments.executor or "slurm")
+    if file and not arguments.source:
+        return review_file(file, arguments.overrides, arguments.cluster, place)
+    from .reusing import review_launch
+
+    return review_launch(file, arguments, place, output)[0]
+
+
+def _dry_run(files: Sequence[str | None], arguments: Namespace, output: Output) -> int:
     ok = True
     for file in files:
-        review = review_file(
-            file,
-            arguments.overrides,
-            arguments.cluster,
-            lambda recipe: destination_of(recipe, arguments.executor or "slurm"),
-        )
+        review = _review(file, arguments, output)
         review.strict = arguments.strict
         if arguments.to_yaml and review.plan:
             Path(arguments.to_yaml).write_text(to_yaml(review.plan.recipe.layers.root), "utf-8")
@@ -48,14 +54,22 @@ def run(arguments: Namespace, output: Output) -> int:
     plans_only = bool(arguments.dryrun or arguments.to_yaml)
     if plans_only + rehearses + arguments.trial > 1:
         raise CommandError("choose one of --dryrun, --rehearse and --trial")
-    if not files or (len(files) > 1 and (arguments.to_yaml or not (plans_only or rehearses))):
+    if arguments.source and (rehearses or arguments.trial):
+        raise CommandError("--from is for a full run, or its dry run")
+    if not (files or arguments.source):
+        raise CommandError("give a recipe with --yaml, or a run with --from. See --help")
+    if len(files) > 1 and (arguments.to_yaml or not (plans_only or rehearses)):
         raise CommandError(
             f"give one recipe, not {len(files)}; --dryrun and --rehearse take several"
         )
     if plans_only:
-        return _dry_run(files, arguments, output)
+        return _dry_run(files or [None], arguments, output)
     # A dry run need not pay for these imports.
     from .rehearse import rehearse
     from .start import start
 
-    return rehearse(files, arguments, output) if rehearses else start(files[0], arguments, output)
+    return (
+        rehearse(files, arguments, output)
+        if rehearses
+        else start(next(iter(files), None), arguments, output)
+    )

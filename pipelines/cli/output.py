@@ -69,10 +69,10 @@ class Output:
         print(f"error: {printable(self.masked(message))}", file=sys.stderr)
         self.data({"error": message})
 
-    def confirm(self, question: str) -> None:
+    def confirm(self, question: str, undone: str = "submitted") -> None:
         """Return only if the user agrees."""
         print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
         answer = sys.stdin.readline() if sys.stdin else ""
         if answer.strip().lower() not in ("y", "yes"):
             print(file=sys.stderr, end="" if answer else "\n")
-            raise CommandError("nothing was submitted. Pass --yes to go ahead without the question")
+            raise CommandError(f"nothing was {undone}. Pass --yes to go ahead without the question")

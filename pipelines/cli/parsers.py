@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from common.errors import closest
 
@@ -17,7 +17,16 @@ _COMMANDS = {
     "resume": "submit what a run has not finished",
     "cancel": "end all of a run's jobs",
     "triage": "name the cause of a failed run, or of any log, and its fix",
+    "runs": "list runs, with their owner, state and GPU hours",
+    "compare": "rank runs, beside the settings in which they differ",
+    "clean": "free a run's bulky output",
+    "fetch": "download what a recipe's jobs need, for nodes with no network",
     "new": "write a recipe for a model",
+}
+_OTHER_WORDS: dict[str, dict[str, Any]] = {
+    "runs": {"metavar": "FOLDER", "help": "default: the profile's job_dir, or runs"},
+    "compare": {"metavar": "RUN", "help": "run folders, or folders above runs"},
+    "fetch": {"metavar": "RECIPE [KEY=VALUE]", "help": "the recipe, and its overrides"},
 }
 
 
@@ -49,7 +58,7 @@ def _add_cluster(parser: _Parser) -> None:
 
 
 def _launch_parser() -> _Parser:
-    commands = "\n".join(f"  {name:8}{text}" for name, text in _COMMANDS.items())
+    commands = "\n".join(f"  {name:9}{text}" for name, text in _COMMANDS.items())
     parser = _Parser(
         "draftline",
         "Turn a recipe into a trained and measured speculative-decoding draft.",
@@ -60,11 +69,17 @@ def _launch_parser() -> _Parser:
     )
     parser.add_argument(
         "--yaml",
-        required=True,
+        default=[],
         nargs="+",
         action="extend",
         metavar="RECIPE",
         help="the recipe; with --dryrun or --rehearse, also several or a folder",
+    )
+    parser.add_argument(
+        "--from",
+        dest="source",
+        metavar="RUN",
+        help="read that run's output where the settings match; with no --yaml, take its recipe",
     )
     parser.flag("--dryrun", "--dry-run", help="check the recipe and print its chain; run nothing")
     parser.flag("--strict", help="let warnings fail too")
@@ -89,6 +104,11 @@ def _command_parser(name: str) -> _Parser:
         parser.add_argument("-o", "--output", metavar="FILE", help="default: under examples/")
         _add_cluster(parser)
         return parser
+    if name in _OTHER_WORDS:
+        parser.add_argument("words", nargs="*", **_OTHER_WORDS[name])
+        if name != "compare":
+            _add_cluster(parser)
+        return parser
     extra = {"logs": " [TASK]", "resume": " [KEY=VALUE ...]"}.get(name, "")
     parser.usage = f"%(prog)s [RUN{' | LOG_FILE' * (name == 'triage')}]{extra} [options]"
     parser.add_argument(
@@ -99,7 +119,10 @@ def _command_parser(name: str) -> _Parser:
     if name == "logs":
         parser.flag("-f", "--follow", help="keep printing until the run ends")
         parser.flag("--all", help="include earlier attempts")
+    if name == "clean":
+        parser.flag("--keep-conversations", help="spare them too: they are small, and cost most")
     if name == "resume":
+        _add_cluster(parser)
         parser.flag("--update-code", help="replace the run's code with this draftline's")
         parser.flag("--force", help="submit in spite of errors in the recipe")
         parser.flag("--complete", help="finish a partial task, and redo what used it")
@@ -108,7 +131,7 @@ def _command_parser(name: str) -> _Parser:
         parser.add_argument(
             "--into", metavar="FOLDER", help="where that is (default: draftline's checkout)"
         )
-    if name in ("resume", "cancel"):
+    if name in ("resume", "cancel", "clean"):
         parser.flag("-y", "--yes", help="ask nothing")
     return parser
 
@@ -131,11 +154,11 @@ def parse_command(words: list[str]) -> tuple[str, argparse.Namespace]:
         name, parser = "launch", _launch_parser()
     arguments = parser.parse_intermixed_args(words)
     given = [*getattr(arguments, "yaml", ()), *arguments.words]
-    takes_overrides = name in ("launch", "resume")
+    takes_overrides = name in ("launch", "resume", "fetch")
     arguments.overrides = [
         word for word in words if word in given and takes_overrides and _is_override(word)
     ]
     arguments.words = [word for word in given if word not in arguments.overrides]
-    if len(arguments.words) > {"launch": len(given), "logs": 2}.get(name, 1):
+    if len(arguments.words) > {"launch": len(given), "compare": len(given), "logs": 2}.get(name, 1):
         parser.error(f"unexpected argument {arguments.words[-1]}")
     return name, arguments

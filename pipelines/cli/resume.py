@@ -7,7 +7,10 @@ from common.steps.twin.options import NOTES
 from slurm_factory import paths
 
 from ..findings import CommandError
+from ..recipe.cluster import callers_site
+from ..runs.on_end import with_ending
 from ..runs.plan import Plan
+from ..runs.readers import read_by_others
 from ..runs.resume import Resumption, plan_resume, set_aside
 from ..runs.run import Run, find_run
 from ..runs.snapshot import code_files, input_files, task_files
@@ -39,6 +42,15 @@ def _settled_status(run: Run, arguments: Namespace, output: Output) -> RunStatus
     return status
 
 
+def _spare_readers(run: Run, resumption: Resumption) -> None:
+    read = read_by_others(run) if resumption.stale_folders else {}
+    if shared := [folder for folder in resumption.stale_folders if folder in read]:
+        raise CommandError(
+            f"this would replace {shared[0]}, which the run {read[shared[0]]} reads. "
+            f"Start a new run instead: {command_line('--from', str(run.home))} KEY=VALUE"
+        )
+
+
 def _explain(resumption: Resumption, output: Output) -> None:
     for name in resumption.left_partial:
         output.say(
@@ -67,19 +79,22 @@ def run(arguments: Namespace, output: Output) -> int:
         status = _settled_status(run, arguments, output)
         if run.record.mode == "rehearsal" and not (run.home / paths.TWIN / NOTES).exists():
             raise CommandError("this rehearsal never got its twin; start it again with --rehearse")
-        plan = launchable(review_run(run, arguments.overrides), output, arguments.force)
+        review = review_run(run, arguments.overrides, callers_site(arguments.cluster))
+        plan = launchable(review, output, arguments.force)
         if plan is None:
             return 2
         resumption = plan_resume(status, plan, arguments.complete)
+        _spare_readers(run, resumption)
         _explain(resumption, output)
-        jobs = plan.chain(resumption.elements)
+        jobs = with_ending(plan, plan.chain(resumption.elements))
         if not (jobs or arguments.overrides or arguments.update_code):
             return see_through(run, output, detach=False)
         run.executor.verify(jobs)
         if not arguments.yes and (resumption.obsolete or (jobs and run.record.executor == "slurm")):
             aside = "Set that work aside and submit" if resumption.obsolete else "Submit"
             output.confirm(f"{aside} {len(jobs)} jobs?")
-        _apply(run, plan, resumption, arguments.update_code, output)
         with stopping_on_interrupt(run, output):
-            submit(run, plan, jobs)
+            with run.submitting():
+                _apply(run, plan, resumption, arguments.update_code, output)
+                submit(run, plan, jobs)
             return see_through(run, output, plan.recipe.top.detach)

@@ -7,20 +7,26 @@ from slurm_factory.jobs import Job
 from slurm_factory.slurm import controller_answers
 
 from ..recipe.recipe import Recipe
-from ..review import Review, destination_of, obstacles, review_file
+from ..review import Review, destination_of, obstacles
 from ..runs.destination import Destination, ExecutorName, ssh_site
+from ..runs.on_end import with_ending
 from ..runs.plan import Plan
-from ..runs.run import Run, remember_as_latest
+from ..runs.readers import announce
+from ..runs.run import Run, find_run, remember_as_latest
+from ..runs.sharing import sharing
 from ..runs.submit import create_folder, new_run, new_run_id, submit
 from ..runs.trial import full_run, plan_trial
 from .dryrun import show_chain, show_findings, show_review
 from .follow import see_through, stopping_on_interrupt
 from .output import Output
+from .reusing import review_launch
 
 
 def _executor(recipe: Recipe, arguments: Namespace) -> tuple[ExecutorName, str]:
     if arguments.executor:
         return arguments.executor, "as asked"
+    if arguments.source and not arguments.words:
+        return find_run(arguments.source).record.executor, "as in that run"
     if arguments.cluster:
         return "slurm", f"profile {arguments.cluster}"
     if ssh := ssh_site(recipe):
@@ -42,13 +48,13 @@ def launchable(review: Review, output: Output, force: bool = False) -> Plan | No
     return review.plan
 
 
-def start(file: str, arguments: Namespace, output: Output) -> int:
+def start(file: str | None, arguments: Namespace, output: Output) -> int:
     def place(recipe: Recipe) -> Destination:
         executor, reason = _executor(recipe, arguments)
         output.say(f"executor: {executor} ({reason})")
         return destination_of(recipe, executor, new_run_id())
 
-    review = review_file(file, arguments.overrides, arguments.cluster, place)
+    review, reused = review_launch(file, arguments, place, output)
     review.strict = arguments.strict
     plan = launchable(review, output, arguments.force)
     if plan is None:
@@ -57,7 +63,8 @@ def start(file: str, arguments: Namespace, output: Output) -> int:
     if where.ssh:
         plan = replace(plan, destination=replace(where, folder=where.ssh.absolute(where.folder)))
     full, plan = plan, plan_trial(plan) if arguments.trial else plan
-    run, jobs = new_run(plan), plan.chain()
+    run, jobs = new_run(plan), with_ending(plan, plan.chain())
+    run.record.reused = reused
     if arguments.trial:
         run.record.mode, run.record.full_run = "trial", full_run(full)
     asks = where.executor == "slurm" and jobs and not arguments.yes
@@ -70,9 +77,13 @@ def start(file: str, arguments: Namespace, output: Output) -> int:
 
 
 def carry_out(run: Run, plan: Plan, jobs: list[Job], output: Output, detach: bool) -> int:
-    create_folder(run, plan)
+    with sharing(run.record.group_writable):
+        create_folder(run, plan)
+        for folder in announce(run):
+            output.say(f"warning: `clean` may not know that this run reads {folder}", "yellow")
     remember_as_latest(run)
     with run.locked(), stopping_on_interrupt(run, output):
-        submit(run, plan, jobs)
+        with run.submitting():
+            submit(run, plan, jobs)
         output.say(f"run: {run.home}")
         return see_through(run, output, detach)

@@ -55,3 +55,10 @@ def status_table(status: RunStatus) -> Table:
         state = Text(task.state, COLOURS.get(task.state, "dim"))
         table.add_row(Text(_name(task)), state, bar, Text(_details(task)))
     return table
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """Never wrapped, so that a run's name can be copied."""
+    rows = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

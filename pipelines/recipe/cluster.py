@@ -7,7 +7,7 @@ from pathlib import Path
 from common.errors import did_you_mean
 from slurm_factory.settings import VARIABLES
 
-from ..findings import COMMAND_LINE, Finding, Place, RecipeError
+from ..findings import COMMAND_LINE, CommandError, Finding, Place, RecipeError
 from .merge import merge
 from .nodes import Node
 from .reader import read_mapping
@@ -39,3 +39,14 @@ def read_site(name: str | None, environment: Mapping[str, str], findings: list[F
         if (value := environment.get(variable))
     }
     return Node(site.entries | given, site.at)
+
+
+def callers_site(name: str | None) -> Node:
+    """For a command that has no recipe to report findings in."""
+    try:
+        return read_site(name, os.environ, [])
+    except RecipeError as error:
+        first = error.findings[0]
+        raise CommandError(
+            f"{first.at.file}:{first.at.line}: {first.message}; {first.fix}"
+        ) from None

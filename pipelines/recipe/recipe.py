@@ -53,6 +53,8 @@ class Recipe:
     profile: Profile
     tasks: list[RecipeTask]
     variables: Variables
+    before_reuse: Node | None = None
+    """What `layers` held before `--from` pointed it at another run."""
 
     @cached_property
     def secrets(self) -> list[tuple[Secret, Place]]:

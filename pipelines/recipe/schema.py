@@ -24,6 +24,9 @@ class Weights(Settings):
 
 class ModelFacts(Settings):
     id: str | None = Field(None, description="The Hub id. Jobs get it as `MLM_MODEL_CFG`.")
+    revision: Name | None = Field(
+        None, description="Its commit, tag or branch. Default: `main`, as the first job finds it."
+    )
     type: str | None = Field(None, description="`model_type` of its `config.json`.")
     layers: int | None = Field(
         None, ge=1, le=_LARGEST, description="Decoder layers of the text model."
@@ -75,4 +78,7 @@ class Top(Settings):
     user: Name | None = Field(None, description="The ssh user.")
     identity: str | None = Field(None, description="The ssh key file.")
     silence: Words = Field([], description="Codes of findings to leave out.")
+    on_end: str | None = Field(
+        None, description="A shell command to run when the chain ends, with triage's verdict."
+    )
     detach: bool = Field(False, description="Return once the run has started.")

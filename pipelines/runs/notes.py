@@ -6,10 +6,12 @@ from datetime import timedelta
 from typing import Any
 
 from common.steps.twin.options import NOTES
+from common.targets import revisions
 from slurm_factory import paths
 
 from .forecast import Forecast, forecasts
 from .outcome import Outcome
+from .run import Run
 from .status import RunStatus
 
 _PROVED = {
@@ -105,8 +107,19 @@ def notes_on(status: RunStatus, outcome: Outcome) -> dict[str, list[str]]:
     )
 
 
+def revisions_of(run: Run) -> dict[str, str]:
+    """By Hub id: the commit that the run keeps to."""
+    found = run.site.read(run.folder, [f"{paths.SCRATCH}/{revisions.FOLDER}/*"])
+    named = {name.rpartition("/")[2]: commit.decode().strip() for name, commit in found.items()}
+    return {
+        k.replace("--", "/", 1): v for k, v in named.items() if not k.endswith((".asked", ".tmp"))
+    }
+
+
 def status_json(status: RunStatus) -> dict[str, Any]:
     said = status.to_json() | {"rehearsal": status.run.record.mode == "rehearsal"}
+    said["revisions"] = revisions_of(status.run)
+    said["reused"] = {name: each.run for name, each in status.run.record.reused.items()}
     if status.run.record.mode == "trial":
         said["forecast"] = [
             asdict(forecast) | {"seconds": forecast.seconds, "pieces": forecast.pieces}

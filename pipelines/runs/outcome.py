@@ -32,7 +32,9 @@ def _serve_command(run: Run, folder: str, draft: dict[str, Any], length: int) ->
 
 def read_outcome(run: Run) -> Outcome:
     def folder_of(kind: str) -> str:
-        return next((path for t in reversed(run.record.tasks) if (path := t.output(kind))), "")
+        reused = run.record.reused
+        writes = (reused[t.name].writes if t.name in reused else t.writes for t in run.record.tasks)
+        return next((o.path for each in reversed(list(writes)) for o in each if o.kind == kind), "")
 
     wanted = {
         "results": ("benchmark", "results.json"),

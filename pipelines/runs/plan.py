@@ -21,6 +21,7 @@ from ..recipe.recipe import Recipe
 from ..recipe.target import Target
 from .destination import MIRROR, Destination, is_under
 from .preflight import preflight_jobs
+from .staging import image_need, needs_of, offline_environment, requirements_of, staging_folder
 from .targets import find_targets
 from .tasks import PlannedTask, plan_task
 
@@ -160,6 +161,12 @@ class Plan:
         script = f"{folder}/{self.script_copy(task)}" if copied else task.script or ""
         return [*_interpreter(task, python), script, *self.argv(task)], {}
 
+    def _staged(self, task: PlannedTask, container: Container) -> Container:
+        folder, image = staging_folder(self), image_need(self, task)
+        mounts = [f"{folder}:{folder}"] * any(need != image for need, _ in needs_of(self, task))
+        name = f"{folder}/{image.mark}" if image else container.image
+        return replace(container, image=name, mounts=(*container.mounts, *mounts))
+
     def job(self, task: PlannedTask) -> Job:
         """With its whole array, and waiting for nothing."""
         place, container, settings = self.destination, self.container(task), task.source.settings
@@ -169,6 +176,8 @@ class Plan:
         launched_in = self.recipe.layers.bases[0]
         command, values = self._command(task, python)
         scratch = {SCRATCH_VARIABLE: place.real(SCRATCH, container is not None)}
+        if container and self.recipe.profile.offline:
+            container = self._staged(task, container)
         listed = ["-r", f"{place.folder}/{self.requirements_copy(task)}"]
         return Job(
             name=task.name,
@@ -176,15 +185,18 @@ class Plan:
             folder=place.folder,
             attempt=place.attempt,
             command=command,
-            environment=scratch | self.environment(task) | values,
+            environment=scratch | offline_environment(self, task) | self.environment(task) | values,
             config=task.source.slurm,
             layout=self._layout(task),
-            workdir=place.scratch if elsewhere or not os.path.isdir(launched_in) else launched_in,
+            workdir=place.scratch
+            if elsewhere or not os.access(launched_in, os.X_OK)
+            else launched_in,
             python=python,
             elements=Array.parse(task.source.slurm.array),
             secrets=frozenset(self.recipe.variables.kept),
             container=container,
-            requirements=[*settings.reqs, *(listed if settings.reqs_file else [])],
+            requirements=[*requirements_of(self, task), *(listed if settings.reqs_file else [])],
+            group_writable=self.recipe.profile.group_writable,
         )
 
     def _edge(self, task: PlannedTask, before: PlannedTask) -> Edge:

@@ -35,7 +35,7 @@ def _packages(plan: "Plan", task: PlannedTask) -> Iterator[str]:
         if reads and "prompts" in reads.kinds and path.lower().endswith(".parquet"):
             yield "pyarrow"
         elif reads and "prompts" in reads.kinds and is_hub_name(path) and path.count("/") == 1:
-            yield "datasets"
+            yield from ["datasets"] * (not plan.recipe.profile.offline)
 
 
 def _inputs(plan: "Plan", task: PlannedTask) -> Iterator[str]:
@@ -72,6 +72,7 @@ def _preflight(plan: "Plan", name: str, group: list[tuple[PlannedTask, Job]]) ->
         "time": str(max(limit // 60, 1)),
         "array": "0",
         "segment": None,
+        "mail_type": first.config.mail_type or (first.config.mail_user and "FAIL"),
     }
     script = f"{first.folder}/{paths.CODE}/common/preflight.sh"
     return replace(

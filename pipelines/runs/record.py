@@ -23,11 +23,22 @@ class Attempt(BaseModel):
     elements: str
     """Those that were submitted. The others had succeeded before."""
     submitted: str
+    user: str = ""
+    gpus: int = 0
+    """Of each element."""
 
 
 class Output(BaseModel):
     path: str
     kind: str
+
+
+class Reused(BaseModel):
+    """A task of another run, whose output this one reads in place of making its own."""
+
+    run: str
+    task: str
+    writes: list[Output]
 
 
 class TaskRecord(BaseModel):
@@ -38,9 +49,11 @@ class TaskRecord(BaseModel):
     shardable: bool = False
     min_share: float | None = None
     gate: float | None = None
-    """It decides whether the task succeeds, but not what it writes."""
+    """It decides whether the task succeeds or how far it goes, but not what it writes."""
     content: dict[str, Any] = {}
     """The settings that decide its output."""
+    digests: dict[str, str] = {}
+    """Of those that name a file which the launcher could read."""
     environment: dict[str, str] = {}
     reads: list[str] = []
     writes: list[Output] = []
@@ -74,6 +87,7 @@ class RunRecord(BaseModel):
     version: int = VERSION
     job_name: str
     created: str
+    owner: str = ""
     executor: ExecutorName
     folder: str
     attempt: int = 1
@@ -92,6 +106,18 @@ class RunRecord(BaseModel):
     """The environment variables that the recipe read. Secrets are never among them."""
     tasks: list[TaskRecord]
     preflight: list[TaskRecord] = []
+    on_end: TaskRecord | None = None
+    reused: dict[str, Reused] = {}
+    """By task of this run."""
+    group_writable: bool = False
+    is_cleaned: bool = False
+    cleaned: list[str] = []
+    """The folders that `clean` emptied."""
+
+    @property
+    def last_user(self) -> str:
+        attempts = [(a.number, a.user) for task in self.tasks for a in task.attempts]
+        return max(attempts, default=(0, self.owner))[1]
 
     def to_bytes(self) -> bytes:
         return (json.dumps(self.model_dump(), indent=2) + "\n").encode()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from common.data.manifest import FILE
 from slurm_factory.arrays import Array
 
+from ..findings import CommandError
 from .elements import state_of
 from .plan import Plan
 from .record import RunRecord, TaskRecord
@@ -90,6 +91,9 @@ class _Planner:
 
     def _elements(self, task: TaskRecord, old: TaskStatus, array: Array) -> Array:
         task.attempts, task.redo_from = old.record.attempts, old.record.redo_from
+        if _has_succeeded(old) and not _changes(self._run, old, task):
+            # Of the files as it read them.
+            task.digests = old.record.digests
         if task.skipped:
             task.content, task.environment = old.record.content, old.record.environment
         reason = _changes(self._run, old, task) or _stale_input(task, self._rerun, self._redone)
@@ -115,10 +119,14 @@ class _Planner:
 def plan_resume(status: RunStatus, plan: Plan, complete: bool) -> Resumption:
     run, before = status.run, {task.record.name: task for task in status.tasks}
     kept = {"created", "versions", "recipe_file", "job_name", "mode", "target", "full_run"}
-    record = run_record(plan).model_copy(update=run.record.model_dump(include=kept))
+    kept |= {"owner", "reused", "is_cleaned", "cleaned"}
+    record = run_record(plan).model_copy(update={key: getattr(run.record, key) for key in kept})
     planner = _Planner(run, record, complete)
     for task, planned in zip(record.tasks, plan.tasks, strict=True):
         planner.add(task, before.get(task.name), Array.parse(planned.source.slurm.array))
+    for task in (task for task in record.tasks if task.name in planner.resumption.elements):
+        if gone := [path for path in task.reads if path in record.cleaned]:
+            raise CommandError(f"{task.name} reads {gone[0]}, which was cleaned away; launch anew")
     return planner.resumption
 
 

@@ -6,10 +6,12 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TextIO
 
 from slurm_factory import paths
+from slurm_factory.errors import SiteError
 from slurm_factory.executors import Executor
 from slurm_factory.local import LocalExecutor
 from slurm_factory.sites import LocalSite, Site
@@ -19,9 +21,11 @@ from slurm_factory.ssh import SshSite
 from ..findings import CommandError
 from .destination import DEFAULT_JOB_DIR
 from .record import RunRecord
+from .sharing import sharing
 
 _REMOTE = "remote.json"
 _REMOTE_VERSION = 1
+_STALE_MINUTES = 15
 
 
 @dataclass
@@ -39,6 +43,8 @@ class Run:
 
     @property
     def site(self) -> Site:
+        if self.ssh and self.record.group_writable:
+            return replace(self.ssh, setup=f"{self.ssh.setup}\numask g+rwx")
         return self.ssh or LocalSite()
 
     @property
@@ -49,7 +55,8 @@ class Run:
 
     def write(self, files: dict[str, bytes]) -> None:
         """To the run's folder, and to its pointer on this machine."""
-        self.site.write(self.folder, files)
+        with sharing(self.record.group_writable):
+            self.site.write(self.folder, files)
         if self.ssh:
             pointer = {"version": _REMOTE_VERSION, "folder": self.folder, "ssh": asdict(self.ssh)}
             LocalSite().write(str(self.home), files | {_REMOTE: json.dumps(pointer).encode()})
@@ -63,14 +70,49 @@ class Run:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second launcher on this machine from submitting the run too."""
-        with (self.home / ".launcher.lock").open("a") as lock:
+        with sharing(self.record.group_writable), self._lock_file() as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise CommandError(f"another launcher is running {self.home}") from None
             except OSError:
-                pass  # Some shared file systems have no locks; live jobs still refuse a resume.
+                pass  # Some shared file systems have no locks; `submitting` needs none.
             yield
+
+    def _lock_file(self) -> TextIO:
+        try:
+            return (self.home / ".launcher.lock").open("a")
+        except PermissionError:
+            raise CommandError(
+                f"you may not write {self.home}, which is {self.record.owner}'s. It needs "
+                "`group_writable: true` in the profile at its launch, or else use --from"
+            ) from None
+
+    @contextmanager
+    def submitting(self) -> Iterator[None]:
+        """Shut out launchers on all machines, and any that has acted since this one looked."""
+        mark, site = f"{self.folder}/{paths.STATE}/.submitting", self.site
+        site.run(["find", mark, "-maxdepth", "0", "-mmin", f"+{_STALE_MINUTES}", "-delete"])
+        # On a full disk it cannot be made, and `clean` must still work.
+        if site.run(["mkdir", mark]).status and not site.run(["test", "-d", mark]).status:
+            raise CommandError(
+                f"another launcher is submitting {self.home}. If it has died, remove {mark}"
+            )
+        try:
+            if open_run(self.home).record.to_bytes() != self.record.to_bytes():
+                raise CommandError(f"another launcher has just changed {self.home}")
+            yield
+        finally:
+            site.run(["rmdir", mark])
+
+    def other(self, folder: str) -> "Run | None":
+        """Another run on the same site, to read. None if it is gone or out of reach."""
+        with suppress(OSError, SiteError):
+            if not self.ssh:
+                return open_run(Path(folder))
+            if content := self.ssh.read(folder, [paths.RECORD]).get(paths.RECORD):
+                return Run(Path(folder), RunRecord.from_bytes(content, folder), self.ssh)
+        return None
 
 
 def _moved(record: RunRecord, folder: str) -> RunRecord:
@@ -109,7 +151,7 @@ def remember_as_latest(run: Run) -> None:
         _latest_pointer().write_bytes(os.fsencode(run.home))
 
 
-def _runs_under(folder: Path) -> list[Path]:
+def runs_under(folder: Path) -> list[Path]:
     patterns = (paths.RECORD, f"*/{paths.RECORD}", f"*/*/{paths.RECORD}")
     return next((found for p in patterns if (found := [f.parent for f in folder.glob(p)])), [])
 
@@ -117,13 +159,13 @@ def _runs_under(folder: Path) -> list[Path]:
 def find_run(name: str | None) -> Run:
     """`name` is a run folder or a folder above runs. With neither, take the latest from here."""
     if name:
-        found = _runs_under(Path(name).expanduser())
+        found = runs_under(Path(name).expanduser())
         if not found:
             raise CommandError(f"{name} is no run folder: it has no {paths.RECORD}")
         return open_run(max(found, key=lambda path: path.name))
-    found = _runs_under(Path(os.environ.get("SLURM_JOB_DIR") or DEFAULT_JOB_DIR))
+    found = runs_under(Path(os.environ.get("SLURM_JOB_DIR") or DEFAULT_JOB_DIR))
     with suppress(OSError):
-        found += _runs_under(Path(os.fsdecode(_latest_pointer().read_bytes())))
+        found += runs_under(Path(os.fsdecode(_latest_pointer().read_bytes())))
     if not found:
         raise CommandError("no run was launched from this folder; name a run folder")
     return open_run(max(found, key=lambda path: path.name))

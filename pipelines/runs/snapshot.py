@@ -12,6 +12,7 @@ from ..bundled import CODE_ROOT
 from ..findings import CommandError
 from ..recipe.nodes import Node
 from ..recipe.writer import to_yaml
+from . import on_end
 from .plan import Plan
 
 MAX_SENT_BYTES = 256 * 2**20
@@ -64,6 +65,11 @@ def task_files(plan: Plan) -> dict[str, bytes]:
         if requirements := plan.requirements_file(task):
             own["requirements.txt"] = requirements.read_bytes()
         files |= {f"{paths.CODE}/{task.name}/{name}": content for name, content in own.items()}
+    if plan.destination.ssh and on_end.command_of(plan):
+        # The cluster has no launcher of its own.
+        for package in ("common", "pipelines", "slurm_factory"):
+            inside = f"{paths.CODE}/{on_end.NAME}/{package}"
+            files |= {f"{inside}/{n}": p.read_bytes() for n, p in _files_under(CODE_ROOT / package)}
     return files
 
 
@@ -83,9 +89,9 @@ def _repointed(node: Node, written: str, sent: str) -> Node:
     return Node(list(items), node.at)
 
 
-def recipe_text(plan: Plan) -> str:
+def recipe_text(plan: Plan, root: Node | None = None) -> str:
     """It names the run's own copies of sent inputs, so that a resume from anywhere uses those."""
-    root = plan.recipe.layers.root
+    root = root or plan.recipe.layers.root
     for task in plan.tasks if plan.destination.ssh else ():
         for path, written in task.local_inputs.items():
             root = _repointed(root, written, plan.host_path(path))

@@ -8,6 +8,7 @@ from common.targets.facts import Facts, cached_snapshot
 from common.targets.families import base_name, short_name
 
 from ..recipe.target import Target, stated_facts
+from .staging import HUB, staging_folder
 from .tasks import MODEL
 
 if TYPE_CHECKING:
@@ -44,7 +45,9 @@ def _target(name: str, stated: Facts, plan: "Plan") -> Target:
     sent = name in plan.sent_inputs
     path = name if sent else plan.host_path(name)
     if not os.path.isabs(path):
-        return Target.of(name, stated, cached_snapshot(path, os.environ), complete=False)
+        is_staged = plan.recipe.profile.offline and not plan.destination.ssh
+        cache = {"HF_HUB_CACHE": f"{staging_folder(plan)}/{HUB}"} if is_staged else os.environ
+        return Target.of(name, stated, cached_snapshot(path, cache), complete=False)
     in_reach = (sent or not plan.destination.ssh) and os.path.isfile(f"{path}/config.json")
     return Target.of(name, stated, Path(path) if in_reach else None, complete=True)
 

@@ -12,12 +12,14 @@ pipeline:
     write_prompts: null
     max_tokens: 2048
     max_seq_len: 4096
+    max_truncated_share: null
     temperature: 0
     chat_template: null
     chat_template_kwargs: null
     media_root: null
     fetch_media: null
     store: null
+    max_dump_gb: null
     start_from: null
     learning_rate: null
     epochs: 1
@@ -55,6 +57,7 @@ pipeline:
       write-prompts: <<global_vars.write_prompts>>
       max-tokens: <<global_vars.max_tokens>>
       max-total-length: <<global_vars.max_seq_len>>
+      max-truncated-share: <<global_vars.max_truncated_share>>
       temperature: <<global_vars.temperature>>
       media-root: <<global_vars.media_root>>
       fetch-media: <<global_vars.fetch_media>>
@@ -68,7 +71,9 @@ pipeline:
       input-data: /scratchspace/data
       output-dir: /scratchspace/offline_hidden_states
       max-seq-len: <<global_vars.max_seq_len>>
+      max-truncated-share: <<global_vars.max_truncated_share>>
       store: <<global_vars.store>>
+      max-gb: <<global_vars.max_dump_gb>>
       media-root: <<global_vars.media_root>>
     environment:
       HF_MODEL_CKPT: <<global_vars.train_model>>
@@ -82,6 +87,7 @@ pipeline:
       model.draft_name_or_path: <<global_vars.start_from>>
       model.trust_remote_code: <<global_vars.trust_remote_code>>
       data.offline_data_path: /scratchspace/offline_hidden_states
+      data.max_truncated_share: <<global_vars.max_truncated_share>>
       training.output_dir: /scratchspace/eagle3
       training.training_seq_len: <<global_vars.max_seq_len>>
       training.learning_rate: <<global_vars.learning_rate>>

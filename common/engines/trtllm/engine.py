@@ -29,7 +29,9 @@ def decoding(launch: Launch) -> ServedDecoder:
     }
     defaults = Flags.of({"max_seq_len": launch.length})
     flags = defaults | launch.flags.without(PLACEMENT) | Flags.of(ours)
-    command = Command(TRTLLM, [launch.target.name, *flags.words], {"TRTLLM_NO_USAGE_STATS": "1"})
+    command = Command(
+        TRTLLM, [launch.target.pinned_name(), *flags.words], {"TRTLLM_NO_USAGE_STATS": "1"}
+    )
     return ServedDecoder(
         launch,
         Dialect("/v1/completions", _body, read_completion),

@@ -47,7 +47,7 @@ def extracting(launch: Launch, layers: Sequence[int]) -> Iterator["TrtllmExtract
     # Local, because the first rank of every node writes a file of the same name.
     with tempfile.TemporaryDirectory(prefix="draftline-states-") as folder:
         model = api.LLM(
-            model=launch.target.name,
+            model=launch.target.pinned_name(),
             trust_remote_code=launch.target.trust_remote_code,
             max_seq_len=launch.length + 1,
             max_num_tokens=launch.length + 1,

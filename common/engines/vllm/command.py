@@ -68,6 +68,7 @@ def _defaults(launch: Launch) -> Flags:
         {
             # A model's full context may need more KV cache than the GPUs have left.
             "max-model-len": launch.length,
+            "revision": launch.target.revision,
             # Else the checkpoint's own penalties and limits would apply, unasked.
             "generation-config": "vllm",
             "disable-uvicorn-access-log": True,

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 
 from ...data.held_out import HeldOut, read_held_out
 from ...data.manifest import Manifest, has_manifest, read_manifest
@@ -24,13 +23,6 @@ from ...targets.weights import TargetWeights
 _ENDS_BYTES = 2**20
 
 
-def _download(name: str) -> Path:
-    try:
-        return Path(snapshot_download(name))
-    except (OSError, ValueError) as error:
-        raise StepError("missing-input", f"cannot fetch the draft {name}: {error}") from None
-
-
 @dataclass(frozen=True)
 class DraftFolder:
     path: Path
@@ -41,7 +33,7 @@ class DraftFolder:
 
     @classmethod
     def open(cls, name: str) -> "DraftFolder":
-        path = _download(name) if is_hub_name(name) else Path(os.path.abspath(name))
+        path = Target(name).folder() if is_hub_name(name) else Path(os.path.abspath(name))
         if not (path / "config.json").is_file():
             raise StepError("missing-input", f"{name} holds no draft: it has no config.json")
         return cls(path, read_manifest(path, "draft") if has_manifest(path) else None)

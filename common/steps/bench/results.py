@@ -28,6 +28,8 @@ class Measured:
     answers: list[list[int]] = field(default_factory=list)
     """Kept for the plain answers that all others are held to."""
     media: str = ""
+    latency: float = 0.0
+    """From request to last token, over all its turns."""
 
     @property
     def categories(self) -> set[str]:
@@ -38,16 +40,17 @@ class Measured:
     def add(self, answer: Answer) -> None:
         self.tokens += len(answer.tokens)
         self.gains += answer.gains
+        self.latency += answer.seconds
         self.first_token_seconds.append(answer.first_token_seconds)
         if later := len(answer.tokens) - 1:
             self.token_seconds.append((answer.seconds - answer.first_token_seconds) / later)
 
 
-def _ratio(totals: Sequence[tuple[int, int]]) -> float:
-    return sum(count for count, _ in totals) / max(sum(steps for _, steps in totals), 1)
+def _ratio(totals: Sequence[tuple[float, float]]) -> float:
+    return sum(count for count, _ in totals) / (sum(steps for _, steps in totals) or 1)
 
 
-def _interval(totals: Sequence[tuple[int, int]], widest: float) -> list[float]:
+def _interval(totals: Sequence[tuple[float, float]], widest: float) -> list[float]:
     """Resamples prompts, because the steps of one answer are far from independent."""
     if len(totals) < 2:
         return [0.0, widest]
@@ -90,6 +93,16 @@ def _rate(prompts: Sequence[Measured]) -> float:
     return sum(prompt.tokens for prompt in prompts) / sum(prompt.seconds for prompt in prompts)
 
 
+def _speedup_interval(prompts: Sequence[Measured], plain: Sequence[Measured]) -> list[float] | None:
+    """Resamples prompts in pairs, by their own latencies, and is centred on the measured figure."""
+    theirs = {each.prompt: each.latency for each in plain}
+    pairs = [(theirs[each.prompt], each.latency) for each in prompts if each.prompt in theirs]
+    if len(pairs) < 2 or not all(map(min, pairs)):
+        return None
+    scale = _rate(prompts) / _rate(plain) / _ratio(pairs)
+    return [scale * end for end in _interval(pairs, 0)]
+
+
 def method_figures(
     prompts: Sequence[Measured], plain: Sequence[Measured], draft_length: int
 ) -> dict[str, Any]:
@@ -104,6 +117,7 @@ def method_figures(
         },
         "tokens_per_s": _rate(prompts),
         "speedup": _rate(prompts) / _rate(plain),
+        "speedup_ci95": _speedup_interval(prompts, plain),
         "time_to_first_token_ms": _milliseconds(
             [s for p in prompts for s in p.first_token_seconds]
         ),

@@ -1,6 +1,6 @@
 """What a dump reads: a query's parts, or conversations that it tokenises itself, once."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -34,6 +34,8 @@ class DumpInput:
     """What renders them, and finds the media of those that are token ids already."""
     media: list[str]
     renders: bool = False
+    counts: Callable[[Iterable[int]], Mapping[str, int]] | None = None
+    """The samples and tokens of some parts, where that is known without reading them."""
 
 
 def open_input(options: DumpOptions, target: Target, engine: EngineEntry) -> DumpInput:
@@ -84,11 +86,14 @@ def _from_query(
     as_queried = {name: getattr(options, name) or manifest.settings.get(name) for name in names}
     chat = cache(partial(chat_of, options.model_copy(update=as_queried), target, engine))
     settings, media = {"conversations": manifest.digest}, manifest.facts.get("media", [])
-    return DumpInput(settings, rows, size, planned, available, read, chat, media)
+    return DumpInput(
+        settings, rows, size, planned, available, read, chat, media, counts=folder.counts
+    )
 
 
 def _written_answers(messages: list[Message]) -> list[int]:
-    return [at for at in answer_slots(messages) if messages[at]["content"].strip()]
+    slots = answer_slots(messages)
+    return [at for at in slots if messages[at]["content"].strip() or "tool_calls" in messages[at]]
 
 
 def _require_answer(messages: list[Message]) -> None:

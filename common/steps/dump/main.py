@@ -1,5 +1,6 @@
 """The dump: conversations in, hidden states out."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,10 +17,21 @@ from ..job import Job
 from ..probes import probes_of, verify_teacher
 from ..prompts import require_media
 from ..share import Share
-from .inputs import open_input
+from ..truncation import check_length
+from .budget import affordable
+from .inputs import DumpInput, open_input
 from .media import MediaCheck
 from .options import DumpOptions
 from .part import kept_samples, write_part
+
+_JUDGED_PARTS = 4
+
+
+def _check_truncation(source: DumpInput, length: int, most: float) -> None:
+    """On the same few parts in every element, so that all fail or none, and before any work."""
+    parts = source.available[:: math.ceil(len(source.available) / _JUDGED_PARTS)]
+    if most < 1:
+        check_length((each for _, part in source.read(parts) for each in part), length, most)
 
 
 def run(options: DumpOptions, job: Job, engine_name: str) -> None:
@@ -42,23 +54,30 @@ def run(options: DumpOptions, job: Job, engine_name: str) -> None:
         "engine": engine_name,
     }
     manifest = Manifest("hidden-states", settings, source.planned, facts)
-    share = Share(
-        PartFolder.create(Path(options.output_dir), manifest),
-        job,
-        "conversations",
-        source.available,
-    )
-    if not share.left:
-        return
-    head = TargetWeights.load(target, ("final_norm", "head"))
+    folder = PartFolder.create(Path(options.output_dir), manifest)
     launch = replace(
         launch_of(options, job, target, options.max_seq_len, source.media),
         expert_tensor_parallel=options.moe_tp,
         shared_folder=Path(options.output_dir),
     )
+
+    def own_share() -> Share:
+        _check_truncation(source, launch.length, options.max_truncated_share)
+        parts = source.available
+        if options.max_gb:
+            parts = affordable(folder, source, launch, entry.is_server, options.max_gb)
+        return Share(folder, job, "conversations", parts)
+
+    # Conversations from elsewhere may need the server to render them.
+    share = None if source.renders and entry.is_server else own_share()
+    if share and not share.left:
+        return
+    head = TargetWeights.load(target, ("final_norm", "head"))
     with entry.load().extracting(launch, layers) as engine:
         if source.renders or source.media:
             source.chat().encoder = engine.encode_chat
+        if not (share := share or own_share()).left:
+            return
         check = MediaCheck(target, source.chat, options.max_broken_share)
         first = share.left[0]
         job.progress.begin("working")

@@ -65,6 +65,12 @@ class DumpOptions(EngineStepOptions):
     min_share: float = Field(
         0.9, gt=0, le=1, description="Go on if the query finished this share of its prompts."
     )
+    max_truncated_share: float = Field(
+        0.2, ge=0, le=1, description="Fail if `--max-seq-len` drops more of the supervised tokens."
+    )
+    max_gb: float | None = Field(
+        None, gt=0, description="Store only the first parts that fit in so many GB, and succeed."
+    )
     batch_tokens: int = Field(16384, ge=1, description="Tokens in a batch, padding included.")
     answer_only_loss: bool = Field(
         True, description="No effect: masks are always stored. See `training.answer_only_loss`."

@@ -20,8 +20,11 @@ from ..engine import launch_of
 from ..job import Job
 from ..prompts import prompts_of, require_media
 from ..share import Share
+from ..truncation import enforce_share
 from ..turns import Rounds, chat_of, sampling_of
 from .options import QueryOptions
+
+_JUDGED_ANSWERS = 200
 
 
 def _manifest(options: QueryOptions, survey: Survey, target: Target, chat: Chat) -> Manifest:
@@ -42,6 +45,12 @@ def _manifest(options: QueryOptions, survey: Survey, target: Target, chat: Chat)
     return Manifest(
         "conversations", settings, parts, facts | {"source": options.data, "media": survey.media}
     )
+
+
+def _check_truncation(options: QueryOptions, share: Share) -> None:
+    cut, tokens = share.counts["supervised_tokens_cut_short"], share.counts["supervised_tokens"]
+    limit = f"--max-tokens from {options.max_tokens}, and --max-total-length with it"
+    enforce_share(cut, tokens - cut, options.max_truncated_share, limit, "--max-truncated-share")
 
 
 class Query:
@@ -78,6 +87,8 @@ class Query:
         self._unpublished_tokens -= counts.get("supervised_tokens", 0)
         with self._share.publishing(part, {"counts": counts}, may_stop=False) as path:
             write_conversations(path, answered)
+        if self._share.counts["answers"] >= _JUDGED_ANSWERS or not self._share.left:
+            _check_truncation(self._options, self._share)
 
     def run(self, engine: Decoder) -> None:
         options, backlog = self._options, Backlog(self._batches(engine.max_length))
@@ -123,6 +134,7 @@ def run(options: QueryOptions, job: Job, engine_name: str) -> None:
     manifest.facts["rows_available"] = available
     share = Share(PartFolder.create(Path(options.save), manifest), job, "prompts")
     if not share.left:
+        _check_truncation(options, share)
         return
     launch = launch_of(options, job, target, options.max_total_length, survey.media)
     with entry.load().decoding(replace(launch, url=options.server_url)) as engine:
@@ -133,5 +145,7 @@ def run(options: QueryOptions, job: Job, engine_name: str) -> None:
         job.progress.begin("working")
         Query(options, job, share, chat, prompts).run(engine)
     print(share.summary())
+    if share.counts["conversations_whose_tools_the_template_ignores"]:
+        print("warning: the chat template ignores `tools`, so the target never saw them")
     if share.counts["answers_retokenised"]:
         print("warning: the server gave text and no token ids, so its answers were tokenised here")

@@ -54,6 +54,13 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
     max_total_length: Annotated[int, Content(), Length()] = Field(
         8192, ge=2, description="The longest conversation, in tokens. Prompts are never cut."
     )
+    max_truncated_share: float = Field(
+        1,
+        ge=0,
+        le=1,
+        description="Fail if more of the supervised tokens lie in answers that a limit cuts short. "
+        "Set it for a target that reasons.",
+    )
     batch_size: Annotated[int | None, AlsoCalled(("num_proc", "concurrency"))] = Field(
         None,
         ge=1,

@@ -76,7 +76,11 @@ def _dump_command(options: TrainOptions, algorithm: Algorithm) -> list[str]:
         "trust_remote_code": options.model.trust_remote_code,
         "tensor_parallel_size": data.engine_gpus,
     }
-    own |= {"input_data": data.data_path, "output_dir": folder}
+    own |= {
+        "input_data": data.data_path,
+        "output_dir": folder,
+        "max_truncated_share": data.max_truncated_share,
+    }
     script = next(name for name, s in SCRIPTS.items() if (s.step, s.variant) == ("dump", engine))
     words = [
         *(Flags.dashed(flags) | Flags.dashed(data.engine_args)).words,

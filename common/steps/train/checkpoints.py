@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as distributed
 
 from ...data.atomic import discard, publishing, remove_leftovers
+from ...data.tensors import save_tensors
 from ...errors import StepError
 
 VERSION = 1
@@ -65,8 +66,8 @@ class Checkpoints:
         }
         with publishing(self._path(position.step)) as folder:
             folder.mkdir()
-            save_file(weights, folder / "model.safetensors")
-            save_file(flat, folder / "optimizer.safetensors")
+            save_tensors(weights, folder / "model.safetensors")
+            save_tensors(flat, folder / "optimizer.safetensors")
             (folder / "state.json").write_text(json.dumps({"version": VERSION} | asdict(position)))
         for step in self._steps()[: -self._keep]:
             if step != position.best_step:

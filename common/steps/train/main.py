@@ -19,6 +19,7 @@ from ...options.declaration import Content
 from ...targets.derived import require_plain_weights
 from ...targets.target import Target
 from ..job import Job
+from ..truncation import enforce_share
 from .answers import first_answers
 from .export import check_export_is_free, export_draft
 from .feed import Feed
@@ -93,6 +94,9 @@ def _train(
     feed: Feed,
 ) -> None:
     training, index = options.training, data.source.index
+    limit = f"training.training_seq_len from {training.training_seq_len}"
+    most, kept = options.data.max_truncated_share, sum(index.supervised)
+    enforce_share(data.truncated_tokens, kept, most, limit, "data.max_truncated_share")
     samples = split(index, options.data.held_out_share)
     torch.manual_seed(training.seed)
     counts = _token_counts(data, samples[0], training.answer_only_loss)

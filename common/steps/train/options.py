@@ -64,6 +64,12 @@ class DataGroup(Options):
         1, ge=1, le=2**16, description="The GPUs of each node that go to that server."
     )
     engine_args: dict[str, Any] = Field({}, description="That engine's flags, by name.")
+    max_truncated_share: float = Field(
+        0.2,
+        ge=0,
+        le=1,
+        description="Fail if `training.training_seq_len` drops more of the supervised tokens.",
+    )
     held_out_share: Annotated[float, Content()] = Field(
         0.05,
         gt=0,

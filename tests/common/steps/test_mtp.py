@@ -11,7 +11,7 @@ from tests.support.tiny import write_prompts
 
 
 def prepare(folder, kind):
-    model = save_target(folder / "model", kind, initializer_range=0.1)
+    model = save_target(folder / "model", kind)
     prompts = write_prompts(folder / "prompts.jsonl", 24)
     run_step(
         QUERY,

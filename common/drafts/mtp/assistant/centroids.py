@@ -42,7 +42,7 @@ class Centroids(nn.Module):
         self.centroids = linear(hidden, count)
         self.register_buffer("token_ordering", torch.arange(vocabulary))
         self._invert()
-        self.register_load_state_dict_post_hook(Centroids._invert)
+        self.register_load_state_dict_post_hook(Centroids._invert)  # type: ignore[no-untyped-call]
 
     def _invert(self, _: object = None) -> None:
         places = self.token_ordering.argsort()
@@ -82,4 +82,5 @@ class Centroids(nn.Module):
         apart = torch.xlogy(wanted, wanted).sum(-1) - (wanted * guessed).sum(-1)
         labels = self.centroid_of[lesson.labels].expand(len(guessed), -1)
         missed = -guessed.gather(-1, labels[..., None])[..., 0]
-        return for_tokens + weight * (apart.lerp(missed, lesson.ce_share) * lesson.weights).sum()
+        losses: Tensor = apart.lerp(missed, lesson.ce_share) * lesson.weights
+        return for_tokens + weight * losses.sum()

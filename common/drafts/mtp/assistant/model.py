@@ -81,7 +81,8 @@ class Layer(nn.Module):
         attended = self.self_attn(self.input_layernorm(x), positions, attend)
         x = x + self.post_attention_layernorm(attended)
         x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
-        return x * self.layer_scalar.to(x.dtype)
+        output: Tensor = x * self.layer_scalar.to(x.dtype)
+        return output
 
 
 class AssistantModel(Predictor):

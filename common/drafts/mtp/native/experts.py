@@ -46,6 +46,6 @@ class Mixture(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
         scores, chosen = self.gate(rows).float().topk(self._per_token)
-        routed = (self.experts(rows, chosen) * scores.softmax(-1)[..., None]).sum(1)
+        routed: Tensor = (self.experts(rows, chosen) * scores.softmax(-1)[..., None]).sum(1)
         shared: Tensor = self.shared_expert(x) * self.shared_expert_gate(x).sigmoid()
         return shared + routed.view_as(x).to(x.dtype)

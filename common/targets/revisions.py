@@ -1,0 +1,31 @@
+"""The commit of each Hub model that a run keeps to: the first that any of its jobs saw."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ..data.atomic import write_once
+from ..options.declaration import SCRATCH_VARIABLE
+
+FOLDER = "revisions"
+COMMIT = re.compile("[0-9a-f]{40}")
+
+
+def file_name(hub_id: str) -> str:
+    return f"{FOLDER}/{hub_id.replace('/', '--')}"
+
+
+def pinned(hub_id: str, resolve: Callable[[str | None], str | None]) -> str | None:
+    """`resolve` gives the commit of a branch or tag. A step that is run by hand pins nothing."""
+    if not (scratch := os.environ.get(SCRATCH_VARIABLE)):
+        return None
+    file, asked = Path(scratch, file_name(hub_id)), None
+    if not file.exists():
+        with suppress(FileNotFoundError):
+            asked = file.with_name(f"{file.name}.asked").read_text().strip()
+        if not COMMIT.fullmatch(commit := resolve(asked) or ""):
+            return asked
+        write_once(file, commit + "\n")
+    return file.read_text().strip()

@@ -1,0 +1,47 @@
+"""Inside the last job: write the report, and give triage's verdict to the user's command.
+
+python -m pipelines.cli.on_end COMMAND RUN ATTEMPT
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from ..runs.notes import status_json
+from ..runs.run import open_run
+from ..triage.diagnosis import diagnose
+from .ending import show_ending
+from .follow import looks
+from .output import Output
+from .verdict import verdict_json, verdict_lines
+
+
+def main(command: str, folder: str, attempt: str) -> int:
+    run = open_run(Path(folder))
+    # A resume has overtaken this job, and brings its own.
+    if run.record.attempt != int(attempt):
+        return 0
+    *_, status = looks(run)
+    show_ending(status, Output(as_json=False))
+    diagnosis = diagnose(status)
+    verdict = verdict_json(diagnosis, folder)
+    lines = verdict_lines(diagnosis, folder) if diagnosis.task else []
+    said = {
+        "RUN": folder,
+        "STATE": status.state,
+        "CAUSE": verdict["cause"] if diagnosis.task else "",
+        "TASK": verdict["task"] or "",
+        "VERDICT": "\n".join([f"{run.record.job_name}: {status.state}", *lines]).replace("\0", ""),
+    }
+    return subprocess.run(
+        ["bash", "-c", command],
+        input=json.dumps(status_json(status) | verdict).encode() + b"\n",
+        env=os.environ | {f"DRAFTLINE_{name}": value for name, value in said.items()},
+        check=False,
+    ).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,52 @@
+"""Weights and prompts from the Hub."""
+
+import itertools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from common.data.prompts import Prompt, PromptSet, Rejects
+from common.targets.families import OTHER_FORMS
+
+from ..findings import CommandError
+
+_MAX_BROKEN_SHARE = 0.05
+_REPORTED_ROWS = 20_000
+
+
+def fetch_weights(hub_id: str, revision: str | None, **place: Any) -> Path:
+    """`place` is a `cache_dir` or a `local_dir`. The Hub's client shows progress, and resumes."""
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise CommandError("fetch needs the whole install: run it without --only-group") from None
+    try:
+        return Path(
+            snapshot_download(hub_id, revision=revision, ignore_patterns=OTHER_FORMS, **place)
+        )
+    # Its network errors have no common base, and differ between releases.
+    except Exception as error:
+        raise OSError(f"cannot fetch {hub_id}: {error}") from None
+
+
+def _row(prompt: Prompt) -> bytes:
+    row = {"messages": prompt.messages, "category": prompt.category}
+    return json.dumps(row).encode() + b"\n"
+
+
+def fetch_prompts(prompts: PromptSet, file: Path, report: Callable[[str], None]) -> None:
+    """A stream has no seeking, so a second try reads past the rows that it already has."""
+    partial, rejects, rows = file.with_suffix(".partial"), Rejects(), 0
+    with partial.open("a+b") as stream:
+        stream.seek(0)
+        whole = [len(line) for line in stream if line.endswith(b"\n")]
+        stream.truncate(sum(whole))
+        rows = len(whole)
+        for prompt in itertools.islice(prompts.read(rejects), rows, None):
+            stream.write(_row(prompt))
+            if (rows := rows + 1) % _REPORTED_ROWS == 0:
+                report(f"  {rows:,} rows")
+    rejects.enforce(rows, _MAX_BROKEN_SHARE)
+    partial.replace(file)
+    report(f"  {rows:,} rows in all")

@@ -1,0 +1,89 @@
+"""What of a run can be freed: all but its export, its reports and what another run reads."""
+
+import os
+from dataclasses import dataclass
+
+from common.data.manifest import FILE
+from slurm_factory import paths
+from slurm_factory.errors import SiteError
+
+from .destination import is_under
+from .readers import read_by_others
+from .run import Run
+
+_BULKY = {
+    "conversations": "conversations",
+    "hidden-states": "hidden states",
+    "training": "checkpoints",
+}
+# What stays of such a folder: it says what was there, and feeds the report.
+_SMALL = (FILE, "metrics.jsonl", "held_out.json", "draftline", "mlruns", "wandb")
+
+
+@dataclass(frozen=True)
+class Item:
+    folder: str
+    what: str
+    gb: float
+    spared: str = ""
+    """Why it stays."""
+
+
+def _folders(run: Run) -> dict[str, str]:
+    found = {f"{run.folder}/packages": "packages", f"{run.folder}/{paths.TWIN}/model": "the twin"}
+    for task in (task for task in run.record.tasks if task.name not in run.record.reused):
+        for output in (output for output in task.writes if output.kind in _BULKY):
+            found[output.path] = _BULKY[output.kind]
+            for attempt in range(2, run.record.attempt + 1):
+                found[f"{output.path}.before-attempt-{attempt}"] = f"earlier {_BULKY[output.kind]}"
+    return found
+
+
+def _content(folder: str) -> list[str]:
+    """A `find` for what goes. It follows no link, not even if the folder is one."""
+    stays = [word for name in _SMALL for word in ("!", "-name", name)]
+    return ["find", folder, "-mindepth", "1", "-maxdepth", "1", *stays]
+
+
+def _gb(run: Run, folder: str) -> float | None:
+    lines = run.site.run([*_content(folder), "-exec", "du", "-sk", "{}", "+"]).output.splitlines()
+    sizes = [int(size) for line in lines if (size := line.partition("\t")[0]).isdigit()]
+    return sum(sizes) * 1024 / 1e9 if sizes else None
+
+
+def _reason_to_spare(run: Run, folder: str, read: dict[str, str]) -> str:
+    if not is_under(folder, run.folder):
+        return "it lies outside the run's folder"
+    for path, reader in read.items():
+        if is_under(path, folder) or is_under(folder, path):
+            return f"the run {reader} reads it"
+    outputs = (output for task in run.record.tasks for output in task.writes)
+    inside = (o for o in outputs if o.kind not in _BULKY and is_under(o.path, folder))
+    return next((f"it holds the {output.kind}" for output in inside), "")
+
+
+def plan_cleaning(run: Run, keep_conversations: bool) -> list[Item]:
+    read, items = read_by_others(run), []
+    for folder, what in _folders(run).items():
+        if (gb := _gb(run, folder)) is not None:
+            asked = "as asked" * (keep_conversations and what == "conversations")
+            items.append(Item(folder, what, gb, asked or _reason_to_spare(run, folder, read)))
+    return items
+
+
+def free(run: Run, items: list[Item]) -> None:
+    """The record first, so that no one takes what is half gone. A full disk may refuse that."""
+    run.record.cleaned = sorted({*run.record.cleaned, *(item.folder for item in items)})
+    run.record.is_cleaned = True
+    try:
+        run.save()
+    except (OSError, SiteError) as error:
+        if "Permission" in str(error):
+            raise
+    for item in items:
+        result = run.site.run(
+            [*_content(os.path.normpath(item.folder)), "-exec", "rm", "-rf", "{}", "+"]
+        )
+        if result.status:
+            raise SiteError(f"cannot free {item.folder}: {result.errors}")
+    run.save()

@@ -1,0 +1,106 @@
+"""What a recipe needs from the network, and where `fetch` puts it for nodes that have none."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from common.data import staged
+from common.data.sources import is_hub_name
+from common.engines.table import ENGINES
+from common.options.declaration import Reads
+from slurm_factory.containers import is_file
+
+from ..findings import Place
+from .destination import MIRROR
+from .tasks import PlannedTask
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
+HUB, TIKTOKEN = "hub", "tiktoken"
+_DEFAULT_FOLDER = ".staged"
+_OWN_CACHE = {"HF_HOME", "HF_HUB_CACHE"}
+
+Kind = Literal["weights", "prompts", "vocabulary", "image"]
+
+
+@dataclass(frozen=True)
+class Need:
+    kind: Kind
+    name: str
+    mark: str
+    """The file in the staging folder whose presence says that it is whole."""
+    detail: str | None = None
+    """A revision, a split, or a container runtime."""
+
+
+def staging_folder(plan: "Plan") -> str:
+    job_dir = os.path.dirname(os.path.dirname(plan.destination.folder))
+    return plan.recipe.profile.staging_dir or os.path.join(job_dir, _DEFAULT_FOLDER)
+
+
+def asked_revision(plan: "Plan", hub_id: str) -> str | None:
+    block = plan.recipe.top.model
+    first = next((target.name.removeprefix(f"{MIRROR}/") for target in plan.targets.values()), None)
+    return block.revision if block and hub_id == (block.id or first) else None
+
+
+def weights_need(plan: "Plan", hub_id: str) -> Need:
+    revision = asked_revision(plan, hub_id)
+    mark = staged.staged_name("weights", f"{hub_id} {revision or 'main'}")
+    return Need("weights", hub_id, mark, revision)
+
+
+def image_need(plan: "Plan", task: PlannedTask) -> Need | None:
+    container = plan.container(task)
+    if container is None or is_file(container.image):
+        return None
+    suffix = ".sqsh" if container.runtime == "pyxis" else ".sif"
+    mark = staged.staged_name("images", container.image, suffix)
+    return Need("image", container.image, mark, container.runtime)
+
+
+def _vocabulary_variable(plan: "Plan", task: PlannedTask) -> str | None:
+    """The one to set, for an engine that would download a vocabulary."""
+    engine, target = plan.engine(task) or task.live_engine, plan.targets.get(task.name)
+    names = target.family.offline_variables if target else ()
+    lacks = (
+        names and engine and ENGINES[engine].is_server and not set(names) & set(task.environment)
+    )
+    return names[-1] if lacks else None
+
+
+def needs_of(plan: "Plan", task: PlannedTask) -> Iterator[tuple[Need, Place]]:
+    """Each with the line that asks for it."""
+    has_own_cache = _OWN_CACHE & set(task.environment)
+    for option, written in task.needs:
+        path, kinds = plan.host_path(written), (option.mark(Reads) or Reads(())).kinds
+        at = task.source_of(option.name)
+        if "prompts" in kinds and is_hub_name(path):
+            split = task.value("data_split")
+            yield Need("prompts", path, staged.prompts_name(path, split), split), at
+        elif {"model", "draft"} & set(kinds) and path[:1] not in "/.~" and not has_own_cache:
+            yield weights_need(plan, path), at
+    if _vocabulary_variable(plan, task):
+        yield Need("vocabulary", "tiktoken", f"{TIKTOKEN}/complete"), task.source.node.at
+    if image := image_need(plan, task):
+        yield image, task.source.place_of("slurm_config", "container")
+
+
+def offline_environment(plan: "Plan", task: PlannedTask) -> dict[str, str]:
+    if not plan.recipe.profile.offline:
+        return {}
+    folder, vocabulary = staging_folder(plan), _vocabulary_variable(plan, task)
+    return {
+        "HF_HUB_OFFLINE": "1",
+        staged.VARIABLE: folder,
+        **({} if _OWN_CACHE & set(task.environment) else {"HF_HUB_CACHE": f"{folder}/{HUB}"}),
+        **({vocabulary: f"{folder}/{TIKTOKEN}"} if vocabulary else {}),
+    }
+
+
+def requirements_of(plan: "Plan", task: PlannedTask) -> list[str]:
+    """Staged prompts are JSONL, so an offline step needs nothing to read a Hub data set."""
+    is_staged = plan.recipe.profile.offline and task.step is not None
+    return [name for name in task.source.settings.reqs if not (is_staged and name == "datasets")]
