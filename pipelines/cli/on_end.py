@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ..bundled import CODE_ROOT
 from ..runs.notes import status_json
 from ..runs.run import open_run
 from ..triage.diagnosis import diagnose
@@ -44,4 +45,7 @@ def main(command: str, folder: str, attempt: str) -> int:
 
 
 if __name__ == "__main__":
+    # The verdict spells its commands as this one was started.
+    if (CODE_ROOT / "launch.py").exists():
+        sys.argv[0] = str(CODE_ROOT / "launch.py")
     sys.exit(main(*sys.argv[1:]))

@@ -124,8 +124,10 @@ def plan_resume(status: RunStatus, plan: Plan, complete: bool) -> Resumption:
     planner = _Planner(run, record, complete)
     for task, planned in zip(record.tasks, plan.tasks, strict=True):
         planner.add(task, before.get(task.name), Array.parse(planned.source.slurm.array))
+    sources = filter(None, (run.other(reused.run) for reused in record.reused.values()))
+    cleaned = {path for each in (run, *sources) for path in each.record.cleaned}
     for task in (task for task in record.tasks if task.name in planner.resumption.elements):
-        if gone := [path for path in task.reads if path in record.cleaned]:
+        if gone := [path for path in task.reads if path in cleaned]:
             raise CommandError(f"{task.name} reads {gone[0]}, which was cleaned away; launch anew")
     return planner.resumption
 

@@ -1,17 +1,24 @@
 """MTP through the dump, training and the benchmark."""
 
 import json
+import re
 
 import pytest
 
 from common.errors import StepError
 from tests.support.commands import BENCH, DUMP, QUERY, run_step
-from tests.support.mtp import save_target
+from tests.support.mtp import change_tensors, save_target
 from tests.support.tiny import write_prompts
 
 
 def prepare(folder, kind):
     model = save_target(folder / "model", kind)
+    # With quiet layers, a random target's next token mostly follows from its last.
+    quiet = re.compile(r"model\.layers.*(post_\w+_layernorm|o_proj|out_proj|down_proj)")
+    change_tensors(
+        model / "model.safetensors",
+        lambda held: {k: w / 50 if quiet.match(k) else w for k, w in held.items()},
+    )
     prompts = write_prompts(folder / "prompts.jsonl", 24)
     run_step(
         QUERY,
@@ -50,7 +57,7 @@ def test_training_raises_acceptance_and_the_benchmark_shows_before_and_after(tmp
         geometry = [f"mtp.mtp_architecture_config.{size}" for size in sizes]
         published = train(tmp_path, "published", "training.max_steps=1", *geometry)
         start, before = [f"model.draft_name_or_path={published}"], ["--before-model-dir", published]
-    export = train(tmp_path, "tuned", "training.max_steps=80", *start)
+    export = train(tmp_path, "tuned", "training.max_steps=40", "mtp.cross_entropy_share=1", *start)
     run_step(
         BENCH,
         *("--model", tmp_path / "model", "--speculative-algorithm", "MTP", "--baselines", "false"),
