@@ -68,5 +68,8 @@ def write_with_head(
     index = {"metadata": {"total_size": size}, "weight_map": files}
     config = json.loads((origin / "config.json").read_bytes()) | keys
     config.get("text_config", config)["mtp_num_hidden_layers"] = 1
+    if rope := config.get("rope_parameters"):
+        # A text-only checkpoint has no use for sections, and vLLM 0.32 crashes on them with MTP.
+        config["rope_parameters"] = {k: v for k, v in rope.items() if not k.startswith("mrope_")}
     for name, content in ((INDEX, index), ("config.json", config)):
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")

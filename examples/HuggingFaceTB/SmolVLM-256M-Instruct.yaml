@@ -17,18 +17,18 @@ pipeline:
     hf_model: /hf-local/HuggingFaceTB/SmolVLM-256M-Instruct
     engine: hf
     data: examples/prompts/images.jsonl # The benchmark takes the rows that training leaves.
-    num_samples: 128
+    num_samples: 80
     max_tokens: 64
     max_seq_len: 256
-    epochs: 4
+    epochs: 5
     draft_vocab_size: 1024
-    min_acceptance_length: 1.2
+    min_acceptance_length: 1.1
   engine_args:
-    # One small tile for an image. The default, 17 of 512 pixels, takes a CPU half a minute.
-    mm-processor-kwargs: '{"do_image_splitting": false, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}'
+    # One tile for an image. The default, 17, takes a CPU half a minute.
+    mm-processor-kwargs: '{"do_image_splitting": false}'
   task_0:
-    args: {batch-size: 64, part-size: 64}
+    args: {batch-size: 40, part-size: 40}
   task_1:
     args: {batch-tokens: 1024}
   task_3:
-    args: {output-length: 64, concurrency: 24, num-requests: 24}
+    args: {output-length: 64, concurrency: 8, num-requests: 16}

@@ -1,5 +1,7 @@
 """Small targets of the real classes, for both kinds of MTP."""
 
+import re
+
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -60,6 +62,14 @@ def save_target(folder, kind, **changes):
 
 def change_tensors(file, change):
     save_file(change({name: tensor.clone() for name, tensor in load_file(file).items()}), file)
+
+
+def save_quiet_target(folder, kind, **changes):
+    """With quiet layers, a random target's next token mostly follows from its last."""
+    quiet = re.compile(r"model\.layers.*(post_\w+_layernorm|o_proj|out_proj|down_proj)")
+    file = save_target(folder, kind, **changes) / "model.safetensors"
+    change_tensors(file, lambda held: {k: w / 50 if quiet.match(k) else w for k, w in held.items()})
+    return folder
 
 
 def weights_of(folder):

@@ -21,7 +21,7 @@ def measure(order, draft, own):
     """With no `model` of its own, the draft is a whole checkpoint."""
     llm = LLM(
         own["model"] or draft,
-        dtype=own.get("dtype", "float32"),
+        dtype="float32",
         enforce_eager=True,
         max_model_len=256,
         enable_prefix_caching=False,

@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
+from .capture import last_logits
 from .layer import RoomyLayer
 from .media import MediaInputs
 
@@ -58,7 +59,7 @@ class CachedTarget:
             input_ids=tokens,
             attention_mask=self.mask.long(),
             use_cache=True,
-            logits_to_keep=wanted,
+            logits_to_keep=last_logits(self._model, wanted, tokens.shape[1]),
             **{self._cache_argument: self._cache},
             **arguments,
         )

@@ -5,10 +5,18 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...data.names import FINAL, layer_name
 from ...targets.classes import decoder_layers, final_norm
+
+
+def last_logits(model: Any, count: int, width: int) -> int | Tensor:
+    """A value for `logits_to_keep`. Given a number, layers that share KV skip all other tokens."""
+    if getattr(model.config.get_text_config(), "num_kv_shared_layers", 0):
+        return torch.arange(width - count, width, device=model.device)
+    return count
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from ..launch import Launch
 from ..protocol import Answer, Request, Sampling, Speculation, Ticket
 from .batches import alike, longest_first, padded
 from .cache import allows_gaps
-from .capture import capturing
+from .capture import capturing, last_logits
 from .decoding import BatchDecoder
 from .media import media_inputs
 from .options import CAPACITY, HfOptions
@@ -142,13 +142,14 @@ class HfEngine:
         self, rows: list[list[int]], media: list[Media | None], layers: Sequence[int]
     ) -> dict[str, Tensor]:
         inputs, stack = self._inputs(rows, media), decoder(self._model)
+        last = last_logits(self._model, 1, max(map(len, rows)))
         with capturing(self._model, layers) as states:
 
             def keep(_: Any, __: Any, output: Any) -> None:
                 states[FINAL] = output.last_hidden_state
 
             with stack.register_forward_hook(keep):
-                self._model(**inputs, logits_to_keep=1) if any(media) else stack(**inputs)
+                self._model(**inputs, logits_to_keep=last) if any(media) else stack(**inputs)
         return states
 
     @torch.no_grad()

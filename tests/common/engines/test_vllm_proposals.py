@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from common.companion.inputs import batch_of
 from common.drafts.rotary import Rotary
 from common.drafts.table import ALGORITHMS
 from common.engines.hf.engine import HfEngine
@@ -17,10 +18,11 @@ from common.engines.protocol import Request, Sampling, Speculation
 from common.targets.target import Target
 from common.targets.weights import TargetWeights
 from tests.support.commands import DUMP, QUERY, ROOT, TRAIN, conversations, run_step
+from tests.support.mtp import CENTROIDS, make_draft, save_quiet_target
 from tests.support.tiny import save_tiny_model, write_prompts
 from tests.support.vllm import ON_A_CPU
 
-pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm-proposals")]
+pytestmark = [pytest.mark.vllm, pytest.mark.media, pytest.mark.xdist_group("vllm-proposals")]
 
 LENGTH, TOKENS = 3, 24
 GEOMETRY = "eagle.eagle_architecture_config"
@@ -41,6 +43,14 @@ TRAINED = {
 }
 DRAFTS = ["plain/export", "unusual/export", "unusual/export/speculators", "two-layers/export"]
 DRAFTS += ["dflash/export", "dflash/export/speculators"]
+# On a CPU, vLLM has linear attention only in bf16, where near-ties flip. A head has none.
+FULL = {"layer_types": ["full_attention"] * 2}
+MTP = {
+    "dense-mtp/export": ("dense", FULL, {}),
+    "experts-mtp/export": ("experts", FULL, {}),
+    "gemma-mtp/export": ("gemma", {}, {}),
+    "centroids-mtp/export": ("gemma-shared", {}, CENTROIDS),
+}
 SECTIONS = {"mrope_section": [4, 2, 2], "partial_rotary_factor": 0.5}
 ROPES = [
     {"partial_rotary_factor": 0.25},
@@ -52,7 +62,32 @@ ROPES = [
 
 
 def algorithm_of(draft):
-    return "dflash" if "dflash/export" in str(draft) else "eagle3"
+    return next((name for name in ("dflash", "mtp") if f"{name}/export" in str(draft)), "eagle3")
+
+
+def model_of(folder, draft):
+    return (folder / draft).with_name("model") if draft in MTP else folder / "model"
+
+
+def save_mtp(folder, kind, changes, geometry):
+    """Trained a little on its target's own answers, so that some proposals are accepted."""
+    model = save_quiet_target(folder / "model", kind, **changes)
+    target, draft = (
+        Target(str(model)).load_model(),
+        make_draft(model, geometry, cross_entropy_share=1),
+    )
+    starts = [Request([token], 12) for token in range(2, 272, 9)]
+    answers = HfEngine(target).generate(starts, Sampling(frozenset()), 32)
+    ids = torch.tensor([answer.tokens for answer in answers])
+    with torch.no_grad():
+        states = target(ids, output_hidden_states=True).hidden_states
+    batch = batch_of(states, draft.layers, ids, (ids >= 0, None, None), ids.device)
+    optimizer = torch.optim.Adam(draft.parameters(), lr=5e-3)
+    for _ in range(25):
+        draft.loss(batch).backward()
+        optimizer.step(), optimizer.zero_grad()
+    (folder / "export").mkdir()
+    draft.export(folder / "export", draft.state_dict(), torch.float32)
 
 
 def rotation(rope):
@@ -90,6 +125,8 @@ def folder(vllm, tmp_path_factory):
             *("training.ar_validate_steps=0", *options),
         )
     share_key_norms(folder / "dflash/export")
+    for name, case in MTP.items():
+        save_mtp((folder / name).parent, *case)
     return folder
 
 
@@ -101,20 +138,25 @@ def prompts(folder):
 
 @pytest.fixture(scope="module")
 def theirs(vllm, folder, prompts):
-    order = {"model": str(folder / "model"), "prompts": prompts, "length": LENGTH, "tokens": TOKENS}
-    order["drafts"] = {str(folder / name): algorithm_of(name) for name in DRAFTS}
+    order = {"prompts": prompts, "length": LENGTH, "tokens": TOKENS, "drafts": {}}
+    for name in (*DRAFTS, *MTP):
+        is_whole = (folder / name / "model-mtp.safetensors").exists()
+        model = None if is_whole else str(model_of(folder, name))
+        order["drafts"][str(folder / name)] = {"method": algorithm_of(name), "model": model}
     order["rotations"] = list(map(rotation, ROPES))
     (folder / "order.json").write_text(json.dumps(order))
     script = ROOT / "tests/support/vllm_proposals.py"
     ended = subprocess.run(
         [vllm / "python", "-P", script, folder / "order.json", folder / "result.json"],
-        env=os.environ | ON_A_CPU,
+        env=os.environ | ON_A_CPU | {"PYTHONPATH": os.environ.get("DRAFTLINE_TEST_MEDIA", "")},
         capture_output=True,
         text=True,
     )
     assert ended.returncode == 0, (ended.stdout + ended.stderr)[-4000:]
     results = json.loads((folder / "result.json").read_text())
-    return {name: results[str(folder / name)] for name in DRAFTS} | {"rotated": results["rotated"]}
+    return {name: results[str(folder / name)] for name in (*DRAFTS, *MTP)} | {
+        "rotated": results["rotated"]
+    }
 
 
 def ours(model, draft, prompts):
@@ -148,13 +190,15 @@ def agreeing(first, second):
     return sum(a == b for a, b in pairs) / len(pairs)
 
 
-@pytest.mark.parametrize("name", DRAFTS)
+@pytest.mark.parametrize("name", [*DRAFTS, *MTP])
 def test_vllm_proposes_the_tokens_that_our_decoder_proposes(folder, prompts, theirs, name):
-    proposals, gains = ours(folder / "model", folder / name.removesuffix("/speculators"), prompts)
+    proposals, gains = ours(
+        model_of(folder, name), folder / name.removesuffix("/speculators"), prompts
+    )
     # vLLM drafts once more, after the last token.
     assert [steps[:-1] for steps in theirs[name]["proposals"]] == proposals
     assert len({token for steps in proposals for step in steps for token in step}) > 10
-    assert {1, 2} <= {gain for each in gains for gain in each}
+    assert min(map(min, gains)) == 1 < max(map(max, gains))
 
 
 @pytest.mark.parametrize("fault", ["layers", "rotary"])

@@ -1,24 +1,17 @@
 """MTP through the dump, training and the benchmark."""
 
 import json
-import re
 
 import pytest
 
 from common.errors import StepError
 from tests.support.commands import BENCH, DUMP, QUERY, run_step
-from tests.support.mtp import change_tensors, save_target
+from tests.support.mtp import save_quiet_target
 from tests.support.tiny import write_prompts
 
 
 def prepare(folder, kind):
-    model = save_target(folder / "model", kind)
-    # With quiet layers, a random target's next token mostly follows from its last.
-    quiet = re.compile(r"model\.layers.*(post_\w+_layernorm|o_proj|out_proj|down_proj)")
-    change_tensors(
-        model / "model.safetensors",
-        lambda held: {k: w / 50 if quiet.match(k) else w for k, w in held.items()},
-    )
+    model = save_quiet_target(folder / "model", kind)
     prompts = write_prompts(folder / "prompts.jsonl", 24)
     run_step(
         QUERY,
