@@ -16,6 +16,10 @@ hf_local: /shared/models
 container_runtime: pyxis
 mounts: [/shared/datasets]
 
+# If the nodes have no network, and if teammates should be able to resume your runs.
+# offline: true
+# group_writable: true
+
 # The dry run holds recipes to these.
 gpu_type: b200
 gpu_memory_gb: 192

@@ -31,6 +31,7 @@ _PUBLISHED: dict[str, dict[str, Any]] = {
     "idefics3": {"scale_factor": 4, "vision_config": {"image_size": 512, "patch_size": 16}},
     "mistral3": {"text_config": {"model_type": "ministral3"}, "tie_word_embeddings": False},
     "qwen2_5_vl": {"text_config": {"rope_parameters": {"mrope_section": [16, 24, 24]}}},
+    "qwen3_vl": {"text_config": {"rope_parameters": _QWEN_ROPE | {"mrope_section": [24, 20, 20]}}},
     "step3p5": {
         "text_config": {
             "sliding_window": 512,
