@@ -1,5 +1,6 @@
 """A site holds run folders and runs commands: this machine, or one behind ssh."""
 
+import fnmatch
 import os
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
@@ -69,7 +70,11 @@ def _matches(folder: str, pattern: str) -> Iterable[str]:
     parent, name = os.path.split(pattern)
     if "*" not in name:
         return [pattern]
-    return [os.path.join(parent, path.name) for path in Path(folder, parent).glob(name)]
+    try:
+        names = fnmatch.filter(os.listdir(os.path.join(folder, parent)), name.replace("[", "[[]"))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    return [os.path.join(parent, each) for each in names]
 
 
 class LocalSite:
@@ -95,7 +100,7 @@ class LocalSite:
         found = {}
         for name in (name for pattern in patterns for name in _matches(folder, pattern)):
             try:
-                with open(os.path.join(folder, name), "rb") as stream:
+                with open(os.path.join(folder, name), "rb", buffering=0) as stream:
                     found[name] = stream.read()
             except (FileNotFoundError, NotADirectoryError):
                 continue

@@ -9,7 +9,6 @@ from .arrays import Array
 from .errors import RefusedError, SiteError
 from .executors import Seen, Sightings, State, Submitted
 from .jobs import Job
-from .sbatch import job_id_in, sbatch_command, sbatch_text
 from .sites import Result, Site
 
 _STATES: dict[str, State] = {
@@ -72,6 +71,8 @@ class SlurmExecutor:
         self._site = site
 
     def verify(self, jobs: Sequence[Job]) -> None:
+        from .sbatch import sbatch_command, sbatch_text  # A look at a run needs no submitit.
+
         results = (
             (job, self._site.run([*sbatch_command(job), "--test-only"], sbatch_text(job)))
             for job in jobs
@@ -82,6 +83,8 @@ class SlurmExecutor:
     def submit(
         self, jobs: Sequence[Job], secrets: Mapping[str, str], record: Callable[[Job, str], None]
     ) -> None:
+        from .sbatch import job_id_in, sbatch_command
+
         ids: dict[str, str] = {}
         try:
             for job in jobs:

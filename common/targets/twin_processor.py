@@ -35,6 +35,8 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 _SIDE_TOKENS, _FRAMES = 3, 4
+# The same for images and video, as published checkpoints have them and as vLLM assumes.
+_LEVELS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _VISUAL = {"image_processor": IMAGE_PROCESSOR_MAPPING, "video_processor": VIDEO_PROCESSOR_MAPPING}
 
 
@@ -63,7 +65,7 @@ def stand_in_processor(config: Any, tokenizer: Any) -> Any:
             backends = found if isinstance(found, dict) else {"torchvision": found}
             if not (chosen := backends.get("pil") or backends.get("torchvision")):
                 raise ImportError("torchvision")
-            parts[name] = chosen(**sizes)
+            parts[name] = chosen(**sizes, **_LEVELS)
         elif name != "tokenizer":
             bins = next(nested_values(stored, "num_mel_bins"))
             parts[name] = transformers.FEATURE_EXTRACTOR_MAPPING[type(config)](feature_size=bins)

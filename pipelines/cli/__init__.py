@@ -1,5 +1,6 @@
 """The command line. Each command is a module, imported only when it is used."""
 
+import gc
 import os
 import signal
 import sys
@@ -16,6 +17,8 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Nearly all that it allocates lives to its end, so collecting often only costs time.
+    gc.set_threshold(100_000)
     words = list(sys.argv[1:] if argv is None else argv)
     output = Output(as_json="--json" in words)
     # Also where the shell started us in the background, with Ctrl-C ignored.

@@ -15,6 +15,8 @@ from .output import Output
 from .tables import COLOURS
 from .verdict import show_verdict, verdict_lines
 
+_MOST_LOGS = 16
+
 
 def _show_results(results: dict[str, Any], output: Output) -> None:
     output.say("{prompts} prompts, {draft_length} drafted tokens, on {hardware}:".format(**results))
@@ -50,7 +52,9 @@ def show_ending(status: RunStatus, output: Output) -> None:
         output.say(f"{model} is at revision {commit}")
     if outcome.serve:
         output.say(f"To serve it:\n  {outcome.serve}")
-    verdict = verdict_lines(diagnose(status), str(run.home)) if status.exit_status else []
+    verdict = []
+    if status.exit_status:
+        verdict = verdict_lines(diagnose(status, _MOST_LOGS), str(run.home))
     report = render_report(status, outcome, notes, [output.masked(line) for line in verdict])
     # Someone else's run may be read-only.
     with suppress(OSError, SiteError):

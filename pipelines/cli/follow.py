@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.live import Live
-
 from slurm_factory.errors import SiteError
 
 from ..runs.notes import status_json
@@ -56,6 +54,8 @@ def _plain_lines(output: Output) -> Callable[[RunStatus], None]:
 
 def follow(run: Run, output: Output) -> RunStatus:
     if output.is_terminal:
+        from rich.live import Live
+
         with Live(console=output.console, auto_refresh=False) as live:
             for status in looks(run):
                 live.update(status_table(status), refresh=True)

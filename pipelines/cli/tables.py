@@ -1,13 +1,13 @@
 """A run's tasks, as a table for a terminal and as lines for a log."""
 
 from datetime import timedelta
-
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING
 
 from ..runs.status import RunStatus, TaskStatus
 from .output import printable
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 COLOURS = {
     "running": "cyan",
@@ -44,7 +44,12 @@ def task_line(task: TaskStatus) -> str:
     return f"{_name(task):14} {task.state:10} {_details(task)}".rstrip()
 
 
-def status_table(status: RunStatus) -> Table:
+def status_table(status: RunStatus) -> "Table":
+    """Only a terminal pays for importing rich."""
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table.grid(padding=(0, 2))
     for _ in range(3):
         table.add_column(no_wrap=True)

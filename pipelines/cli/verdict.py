@@ -41,6 +41,8 @@ def verdict_lines(diagnosis: Diagnosis, run: str | None) -> list[str]:
     if len(diagnosis.groups) > 1 or any(len(g.elements.indices) > 1 for g in diagnosis.groups):
         groups = (f"{group.elements} {group.cause}" for group in diagnosis.groups)
         lines.append(f"  elements: {'; '.join(groups)}")
+    if diagnosis.unread:
+        lines.append(f"  {diagnosis.unread} more elements stopped; `triage` reads their logs too")
     if diagnosis.consequences:
         later = (f"{name} {ending}" for name, ending in diagnosis.consequences.items())
         lines.append(f"  consequences: {', '.join(later)}")

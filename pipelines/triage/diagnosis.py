@@ -36,6 +36,8 @@ class Diagnosis:
     """By later task: how it ended."""
     resume: list[str] | None = None
     """What to give `resume` after the run's folder. None if there is nothing to resume."""
+    unread: int = 0
+    """Elements that stopped later, and whose logs were not read."""
 
     @property
     def fix(self) -> str:
@@ -71,9 +73,9 @@ def _in_order_of_failing(run: Run, task: TaskStatus) -> list[Element]:
     return sorted(_stopped(task), key=key)
 
 
-def cases_of(run: Run, task: TaskStatus) -> list[tuple[Element, Case]]:
+def cases_of(run: Run, task: TaskStatus, most: int | None = None) -> list[tuple[Element, Case]]:
     """Of the elements that did not succeed, the first to fail first."""
-    elements = _in_order_of_failing(run, task)
+    elements = _in_order_of_failing(run, task)[:most]
     read = verdicts(run, [element.log for element in elements])
     return [(element, case_of_element(run, element, read[element.log])) for element in elements]
 
@@ -110,15 +112,15 @@ def _unreachable(run: Run, element: Element, case: Case) -> Case:
 def _consequence(run: Run, task: TaskStatus) -> str:
     if not any(element.state == "failed" for element in task.elements):
         return "cancelled"
-    return f"failed ({cases_of(run, task)[0][1].cause})"
+    return f"failed ({cases_of(run, task, 1)[0][1].cause})"
 
 
-def diagnose(status: RunStatus) -> Diagnosis:
+def diagnose(status: RunStatus, most_logs: int | None = None) -> Diagnosis:
     run, tasks = status.run, status.preflight + status.tasks
     task = _first_task(tasks)
     if task is None:
         return Diagnosis(Case(None))
-    cases = cases_of(run, task)
+    cases = cases_of(run, task, most_logs)
     if cases[0][1].mode is None and (full := _full_disk(run)):
         cases = [(element, case if case.mode else full) for element, case in cases]
     cases = [(element, _unreachable(run, element, case)) for element, case in cases]
@@ -130,6 +132,7 @@ def diagnose(status: RunStatus) -> Diagnosis:
         element.index,
         _groups(cases),
         {other.record.name: _consequence(run, other) for other in later if _stopped(other)},
+        unread=len(_stopped(task)) - len(cases),
     )
     if run.record.mode == "rehearsal" or not status.ended:
         return diagnosis

@@ -13,6 +13,7 @@ from ..runs.elements import Element
 from ..runs.run import Run
 
 _WIDEST = 600
+_NAMED_LOGS = 100
 _BATCH_BYTES = 16 * 2**20
 # What `element.sh` leaves in an exit file, as the state that Slurm has for it.
 _STATE_OF_REASON = {"time limit": "TIMEOUT", "preempted": "PREEMPTED", "requeued": "REQUEUED"}
@@ -79,7 +80,7 @@ def _ranges(run: Run, log: str, size: int) -> Iterator[bytes]:
 
 def verdicts(run: Run, logs: list[str]) -> dict[str, Verdict]:
     """Small logs come in batches, since each read may cross ssh."""
-    sizes = run.site.sizes(run.folder, [f"{paths.LOGS}/*"])
+    sizes = run.site.sizes(run.folder, logs if len(logs) <= _NAMED_LOGS else [f"{paths.LOGS}/*"])
     found = dict.fromkeys(logs, read_log([]))
     batches: list[list[str]] = [[]]
     held = 0
