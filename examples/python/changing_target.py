@@ -26,7 +26,7 @@ QUESTIONS = (
 ANIMALS = """fox owl bear wolf deer frog horse goat whale shark eagle otter tiger lion camel rabbit
 mouse snake zebra panda seal crow duck sheep moose crab bat bee""".split()  # noqa: SIM905
 HELD_OUT, ANSWER_TOKENS, ROWS = 24, 40, 4
-WARM_UP_EPOCHS, ROUNDS = 8, 3
+WARM_UP_EPOCHS, ROUNDS = 8, 2
 DRAFT_SCALE = 0.1
 
 torch.manual_seed(0)
