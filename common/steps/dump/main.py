@@ -29,7 +29,7 @@ _JUDGED_PARTS = 4
 
 def _check_truncation(source: DumpInput, length: int, most: float) -> None:
     """On the same few parts in every element, so that all fail or none, and before any work."""
-    parts = source.available[:: math.ceil(len(source.available) / _JUDGED_PARTS)]
+    parts = source.available[:: math.ceil(len(source.available) / _JUDGED_PARTS) or 1]
     if most < 1:
         check_length((each for _, part in source.read(parts) for each in part), length, most)
 

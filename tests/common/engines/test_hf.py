@@ -32,6 +32,7 @@ def uncached(model, request):
 class Oracle:
     """Knows the answers, and spoils each token whose place in the sequence `period` divides."""
 
+    reads_final = False
     layers = (2,)
 
     def __init__(self, model, answers, period):

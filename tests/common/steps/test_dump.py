@@ -74,7 +74,7 @@ def test_bad_states_fail_the_dump_and_are_never_published(
 
 def test_truncation_reports_the_supervised_tokens_that_it_lost(dump, dumped):
     masks = [s["loss_mask"] for c in conversations(dumped / "data") for s in c["samples"]]
-    folder = dump("--max-seq-len", 33)
+    folder = dump("--max-seq-len", 33, "--max-truncated-share", 1)
     counts = folder.counts(folder.published())
     assert counts["supervised_tokens_truncated"] == sum(sum(mask[33:]) for mask in masks) > 0
     assert counts["supervised_tokens"] == sum(sum(mask[:33]) for mask in masks) > 0

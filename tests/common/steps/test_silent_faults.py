@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from common.data.conversations import Conversation
+from common.drafts import config as draft_config
 from common.drafts.chain.unroll import Anchors
-from common.drafts.eagle3 import config as draft_config
 from common.drafts.eagle3 import draft as eagle3
 from common.engines.hf.engine import HfEngine
 from common.engines.table import ENGINES
@@ -74,7 +74,7 @@ def in_states(change):
     def plant(patch):
         extract = HfEngine.extract
 
-        def changed(engine, samples, layers, tokens):
+        def changed(engine, samples, layers, tokens, media):
             return ((n, change(s)) for n, s in extract(engine, samples, [0, *layers, 4], tokens))
 
         patch.setattr(HfEngine, "extract", changed)
@@ -102,8 +102,8 @@ def in_tokens(change):
     def plant(patch):
         add_turn = Conversation.add_turn
 
-        def changed(conversation, prompt, answer):
-            add_turn(conversation, prompt, answer)
+        def changed(conversation, prompt, answer, asked):
+            add_turn(conversation, prompt, answer, asked)
             change(conversation.samples[-1], len(prompt))
 
         patch.setattr(Conversation, "add_turn", changed)
@@ -204,7 +204,7 @@ def test_states_from_before_the_norm_train_alike_and_a_wrong_kind_of_norm_fails(
         patch.setattr(
             HfEngine,
             "extract",
-            lambda e, samples, layers, n: (
+            lambda e, samples, layers, n, _: (
                 (i, s | {"final": s["layer_5"]}) for i, s in extract(e, samples, [*layers, 5], n)
             ),
         )
