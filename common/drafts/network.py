@@ -36,14 +36,13 @@ class Projections(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, config: DraftConfig) -> None:
+    def __init__(self, hidden: int, width: int, activation: nn.Module | None = None) -> None:
         super().__init__()
-        self.gate_proj = linear(config.hidden_size, config.intermediate_size)
-        self.up_proj = linear(config.hidden_size, config.intermediate_size)
-        self.down_proj = linear(config.intermediate_size, config.hidden_size)
+        self.gate_proj, self.up_proj = linear(hidden, width), linear(hidden, width)
+        self.down_proj, self.activation = linear(width, hidden), activation or nn.SiLU()
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        output: Tensor = self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
         return output
 
 

@@ -31,7 +31,7 @@ class _Layer(nn.Module):
         self.input_layernorm = Norm(config)
         self.self_attn = _Attention(config)
         self.post_attention_layernorm = Norm(config)
-        self.mlp = Mlp(config)
+        self.mlp = Mlp(config.hidden_size, config.intermediate_size)
 
 
 class DflashModel(Network):

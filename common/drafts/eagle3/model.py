@@ -19,7 +19,7 @@ class _Layer(nn.Module):
         self.hidden_norm = Norm(config)
         self.self_attn = Projections(config, 2 * config.hidden_size)
         self.post_attention_layernorm = Norm(config)
-        self.mlp = Mlp(config)
+        self.mlp = Mlp(config.hidden_size, config.intermediate_size)
 
 
 class Eagle3Model(ChainNetwork):

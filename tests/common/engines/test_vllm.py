@@ -57,12 +57,14 @@ def test_a_recipe_runs_on_slurm_with_one_vllm_across_two_nodes(vllm, cluster, ti
         f"pipeline.global_vars={variables}",
         "pipeline.engine_args={dtype: float32, enforce-eager: true}",
         "pipeline.task_0.args.batch-size=16",
+        # Its three servers would double the time of this test.
+        "pipeline.task_3={slurm_config: {nodes: 1}, engine_args: {tensor-parallel-size: 1}}",
         "pipeline.task_3.args.concurrency=8",
     )
     assert states(said) == ["succeeded"] * 4
     run = Path(said["folder"])
     scratch, logs = run / "scratch", "".join(log.read_text() for log in run.glob("logs/*"))
-    assert logs.count("starting vLLM on 2 of 2 nodes") == 5
+    assert logs.count("starting vLLM on 2 of 2 nodes") == 2
     assert not re.search("Traceback|ERROR", logs)
     assert not processes_of(run)
 

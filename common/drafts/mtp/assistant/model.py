@@ -13,7 +13,7 @@ from torch.nn import functional
 from ....data.names import layer_name
 from ....targets.mtp import Attention, kv_sources
 from ....targets.weights import TargetWeights
-from ...network import Predictor, linear
+from ...network import Mlp, Predictor, linear
 from ...precision import product_type
 from ...rotary import Rotary
 from .centroids import Centroids
@@ -52,25 +52,13 @@ class _Queries(nn.Module):
         return output
 
 
-class _Mlp(nn.Module):
-    def __init__(self, config: AssistantConfig) -> None:
-        super().__init__()
-        self.gate_proj = linear(config.hidden_size, config.intermediate_size)
-        self.up_proj = linear(config.hidden_size, config.intermediate_size)
-        self.down_proj = linear(config.intermediate_size, config.hidden_size)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate = functional.gelu(self.gate_proj(x), approximate="tanh")
-        output: Tensor = self.down_proj(gate * self.up_proj(x))
-        return output
-
-
 class Layer(nn.Module):
     layer_scalar: Tensor
 
     def __init__(self, config: AssistantConfig, own: Attention) -> None:
         super().__init__()
-        self.self_attn, self.mlp = _Queries(config, own), _Mlp(config)
+        self.self_attn = _Queries(config, own)
+        self.mlp = Mlp(config.hidden_size, config.intermediate_size, nn.GELU("tanh"))
         self.input_layernorm = _Norm(config.hidden_size, config.norm_eps)
         self.post_attention_layernorm = _Norm(config.hidden_size, config.norm_eps)
         self.pre_feedforward_layernorm = _Norm(config.hidden_size, config.norm_eps)

@@ -40,7 +40,7 @@ class Mixture(nn.Module):
         self._per_token = config.experts_per_token
         self.gate = linear(config.hidden_size, config.experts)
         self.experts = _Experts(config)
-        self.shared_expert = Mlp(config)
+        self.shared_expert = Mlp(config.hidden_size, config.intermediate_size)
         self.shared_expert_gate = linear(config.hidden_size, 1)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -47,7 +47,9 @@ class _Layer(nn.Module):
         self.input_layernorm = _Norm(config)
         self.self_attn = _Attention(config)
         self.post_attention_layernorm = _Norm(config)
-        self.mlp = Mixture(config) if config.experts else Mlp(config)
+        self.mlp = (
+            Mixture(config) if config.experts else Mlp(config.hidden_size, config.intermediate_size)
+        )
 
 
 class NativeModel(ChainNetwork):
