@@ -21,7 +21,9 @@ from .output import Output
 def _own_recipe(source: Run, arguments: Namespace, findings: list[Finding]) -> Recipe:
     """A run's recipe as it was before any reuse, for a new run beside it."""
     beside = f"job_dir={os.path.dirname(os.path.dirname(source.folder))}"
-    overrides, site = [beside, *arguments.overrides], callers_site(arguments.cluster)
+    # A run that came from a laptop names the login node on which we now are.
+    here = ["pipeline.slurm_config.host=null"] * (source.ssh is None)
+    overrides, site = [beside, *here, *arguments.overrides], callers_site(arguments.cluster)
     return recipe_of(source, overrides, site, findings, before_reuse=True)
 
 

@@ -94,6 +94,10 @@ class _Planner:
         if _has_succeeded(old) and not _changes(self._run, old, task):
             # Of the files as it read them.
             task.digests = old.record.digests
+        is_reused = task.skipped and task.name in self._run.record.reused
+        if is_reused and (change := _changes(self._run, old, task)):
+            said = f"{task.name} is reused from another run, and {change}"
+            raise CommandError(f"{said}. Start a new run instead, with --from")
         if task.skipped:
             task.content, task.environment = old.record.content, old.record.environment
         reason = _changes(self._run, old, task) or _stale_input(task, self._rerun, self._redone)

@@ -107,7 +107,8 @@ class TrtllmExtractor:
     ) -> Iterator[tuple[int, dict[str, Tensor]]]:
         for number, tokens in enumerate(samples):
             _, saved = self._run(tokens)
-            each = saved["aux_hidden_states"][: len(tokens)].split(self._shape.hidden_size, dim=-1)
+            inner = saved["aux_hidden_states" if layers else "hidden_state"][: len(tokens)]
+            each = inner.split(self._shape.hidden_size, dim=-1)
             named = dict(zip(map(layer_name, sorted(layers)), each, strict=False))
             yield number, named | {FINAL: saved["hidden_state"][: len(tokens)]}
 

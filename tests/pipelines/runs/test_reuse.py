@@ -59,6 +59,8 @@ def test_three_rates_train_at_once_from_one_dump_are_ranked_and_cleaned(cluster,
     assert "reads" in cluster.text(
         "resume", first, "--yes", "pipeline.global_vars.store=int8", expect=2
     )
+    other_data = cluster.text("resume", runs[0], "pipeline.global_vars.max_tokens=9", expect=2)
+    assert "task_0 is reused" in other_data
     assert files_of(first) == before
 
     assert "nothing was deleted" in cluster.text("clean", runs[0], answer="n\n", expect=2)
