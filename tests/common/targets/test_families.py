@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig
 
+from common.drafts.config import write_config
 from common.drafts.eagle3.config import Eagle3Config
 from common.drafts.eagle3.options import Eagle3Options
 from common.drafts.rotary import Rotary
@@ -50,7 +51,7 @@ PUBLISHED = [pytest.param(name, marks=pytest.mark.shared) for name in CONFIGS]
 class Spoiler:
     """Proposes the known answer, with every third token wrong."""
 
-    layers = (1,)
+    layers, reads_final = (1,), True
 
     def __init__(self, sequence):
         self.sequence = sequence
@@ -104,7 +105,7 @@ def test_dumps_teacher_and_speculation_agree_with_the_model_itself(family, share
 def test_the_draft_of_a_real_target_is_a_valid_llama_with_the_targets_rope(name, shared, tmp_path):
     shape = config_folder(shared, name, tmp_path / "real").shape
     config = Eagle3Config.for_target(shape, [1, 2, 3], Eagle3Options())
-    config.write(tmp_path, "bfloat16")
+    write_config(tmp_path, config.native_keys("bfloat16"))
     llama = LlamaConfig.from_pretrained(tmp_path)
     assert llama.rope_parameters["rope_theta"] in shape.rope_bases
     assert not {"mrope_section", "mscale"} & set(llama.rope_parameters)
