@@ -32,6 +32,8 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs the public test input in {SHARED}")
     if item.get_closest_marker("media") and not all(map(find_spec, ("torchvision", "av"))):
         pytest.skip("needs the extra `media`: see docs/development.md")
+    if item.get_closest_marker("slow") and not os.environ.get("DRAFTLINE_TEST_SLOW"):
+        pytest.skip("takes minutes: set DRAFTLINE_TEST_SLOW=1")
     if item.get_closest_marker("network") and not os.environ.get("DRAFTLINE_TEST_NETWORK"):
         pytest.skip("needs a package index or the Hub: set DRAFTLINE_TEST_NETWORK=1")
 

@@ -52,6 +52,7 @@ def test_four_stages_end_in_a_measured_draft_and_a_report(undisturbed, tiny_mode
     assert not any(outside in report for outside in ("<script", "http:", "https:"))
 
 
+@pytest.mark.slow
 def test_after_kill_9_in_each_stage_resume_ends_as_if_undisturbed(
     launcher, tiny_model, undisturbed
 ):

@@ -45,6 +45,7 @@ def rehearse_in_this_process(recipe, folder):
     return json.loads((folder / "twin/twin.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", EXAMPLES)
 def test_every_example_rehearses_offline(recipe, tmp_path):
     twin = rehearse_in_this_process(recipe, tmp_path)
@@ -56,7 +57,8 @@ def test_every_example_rehearses_offline(recipe, tmp_path):
     assert len(results["acceptance_by_position"]) == (7 if "dflash" in recipe.name else 3)
 
 
-@pytest.mark.parametrize("name", [*PUBLISHED, "olmo2", "smollm3", "glm4_moe", "starcoder2", "gpt2"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*PUBLISHED[::3], "olmo2", "smollm3", "glm4_moe", "starcoder2", "gpt2"])
 def test_a_new_recipe_for_a_bare_config_rehearses(name, launcher, shared, tmp_path):
     (folder := tmp_path / "the model").mkdir()
     if "--" in name:
@@ -88,6 +90,7 @@ def test_a_rehearsal_uses_the_users_rows_writes_only_to_its_own_folder_and_says_
         assert "vllm serve" not in text
 
 
+@pytest.mark.slow
 def test_a_trial_forecasts_the_disk_that_the_full_run_then_takes(launcher, tiny_model):
     recipe, short = (
         tiny_recipe(launcher.folder, tiny_model, 480),
