@@ -58,7 +58,9 @@ def test_every_example_rehearses_offline(recipe, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*PUBLISHED[::3], "olmo2", "smollm3", "glm4_moe", "starcoder2", "gpt2"])
+@pytest.mark.parametrize(
+    "name", [*PUBLISHED[::3], "olmo2", "smollm3", "glm4_moe", "starcoder2", "gpt2"]
+)
 def test_a_new_recipe_for_a_bare_config_rehearses(name, launcher, shared, tmp_path):
     (folder := tmp_path / "the model").mkdir()
     if "--" in name:
