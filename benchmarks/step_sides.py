@@ -17,21 +17,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from .targets import TARGETS
+
 if TYPE_CHECKING:
     from common.drafts.eagle3.draft import Eagle3Draft
     from common.targets.weights import TargetWeights
 
 STEPS, LAYERS, ANSWER_SHARE = 3, (2, 15, 27), 0.6
-SMOLLM2: dict[str, Any] = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "head_dim": 64,
-    "rope_theta": 1e5,
-}
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
@@ -39,26 +31,28 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 Side = tuple[nn.Module, Callable[[], Tensor]]
 
 
-def document(length: int) -> dict[str, Tensor]:
-    hidden = SMOLLM2["hidden_size"]
+def document(name: str, length: int) -> dict[str, Tensor]:
+    hidden = TARGETS[name]["hidden_size"]
     states = {f"layer_{layer}": torch.randn(length, hidden) for layer in LAYERS}
     # Already normed, because the peer applies the target's final norm itself.
     states["final"] = nn.functional.rms_norm(torch.randn(length, hidden), [hidden])
-    return {name: state.to(DTYPE) for name, state in states.items()} | {
-        "input_ids": torch.randint(SMOLLM2["vocab_size"], (length,)),
+    return {key: state.to(DTYPE) for key, state in states.items()} | {
+        "input_ids": torch.randint(TARGETS[name]["vocab_size"], (length,)),
         "loss_mask": torch.arange(length) >= round(length * (1 - ANSWER_SHARE)),
     }
 
 
-def random_draft(draft_vocab: int) -> tuple["Eagle3Draft", "TargetWeights"]:
+def random_draft(name: str, draft_vocab: int) -> tuple["Eagle3Draft", "TargetWeights"]:
     from common.drafts.eagle3.draft import create
     from common.drafts.eagle3.options import Eagle3Options
     from common.targets.config import TargetShape
     from common.targets.weights import TargetWeights
 
     torch.manual_seed(0)
-    table = (torch.randn(SMOLLM2["vocab_size"], SMOLLM2["hidden_size"]) / 10).to(DTYPE)
-    target = TargetWeights(TargetShape.of(SMOLLM2), {"embedding": table, "head": table})
+    config = TARGETS[name]
+    table = torch.randn(config["vocab_size"], config["hidden_size"], device=DEVICE)
+    table = (table * 2.4 / config["hidden_size"] ** 0.5).to("cpu", DTYPE)
+    target = TargetWeights(TargetShape.of(config), {"embedding": table, "head": table})
     # The peer compiles on a GPU too.
     options = Eagle3Options(
         draft_vocab_size=draft_vocab, eagle_loss_decay_factor=1, eagle_use_torch_compile=ON_GPU
@@ -66,12 +60,12 @@ def random_draft(draft_vocab: int) -> tuple["Eagle3Draft", "TargetWeights"]:
     return create(options, target, LAYERS, torch.zeros(len(table))), target
 
 
-def ours(folder: Path, seq: int, doc_len: int, draft_vocab: int) -> Side:
+def ours(folder: Path, name: str, seq: int, doc_len: int, draft_vocab: int) -> Side:
     from common.data.samples import Batch, Sample
 
-    draft, target = random_draft(draft_vocab)
+    draft, target = random_draft(name, draft_vocab)
     table = target.tensors["head"]
-    batch = Batch.of([Sample(document(doc_len)) for _ in range(seq // doc_len)])
+    batch = Batch.of([Sample(document(name, doc_len)) for _ in range(seq // doc_len)])
     draft.export(folder, draft.state_dict(), torch.float32)
     (folder / "peer.json").write_text(json.dumps(draft.speculators_keys(torch.float32)))
     save_file(batch.tensors | {"loss_mask": batch.loss_mask, "table": table}, folder / "case")
@@ -79,7 +73,7 @@ def ours(folder: Path, seq: int, doc_len: int, draft_vocab: int) -> Side:
     return draft.model, lambda: draft(batch) * scale
 
 
-def peer(folder: Path, seq: int, doc_len: int, draft_vocab: int) -> Side:
+def peer(folder: Path, _: str, seq: int, doc_len: int, draft_vocab: int) -> Side:
     eagle3, losses = import_module("speculators.models.eagle3"), import_module("speculators.losses")
     config = eagle3.Eagle3SpeculatorConfig(**json.loads((folder / "peer.json").read_text()))
     if not ON_GPU:
@@ -148,16 +142,18 @@ def _operations(side: Side) -> dict[str, float]:
 
 def _matmul_rate(_: Side) -> dict[str, float]:
     size = 8192 if ON_GPU else 2048
-    matrix, start = torch.randn(size, size, device=DEVICE, dtype=DTYPE), clock()
+    matrix = torch.randn(size, size, device=DEVICE, dtype=DTYPE)
+    start = clock()
     for _count in range(3):
         matrix @ matrix
     return {"rate": 3 * 2 * size**3 / (clock() - start)}
 
 
 def main() -> None:
-    torch.set_num_threads(1)
-    name, folder, *shape = sys.argv[1:]
-    side = {"ours": ours, "peer": peer}[name](Path(folder), *map(int, shape))
+    if not ON_GPU:
+        torch.set_num_threads(1)
+    name, folder, target, *shape = sys.argv[1:]
+    side = {"ours": ours, "peer": peer}[name](Path(folder), target, *map(int, shape))
     before = peak_mb(reset=True)
     for line in sys.stdin:
         answer = {"step": _step, "count": _operations, "matmul": _matmul_rate}[line.strip()](side)

@@ -2,7 +2,7 @@
 
 The bare step is forward and backward on a batch that is ready. The loop also reads memory-mapped
 parts, clips, steps the optimizer, logs, evaluates and checkpoints, all with the default settings.
-The draft is shaped for SmolLM2-135M. Prints one line of JSON.
+Prints one line of JSON.
 """
 
 import argparse
@@ -30,20 +30,21 @@ from common.steps.train.team import Team
 from common.steps.train.trainer import Trainer
 
 from .step_sides import LAYERS, ON_GPU, document, random_draft
+from .targets import DEFAULT, TARGETS
 
 STATES = [*map(layer_name, LAYERS), FINAL]
 PARTS = 8
 
 
-def random_dump(root: Path, samples: int, row: int) -> StoredSamples:
+def random_dump(root: Path, name: str, samples: int, row: int) -> StoredSamples:
     folder, draw = PartFolder.create(root, Manifest("hidden-states", {})), random.Random(0)
     for part in range(PARTS):
-        made = [document(draw.randint(32, row // 2)) for _ in range(samples // PARTS)]
+        made = [document(name, draw.randint(32, row // 2)) for _ in range(samples // PARTS)]
         tokens = [Tokens(each[INPUT_IDS].tolist(), each[LOSS_MASK].tolist()) for each in made]
         with folder.publishing(part, {}) as path, path.open("wb") as stream:
             writer = PartWriter(stream, tokens, [draw.getrandbits(63) for _ in made])
             for number, each in enumerate(made):
-                writer.write(number, {name: each[name] for name in STATES})
+                writer.write(number, {state: each[state] for state in STATES})
     return StoredSamples(folder, range(PARTS), STATES, row)
 
 
@@ -73,8 +74,8 @@ class InTurns(Trainer):
         self.paused_seconds += now() - began
 
 
-def one_round(source: StoredSamples, options: TrainingGroup) -> float:
-    (draft, target), team = random_draft(8192), Team(options)
+def one_round(source: StoredSamples, options: TrainingGroup, name: str, vocab: int) -> float:
+    (draft, target), team = random_draft(name, vocab), Team(options)
     with closing(Feed(source, target, None, team.device, team.dtype)) as feed:
         trainer = InTurns(draft, feed, split(source.index, 0.05), options, team, Job())
         trainer.bare_step(0)
@@ -85,14 +86,16 @@ def one_round(source: StoredSamples, options: TrainingGroup) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"samples": 160, "row": 1024, "rounds": 1}.items():
+    for name, default in {"samples": 160, "row": 1024, "vocab": 8192, "rounds": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--target", choices=TARGETS, default=DEFAULT, help="the draft's shape")
     given, shares = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        source = random_dump(Path(folder, "states"), given.samples, given.row)
+        source = random_dump(Path(folder, "states"), given.target, given.samples, given.row)
         for number in range(given.rounds):
             settings = {"output_dir": f"{folder}/{number}", "training_seq_len": given.row}
-            shares.append(round(one_round(source, TrainingGroup.model_validate(settings)), 3))
+            options = TrainingGroup.model_validate(settings)
+            shares.append(round(one_round(source, options, given.target, given.vocab), 3))
     print(json.dumps({"share_of_bare_step": statistics.median(shares), "rounds": shares}))
 
 

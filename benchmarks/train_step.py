@@ -18,6 +18,8 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
+from .targets import DEFAULT, TARGETS
+
 ROOT = Path(__file__).resolve().parents[1]
 PEER = "speculators==0.9.0"
 PEER_NEEDS = "transformers<=5.19 pydantic pydantic-settings loguru openai datasets psutil aiohttp"
@@ -42,9 +44,9 @@ def peer_python(folder: Path) -> Path:
 
 
 @contextmanager
-def side(python: Path, name: str, folder: str, shape: Shape) -> Iterator[Callable[[str], Figures]]:
-    command = [str(python), "-m", "benchmarks.step_sides", name, folder, *map(str, shape)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+def side(python: Path, name: str, *case: object) -> Iterator[Callable[[str], Figures]]:
+    command = [str(python), "-m", "benchmarks.step_sides", name, *map(str, case)]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     pipe = subprocess.PIPE
     with subprocess.Popen(
         command, cwd=ROOT, env=environment, stdin=pipe, stdout=pipe, text=True
@@ -62,13 +64,13 @@ def side(python: Path, name: str, folder: str, shape: Shape) -> Iterator[Callabl
         yield ask
 
 
-def compare(shape: Shape, python: Path, rounds: int) -> Figures:
+def compare(target: str, shape: Shape, python: Path, rounds: int) -> Figures:
     with (
         tempfile.TemporaryDirectory() as folder,
-        side(Path(sys.executable), "ours", folder, shape) as ours,
+        side(Path(sys.executable), "ours", folder, target, *shape) as ours,
     ):
         first = ours("step")
-        with side(python, "peer", folder, shape) as peer:
+        with side(python, "peer", folder, target, *shape) as peer:
             theirs = peer("step")
             for name in ("loss", "gradient"):
                 if not math.isclose(first[name], theirs[name], rel_tol=0.01):
@@ -84,6 +86,7 @@ def compare(shape: Shape, python: Path, rounds: int) -> Figures:
         "speedup_most": max(speedups),
         "memory_ratio": peer_mb / own_mb,
         "share_of_matmul_peak": statistics.median(operations / s / rate for s, rate in turns),
+        "tokens_per_second": statistics.median(shape[0] / own["seconds"] for own, _ in pairs),
         "step_mb": own_mb,
         "peer_step_mb": peer_mb,
     }
@@ -112,13 +115,15 @@ def main() -> None:
         metavar="SEQ,DOC_LEN,DRAFT_VOCAB",
         help=f"default: {' '.join(SHAPES)}. For the last, the peer needs 12 GB",
     )
+    parser.add_argument("--target", choices=TARGETS, default=DEFAULT, help="the draft's shape")
     parser.add_argument("--rounds", type=int, default=3, help="timed steps, after one to warm up")
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     parser.add_argument("--peer-env", type=Path, default=cache / "draftline/speculators-0.9.0")
+    parser.add_argument("--peer-python", type=Path, help="a Python that has the peer already")
     options = parser.parse_args()
-    python = peer_python(options.peer_env.absolute())
+    python = options.peer_python or peer_python(options.peer_env.absolute())
     for shape in options.shape or map(shape_of, SHAPES):
-        figures = compare(shape, python, max(options.rounds, 1))
+        figures = compare(options.target, shape, python, max(options.rounds, 1))
         text = ", ".join(f"{name} {value:g}" for name, value in figures.items())
         print(json.dumps(figures) if options.json else text, flush=True)
 
