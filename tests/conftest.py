@@ -16,7 +16,9 @@ pytest_plugins = ["tests.support.cluster", "tests.support.stand_ins", "tests.sup
 
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not os.environ.get("DRAFTLINE_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 for name in list(os.environ):
     if name.startswith(("SLURM_", "DRAFTLINE_CLUSTER", "GITHUB_")) and name != "SLURM_CONF":
         del os.environ[name]
@@ -32,6 +34,8 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs the public test input in {SHARED}")
     if item.get_closest_marker("media") and not all(map(find_spec, ("torchvision", "av"))):
         pytest.skip("needs the extra `media`: see docs/development.md")
+    if item.get_closest_marker("gpu") and not os.environ.get("DRAFTLINE_TEST_GPU"):
+        pytest.skip("needs a CUDA GPU: set DRAFTLINE_TEST_GPU=1")
     if item.get_closest_marker("slow") and not os.environ.get("DRAFTLINE_TEST_SLOW"):
         pytest.skip("takes minutes: set DRAFTLINE_TEST_SLOW=1")
     if item.get_closest_marker("network") and not os.environ.get("DRAFTLINE_TEST_NETWORK"):

@@ -17,7 +17,7 @@ pipeline:
     engine: hf
     data: examples/prompts/train.jsonl
     bench_data: examples/prompts/bench.jsonl
-    write_prompts: 2176
+    write_prompts: 1408
     max_tokens: 160
     max_seq_len: 1024
     learning_rate: 1e-3
