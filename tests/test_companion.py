@@ -124,6 +124,11 @@ def test_padding_on_either_side_and_packing_give_the_same_loss():
         draft(states, ids, mask[:, 1:])
 
 
+def test_a_start_that_needs_data_is_refused_and_not_ignored():
+    with pytest.raises(draftline.Error, match="start_from"):
+        draftline.Companion(tiny_network(), options={"eagle_attention_init": "copy"})
+
+
 def test_it_imports_in_a_program_that_has_its_own_common(tmp_path):
     (tmp_path / "common").mkdir()
     (tmp_path / "common/__init__.py").write_text("MINE = 1")

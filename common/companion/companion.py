@@ -75,6 +75,12 @@ class Companion(nn.Module):
             else:
                 layers = entry.layers(shape.layers, shape.kv_layers)
                 self.draft = module.create(settings, weights, layers, counts)
+        if self.draft.needs_priming:
+            raise StepError(
+                "bad-argument",
+                "these options fit a new draft to data, which only the train step can do: "
+                "train one there, and give it as start_from",
+            )
         self.to(target.device)
         # DDP would copy over the target's tensors, which some buffers share.
         self._ddp_params_and_buffers_to_ignore = [

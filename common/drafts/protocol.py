@@ -1,7 +1,7 @@
 """All that the trainer and the bench know about a draft."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,10 +23,15 @@ class Draft(nn.Module, ABC):
     """The target's layers whose inputs it reads."""
     exports_the_target = False
     """Whether its export is a whole checkpoint, to serve in the target's place."""
+    needs_priming = False
+    """Whether `prime` must come before the first step."""
 
     @property
     def reads(self) -> list[str]:
         return [layer_name(layer) for layer in self.layers]
+
+    def prime(self, batches: Iterable[Batch]) -> None:
+        """Fit a new draft's first weights to data. It reads only the batches that it needs."""
 
     def forward(self, batch: Batch) -> Tensor:
         return self.loss(batch)

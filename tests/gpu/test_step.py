@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from common.data.samples import Batch
 from common.drafts.attention.choice import flash_fault
-from tests.common.drafts import test_dflash, test_eagle3
+from tests.common.drafts import test_copying, test_dflash, test_eagle3
 from tests.support import mtp
 
 pytestmark = pytest.mark.gpu
@@ -63,3 +63,9 @@ def test_loss_and_gradients_are_the_cpus_and_bf16_never_waits(tmp_path, kind, ha
         torch.cuda.set_sync_debug_mode("default")
     assert found[0].item() == pytest.approx(loss.item(), rel=tolerance / 5)
     assert (found[1].cpu() - gradient).norm() < tolerance * gradient.norm()
+
+
+def test_a_draft_that_is_primed_on_a_gpu_copies():
+    target = test_copying.make_target()
+    draft = test_copying.untrained(target, "copy", GPU)
+    assert test_copying.share_right(draft, target, repeats=True) > 0.7

@@ -1,6 +1,6 @@
 """EAGLE3 as the trainer and the bench see it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..chain.unroll import Anchors, check_alignment, unroll
 from ..distillation import losses_and_slopes
 from ..vocabulary import most_frequent
 from .config import Eagle3Config
+from .copying import start_copying
 from .export import read_draft, stored_tensors, write_draft
 from .model import Eagle3Model
 from .options import Eagle3Options
@@ -32,7 +33,9 @@ def create(
         model.d2t.copy_(kept - torch.arange(len(kept)))
         if options.eagle_head_init == "target":
             model.lm_head.weight.copy_(target.tensors["head"][kept])
-    return Eagle3Draft(model, target, options)
+    draft = Eagle3Draft(model, target, options)
+    draft.needs_priming = options.eagle_attention_init == "copy"
+    return draft
 
 
 def load(folder: Path, target: TargetWeights) -> "Eagle3Draft":
@@ -57,6 +60,9 @@ class Eagle3Draft(ChainDraft):
         if options.eagle_use_torch_compile:
             model.midlayer.mlp.compile(dynamic=True)
             self._measure = torch.compile(losses_and_slopes, dynamic=True)
+
+    def prime(self, batches: Iterable[Batch]) -> None:
+        start_copying(self.model, batches)
 
     def unrolled(self, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
         return unroll(self.model, batch, anchors)

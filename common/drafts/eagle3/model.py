@@ -38,16 +38,23 @@ class Eagle3Model(ChainNetwork):
         self.norm = Norm(config)
         self.lm_head = linear(config.hidden_size, config.draft_vocab_size)
 
-    def fuse(self, states: Mapping[str, Tensor]) -> Tensor:
+    def joined(self, states: Mapping[str, Tensor]) -> Tensor:
+        """The target's states, each [..., hidden] -> the input of `fc`."""
         layers = zip(self.reads, self.fc_norm, strict=True)
-        joined = torch.cat([norm(states[name]) for name, norm in layers], dim=-1)
-        fused: Tensor = self.fc(self.input_norm(joined).to(product_type(self.fc.weight)))
+        joined: Tensor = self.input_norm(torch.cat([norm(states[n]) for n, norm in layers], dim=-1))
+        return joined
+
+    def fuse(self, states: Mapping[str, Tensor]) -> Tensor:
+        fused: Tensor = self.fc(self.joined(states).to(product_type(self.fc.weight)))
         return fused
+
+    def embedded(self, tokens: Tensor) -> Tensor:
+        normed: Tensor = self.midlayer.input_layernorm(functional.embedding(tokens, self.embedding))
+        return normed
 
     def attention_input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         """tokens [...], hidden [..., hidden] -> [..., 2 * hidden]."""
-        embedded = self.midlayer.input_layernorm(functional.embedding(tokens, self.embedding))
-        joined = torch.cat([embedded, self.midlayer.hidden_norm(hidden)], dim=-1)
+        joined = torch.cat([self.embedded(tokens), self.midlayer.hidden_norm(hidden)], dim=-1)
         # Once here, or autocast would keep a copy for each of the three projections.
         return joined.to(product_type(joined))
 

@@ -73,6 +73,11 @@ class Eagle3Options(DraftOptions):
     eagle_head_init: Annotated[Literal["target", "random"], Content()] = Field(
         "target", description="Start the head as the target's rows, or at random."
     )
+    eagle_attention_init: Annotated[Literal["random", "copy"], Content()] = Field(
+        "random",
+        description="`copy` fits some heads to the first rows, so that a new draft starts out "
+        "copying from its context. It helps most with little data.",
+    )
     eagle_freeze_head: Annotated[bool, Content()] = Field(
         False, description="Leave the head as it starts."
     )

@@ -1,7 +1,7 @@
 """Training: hidden states in, an exported draft out."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from ...data import held_out
 from ...data.manifest import Manifest, claim, has_manifest
 from ...data.names import layer_name
+from ...data.samples import Batch
 from ...drafts.protocol import Draft
 from ...drafts.speculators import Verifier
 from ...drafts.table import Algorithm
@@ -24,8 +25,8 @@ from .answers import first_answers
 from .export import check_export_is_free, export_draft
 from .feed import Feed
 from .inputs import TrainingInput, open_input
-from .options import TrainOptions
-from .order import split
+from .options import TrainingGroup, TrainOptions
+from .order import RowOrder, split
 from .team import Team
 from .trainer import Trainer
 
@@ -57,6 +58,16 @@ def _new_draft(
             f"and the data holds {', '.join(sorted(held)) or 'only the final state'}",
         )
     return draft
+
+
+def _first_rows(
+    feed: Feed, samples: Sequence[int], options: TrainingGroup, job: Job
+) -> Iterator[Batch]:
+    """The same on every rank."""
+    order = RowOrder(samples, feed.index.lengths, options.training_seq_len, options.seed)
+    for row in range(order.rows_in(1)):
+        job.progress.update()
+        yield feed.batch(order.row(row))
 
 
 def _load_rounded(draft: Draft, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
@@ -120,6 +131,8 @@ def _train(
     team.say(", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in facts.items()))
     for note in data.notes:
         team.say(note)
+    if draft.needs_priming:
+        draft.to(team.device).prime(_first_rows(feed, samples[0], training, job))
     trainer = Trainer(draft, feed, samples, training, team, job)
     with team.tracking(trained.digest, settings):
         trainer.run()

@@ -159,6 +159,17 @@ def test_muon_and_noise_learn_and_survive_a_stop(train, tmp_path):
     assert losses[12] < losses[1] != metrics(tmp_path / "c", "loss")[1]
 
 
+def test_a_draft_that_starts_out_copying_survives_a_stop(train, tmp_path):
+    word, job = "eagle.eagle_attention_init=copy", Job(stop_file=tmp_path / "s")
+    job.request_stop()
+    with pytest.raises(StopRequestedError):
+        train(word, name="b", job=job)
+    torch.testing.assert_close(train(word, name="b"), train(word), atol=0, rtol=0)
+    train(name="c")
+    losses = metrics(tmp_path / "a", "loss")
+    assert losses[12] < losses[1] != metrics(tmp_path / "c", "loss")[1]
+
+
 def test_tensorboard_gets_the_metrics(train, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
