@@ -1,5 +1,5 @@
-# The quickstart with ten times the data, most of it from prompts that the target writes itself.
-# It takes about two hours on two CPU cores.
+# The quickstart with eight times the data, most of it from prompts that the target writes itself.
+# It takes one to two hours on two CPU cores.
 extends: eagle3
 job_name: SmolLM2-135M-Instruct_EAGLE3_long
 model:
@@ -22,7 +22,7 @@ pipeline:
     max_seq_len: 1024
     learning_rate: 1e-3
     epochs: 3
-    draft_vocab_size: 8192
+    draft_vocab_size: 16384
     min_acceptance_length: 1.5
   task_0:
     args: {batch-size: 128, part-size: 128}
@@ -33,6 +33,7 @@ pipeline:
       data.held_out_share: 0.02
       training.lr_scheduler_type: warmup_stable_decay
       training.state_noise: 0.5
+      eagle.eagle_attention_init: copy
       eagle.eagle_architecture_config: {fc_norm: true, norm_output: true}
   task_3:
     args: {output-length: 96, concurrency: 24}

@@ -24,9 +24,9 @@ _EARLIER_SHARE = 0.35
 """Of those channels, for the earlier of the two tokens."""
 _MATCH = 12.0
 """The attention logit of two tokens that both match."""
-_LOUDNESS = 1.0
+_LOUDNESS = 0.6
 """Of a copied token, against the residual."""
-_SOFTENING, _RIDGE = 0.1, 0.01
+_SOFTENING, _RIDGE = 0.1, 0.1
 
 
 @dataclass(frozen=True)
