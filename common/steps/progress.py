@@ -60,7 +60,8 @@ class Progress:
 
     def _seconds_left(self) -> int | None:
         gained = self._done - self._done_before
-        if self._phase != "working" or gained <= 0:
+        # The first tokens of a prompt come after a whole batch's prefill, and foretell days.
+        if self._phase != "working" or gained < 1:
             return None
         return round((time.monotonic() - self._began) / gained * (self._share - self._done))
 
