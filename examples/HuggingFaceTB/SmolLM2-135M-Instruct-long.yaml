@@ -1,5 +1,5 @@
 # The quickstart with eight times the data, most of it from prompts that the target writes itself.
-# It takes one to two hours on two CPU cores.
+# It takes one to three hours on two CPU cores.
 extends: eagle3
 job_name: SmolLM2-135M-Instruct_EAGLE3_long
 model:
@@ -21,7 +21,7 @@ pipeline:
     max_tokens: 160
     max_seq_len: 1024
     learning_rate: 1e-3
-    epochs: 3
+    epochs: 2
     draft_vocab_size: 16384
     min_acceptance_length: 1.5
   task_0:
