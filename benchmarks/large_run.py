@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks import ROOT
 from common.data.manifest import Kind, Manifest
 from common.data.parts import PartFolder, all_parts
 from pipelines.review import destination_of, review_file
@@ -20,7 +21,6 @@ from pipelines.runs.record import Attempt
 from pipelines.runs.submit import create_folder, new_run
 from slurm_factory.paths import JobPaths
 
-ROOT = Path(__file__).resolve().parents[1]
 RECIPE = str(ROOT / "examples/Qwen/Qwen3.5-35B-A3B.yaml")
 SMALL = str(ROOT / "examples/HuggingFaceTB/SmolLM2-135M-Instruct.yaml")
 ROWS, ELEMENTS, PART_SIZE, ROUNDS = 500_000, 1000, 256, 5

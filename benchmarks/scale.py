@@ -9,9 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .measured import measured
+from benchmarks import ROOT
+from benchmarks.measured import measured
 
-ROOT = Path(__file__).resolve().parents[1]
 SPARE = ROOT / "examples/prompts/train.jsonl"
 
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from .targets import TARGETS
+from benchmarks.targets import TARGETS
 
 if TYPE_CHECKING:
     from common.drafts.eagle3.draft import Eagle3Draft

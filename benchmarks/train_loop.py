@@ -17,6 +17,8 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.step_sides import LAYERS, ON_GPU, document, random_draft
+from benchmarks.targets import DEFAULT, TARGETS
 from common.data.conversations import Tokens
 from common.data.manifest import Manifest
 from common.data.names import FINAL, INPUT_IDS, LOSS_MASK, layer_name
@@ -28,9 +30,6 @@ from common.steps.train.options import TrainingGroup
 from common.steps.train.order import split
 from common.steps.train.team import Team
 from common.steps.train.trainer import Trainer
-
-from .step_sides import LAYERS, ON_GPU, document, random_draft
-from .targets import DEFAULT, TARGETS
 
 STATES = [*map(layer_name, LAYERS), FINAL]
 PARTS = 8

@@ -18,9 +18,12 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-from .targets import DEFAULT, TARGETS
+# So that it also runs by its path, with a Python in which draftline is not installed.
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-ROOT = Path(__file__).resolve().parents[1]
+from benchmarks import ROOT
+from benchmarks.targets import DEFAULT, TARGETS
+
 PEER = "speculators==0.9.0"
 PEER_NEEDS = "transformers<=5.19 pydantic pydantic-settings loguru openai datasets psutil aiohttp"
 SHAPES = ["1024,512,8192", "4096,512,8192", "4096,4096,8192", "4096,512,49152"]

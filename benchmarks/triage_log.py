@@ -12,9 +12,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from .measured import measured
+from benchmarks import ROOT
+from benchmarks.measured import measured
 
-ROOT = Path(__file__).resolve().parents[1]
 FAILURE = b"[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
 
 

@@ -68,6 +68,15 @@ class Predictor(nn.Module):
         assert isinstance(weight, Tensor)
         return weight
 
+    def keep_most_frequent(self, token_counts: Tensor) -> Tensor:
+        """Choose the vocabulary; returns its target ids, ascending.
+
+        Ties go to low ids, which tokenizers give to common tokens.
+        """
+        kept = token_counts.argsort(descending=True, stable=True)[: len(self.d2t)].sort().values
+        self.d2t.copy_(kept - torch.arange(len(kept)))
+        return kept
+
     def normed(self, hidden: Tensor) -> Tensor:
         """From its output to the head's input."""
         return hidden
@@ -111,6 +120,11 @@ class Network(Predictor):
     def split(self, projected: Tensor) -> Tensor:
         """[..., tokens, heads × head size] -> heads."""
         return torch.unflatten(projected, -1, (-1, self.config.head_dim)).transpose(-3, -2)
+
+    def rotated(self, norm: nn.Module, projected: Tensor, positions: Tensor) -> Tensor:
+        """Queries or keys as heads, each normed before its rotation."""
+        heads: Tensor = self.rotary(norm(self.split(projected)).to(projected.dtype), positions)
+        return heads
 
     def made_up_inputs(self) -> tuple[Tensor, Mapping[str, Tensor], Tensor]:
         """Tokens, states and positions of eight rows, the same each time."""

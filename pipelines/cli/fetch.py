@@ -47,7 +47,7 @@ def _fetch(need: Need, folder: Path, output: Output) -> None:
         with publishing(mark) as temporary:
             temporary.write_text(commit + "\n")
     elif need.kind == "prompts":
-        fetch_prompts(PromptSet(need.name, need.detail), mark, output.say)
+        fetch_prompts(PromptSet(need.name, need.detail), mark, need.max_broken_share, output.say)
     elif need.kind == "vocabulary":
         fetch_vocabulary(mark)
     else:

@@ -11,7 +11,6 @@ from common.targets.families import OTHER_FORMS
 
 from ..findings import CommandError
 
-_MAX_BROKEN_SHARE = 0.05
 _REPORTED_ROWS = 20_000
 
 
@@ -35,7 +34,9 @@ def _row(prompt: Prompt) -> bytes:
     return json.dumps(row).encode() + b"\n"
 
 
-def fetch_prompts(prompts: PromptSet, file: Path, report: Callable[[str], None]) -> None:
+def fetch_prompts(
+    prompts: PromptSet, file: Path, max_broken_share: float, report: Callable[[str], None]
+) -> None:
     """A stream has no seeking, so a second try reads past the rows that it already has."""
     partial, rejects, rows = file.with_suffix(".partial"), Rejects(), 0
     with partial.open("a+b") as stream:
@@ -47,6 +48,6 @@ def fetch_prompts(prompts: PromptSet, file: Path, report: Callable[[str], None])
             stream.write(_row(prompt))
             if (rows := rows + 1) % _REPORTED_ROWS == 0:
                 report(f"  {rows:,} rows")
-    rejects.enforce(rows, _MAX_BROKEN_SHARE)
+    rejects.enforce(rows, max_broken_share)
     partial.replace(file)
     report(f"  {rows:,} rows in all")

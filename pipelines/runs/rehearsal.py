@@ -23,7 +23,6 @@ from .plan import Plan
 from .relocation import Relocation
 from .tasks import PlannedTask
 
-TWIN = "twin"
 _ANSWER_TOKENS = 16
 _WRITTEN_PROMPTS = 8
 # They would not fit the twin.
@@ -176,9 +175,10 @@ def plan_rehearsal(original: Plan, destination: Destination) -> tuple[Plan, list
     building = _plan(
         original, {"task_0": {"script": "common/hf/twin.sh", "args": arguments}}, destination
     )
-    first = replace(building.chain()[0], name=TWIN)
+    first = replace(building.chain()[0], name=paths.TWIN)
     # Nothing is worth running after a failure, so every edge waits for success.
     jobs = [
-        replace(job, after=dict.fromkeys((TWIN, *job.after), "afterok")) for job in plan.chain()
+        replace(job, after=dict.fromkeys((paths.TWIN, *job.after), "afterok"))
+        for job in plan.chain()
     ]
     return plan, [first, *jobs]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from common.data import staged
@@ -33,6 +33,7 @@ class Need:
     """The file in the staging folder whose presence says that it is whole."""
     detail: str | None = None
     """A revision, a split, or a container runtime."""
+    max_broken_share: float = field(default=0, compare=False)
 
 
 def staging_folder(plan: "Plan") -> str:
@@ -78,8 +79,8 @@ def needs_of(plan: "Plan", task: PlannedTask) -> Iterator[tuple[Need, Place]]:
         path, kinds = plan.host_path(written), (option.mark(Reads) or Reads(())).kinds
         at = task.source_of(option.name)
         if "prompts" in kinds and is_hub_name(path):
-            split = task.value("data_split")
-            yield Need("prompts", path, staged.prompts_name(path, split), split), at
+            split, share = task.value("data_split"), task.value("max_broken_share")
+            yield Need("prompts", path, staged.prompts_name(path, split), split, share or 0), at
         elif {"model", "draft"} & set(kinds) and path[:1] not in "/.~" and not has_own_cache:
             yield weights_need(plan, path), at
     if _vocabulary_variable(plan, task):

@@ -17,7 +17,6 @@ from ..config import write_config
 from ..distillation import distil
 from ..files import read_network, with_vocabulary_map, write_weights
 from ..taught import TaughtDraft, in_chunks
-from ..vocabulary import most_frequent
 from .blocks import Blocks, run_blocks
 from .config import DflashConfig
 from .model import DflashModel
@@ -46,10 +45,8 @@ def create(
     shares_head = config.draft_vocab_size == config.vocab_size
     model = DflashModel(config, embedding, TargetHead(target) if shares_head else None)
     if not shares_head:
-        kept = most_frequent(token_counts, config.draft_vocab_size)
         with torch.no_grad():
-            model.d2t.copy_(kept - torch.arange(len(kept)))
-            model.head.copy_(target.tensors["head"][kept])
+            model.head.copy_(target.tensors["head"][model.keep_most_frequent(token_counts)])
     return DflashDraft(model, target, options)
 
 

@@ -48,13 +48,9 @@ class DflashModel(Network):
         self.layers = nn.ModuleList(self._stack)
         self.lm_head = target_head or linear(config.hidden_size, config.draft_vocab_size)
 
-    def _rotated(self, norm: Norm, projected: Tensor, positions: Tensor) -> Tensor:
-        heads: Tensor = self.rotary(norm(self.split(projected)).to(projected.dtype), positions)
-        return heads
-
     def _keys_and_values(self, layer: _Layer, inputs: Tensor, positions: Tensor) -> KeysAndValues:
         own = layer.self_attn
-        keys = self._rotated(own.k_norm, own.k_proj(inputs), positions)
+        keys = self.rotated(own.k_norm, own.k_proj(inputs), positions)
         return keys, self.split(own.v_proj(inputs))
 
     def context(self, states: Mapping[str, Tensor], positions: Tensor) -> list[KeysAndValues]:
@@ -71,7 +67,7 @@ class DflashModel(Network):
         hidden = functional.embedding(tokens, self.embedding).to(self.norm.weight.dtype)
         for number, layer in enumerate(self._stack):
             own, inputs = layer.self_attn, layer.input_layernorm(hidden).to(product_type(hidden))
-            queries = self._rotated(own.q_norm, own.q_proj(inputs), positions)
+            queries = self.rotated(own.q_norm, own.q_proj(inputs), positions)
             attended = attend(number, queries, self._keys_and_values(layer, inputs, positions))
             if layer is self._stack[-1]:
                 hidden, attended = hidden[:, 1:], attended[:, :, 1:]

@@ -14,7 +14,6 @@ from ..chain.draft import ChainDraft
 from ..chain.proposer import ChainProposer
 from ..chain.unroll import Anchors, check_alignment, unroll
 from ..distillation import losses_and_slopes
-from ..vocabulary import most_frequent
 from .config import Eagle3Config
 from .copying import start_copying
 from .export import read_draft, stored_tensors, write_draft
@@ -28,11 +27,10 @@ def create(
     check_alignment()
     config = Eagle3Config.for_target(target.shape, layers, options)
     model = Eagle3Model(config, target.tensors["embedding"])
-    kept = most_frequent(token_counts, config.draft_vocab_size)
-    with torch.no_grad():
-        model.d2t.copy_(kept - torch.arange(len(kept)))
-        if options.eagle_head_init == "target":
-            model.lm_head.weight.copy_(target.tensors["head"][kept])
+    kept = model.keep_most_frequent(token_counts)
+    if options.eagle_head_init == "target":
+        with torch.no_grad():
+            model.head.copy_(target.tensors["head"][kept])
     draft = Eagle3Draft(model, target, options)
     draft.needs_priming = options.eagle_attention_init == "copy"
     return draft

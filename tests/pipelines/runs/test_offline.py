@@ -68,12 +68,12 @@ def test_prompts_go_on_after_an_interruption_and_jobs_then_read_them(tmp_path, m
     prompts, file = PromptSet("acme/prompts"), tmp_path / "prompts.jsonl"
     monkeypatch.setattr("common.data.sources._hub_rows", lambda *x: hub_rows(*x, stop=4))
     with pytest.raises(KeyboardInterrupt):
-        fetch_prompts(prompts, file, print)
+        fetch_prompts(prompts, file, 0, print)
     assert not file.exists()
     with file.with_suffix(".partial").open("a") as stream:
         stream.write('{"messages": [{"ro')
     monkeypatch.setattr("common.data.sources._hub_rows", hub_rows)
-    fetch_prompts(prompts, file, print)
+    fetch_prompts(prompts, file, 0, print)
     assert [p.messages for p in PromptSet(str(file)).read()] == [p.messages for p in prompts.read()]
 
 
@@ -85,7 +85,8 @@ def test_fetch_stages_prompts_vocabulary_and_image_and_the_jobs_use_them(tmp_pat
     (tmp_path / "enroot").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.setattr(others, "TIKTOKEN_URL", tmp_path.as_uri())
-    monkeypatch.setattr("common.data.sources._hub_rows", lambda *_: iter([Row("1", "Hello")]))
+    rows = [Row("1", "Hello"), Row("2", {}), Row("3", {})]
+    monkeypatch.setattr("common.data.sources._hub_rows", lambda *_: iter(rows))
     monkeypatch.setattr("signal.signal", lambda *_: None)
     settings = {"hf_model": "/models/gpt-oss-20b", "data": "acme/prompts", "engine": "vllm"}
     settings["container"] = "example.com/vllm:v0.33.0"
@@ -93,8 +94,10 @@ def test_fetch_stages_prompts_vocabulary_and_image_and_the_jobs_use_them(tmp_pat
     words, site = [*words, "pipeline.task_0.reqs=[datasets]"], offline(tmp_path)
     lacking = dry_run(tmp_path, EAGLE3, *words, cluster=site)["findings"]
     assert {each["message"].split()[4] for each in lacking} == {"prompts", "vocabulary", "image"}
+    fetch = ["fetch", str(tmp_path / "recipe.yaml"), "--cluster", str(site), *words]
+    assert main(fetch) == 1
     for _ in range(2):
-        assert main(["fetch", str(tmp_path / "recipe.yaml"), "--cluster", str(site), *words]) == 0
+        assert main([*fetch, "pipeline.task_0.args.max-broken-share=0.7"]) == 0
     said, staged = dry_run(tmp_path, EAGLE3, *words, cluster=site), tmp_path / "runs/.staged"
     [image] = staged.glob("images/*.sqsh")
     assert (said["findings"], image.read_text()) == ([], "docker://example.com#vllm:v0.33.0\n")

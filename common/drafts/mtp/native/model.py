@@ -74,19 +74,15 @@ class NativeModel(ChainNetwork):
         fused: Tensor = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden)], dim=-1))
         return fused
 
-    def _rotated(self, norm: _Norm, projected: Tensor, positions: Tensor) -> Tensor:
-        heads: Tensor = self.rotary(norm(self.split(projected)).to(projected.dtype), positions)
-        return heads
-
     def queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
         [layer] = self._stack
         projected = layer.self_attn.half_of_q(layer.input_layernorm(inputs), 0)
-        return self._rotated(layer.self_attn.q_norm, projected, positions)
+        return self.rotated(layer.self_attn.q_norm, projected, positions)
 
     def keys_and_values(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         [layer] = self._stack
         own, normed = layer.self_attn, layer.input_layernorm(inputs)
-        keys = self._rotated(own.k_norm, own.k_proj(normed), positions)
+        keys = self.rotated(own.k_norm, own.k_proj(normed), positions)
         return keys, self.split(own.v_proj(normed))
 
     def finish(self, hidden: Tensor, inputs: Tensor, attended: Tensor) -> Tensor:
