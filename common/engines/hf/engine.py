@@ -65,7 +65,8 @@ class HfEngine:
         if model.device.type == "cuda":
             self.hardware = f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}"
         else:
-            self.hardware = f"{model.device.type.upper()}, {torch.get_num_threads()} threads"
+            threads = torch.get_num_threads()
+            self.hardware = f"{model.device.type.upper()}, {threads} thread{'s' * (threads > 1)}"
 
     def prepare(self, speculation: Speculation | None, afresh: bool = False) -> None:
         self._speculation = speculation
