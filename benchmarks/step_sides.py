@@ -5,6 +5,7 @@ environment has none of our code, so each side imports its own only when it is c
 """
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -134,18 +135,27 @@ def _operations(side: Side) -> dict[str, float]:
     def in_place(_: Any, left: Any, right: Any, **__: Any) -> int:
         return int(2 * left[0] * left[1] * right[1])
 
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: in_place})
+    def by_onednn(inputs: Any, weight: Any, *_: Any, **__: Any) -> int:
+        return int(2 * math.prod(inputs) * weight[0])
+
+    uncounted: dict[Any, Any] = {torch.ops.aten.addmm_: in_place}
+    if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        uncounted[torch.ops.mkldnn._linear_pointwise] = by_onednn
+    counter = FlopCounterMode(display=False, custom_mapping=uncounted)
     with counter, torch.compiler.set_stance("force_eager"):
         _step(side)
     return {"operations": counter.get_total_flops()}
 
 
 def _matmul_rate(_: Side) -> dict[str, float]:
+    """That of the library which our step uses."""
+    from common.products import linear
+
     size = 8192 if ON_GPU else 2048
     matrix = torch.randn(size, size, device=DEVICE, dtype=DTYPE)
     start = clock()
     for _count in range(3):
-        matrix @ matrix
+        linear(matrix, matrix)
     return {"rate": 3 * 2 * size**3 / (clock() - start)}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..products import multiply_into
 from .precision import product_type, without_autocast
 
 OUTSIDE = -1
@@ -66,13 +67,6 @@ class Lesson:
     measure: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]] = losses_and_slopes
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)
-
-
 def _logits_in(room: Tensor, rows: int, vocabulary: int) -> Tensor:
     """[rows, vocabulary]. A CPU's product is up to twice as fast with the rows innermost."""
     flat = room[: rows * vocabulary]
@@ -97,17 +91,18 @@ class _Distil(torch.autograd.Function):
             final = lesson.final[chunk].to(dtype)
             teacher = lesson.teacher(final, _logits_in(teacher_room, len(final), len(head)))
             logits = _logits_in(own_room, weights.numel(), len(head))
-            torch.mm(states.flatten(0, 1), head.T, out=logits)
+            multiply_into(logits, states.flatten(0, 1), head.T)
             losses, slopes = lesson.measure(
                 logits.view(*weights.shape, -1), teacher, lesson.labels[chunk], lesson.ce_share
             )
             loss += (losses * weights).sum()
             slopes = slopes.flatten(0, 1)
             if to_hidden is not None:
-                to_hidden[:, chunk] = (slopes @ head).view_as(states) * weights[..., None]
+                to_states = multiply_into(torch.empty_like(states).flatten(0, 1), slopes, head)
+                to_hidden[:, chunk] = to_states.view_as(states) * weights[..., None]
             if to_head is not None:
                 weighted = (states * weights[..., None]).to(dtype)
-                _add_product(to_head, slopes.T, weighted.flatten(0, 1))
+                multiply_into(to_head, slopes.T, weighted.flatten(0, 1), add=True)
             del teacher, slopes
         context.gradients = [to_hidden, to_head]
         return loss

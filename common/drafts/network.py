@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from .. import products
 from ..data.names import layer_name
 from .config import DraftConfig
 from .precision import product_type
@@ -13,7 +13,7 @@ from .rotary import Rotary
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=False)
+    return products.Linear(inputs, outputs, bias=False)
 
 
 class Norm(nn.RMSNorm):
@@ -83,7 +83,7 @@ class Predictor(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         normed = self.normed(hidden)
-        return functional.linear(normed, self.head.to(product_type(normed)))
+        return products.linear(normed, self.head.to(product_type(normed)))
 
     def best_tokens(self, hidden: Tensor) -> Tensor:
         """As target ids."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..products import linear
+from ..products import linear, multiply_into
 from .weights import TargetWeights
 
 # The Qwen3.5, Step and older Gemma families store a gain of 1 + weight.
@@ -44,7 +44,7 @@ class TargetHead(nn.Module):
         `room` has that shape and the type of `final`, and takes the product.
         """
         weight = self.weight.to(final.dtype)
-        product = linear(final, weight) if room is None else torch.mm(final, weight.T, out=room)
+        product = linear(final, weight) if room is None else multiply_into(room, final, weight.T)
         logits = product.float()
         if self.bias is not None:
             logits.add_(self.bias)

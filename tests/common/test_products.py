@@ -1,9 +1,13 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 from common import products
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs torch for x86")
 
 
 @pytest.fixture
@@ -20,7 +24,6 @@ def calls(monkeypatch):
     return shapes
 
 
-@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs torch for x86")
 def test_large_layers_go_through_onednn_and_give_the_same_output(calls):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(512, 1024), nn.Linear(1024, 8, bias=False))
@@ -33,8 +36,35 @@ def test_large_layers_go_through_onednn_and_give_the_same_output(calls):
     assert calls == [(8, 1024)]
 
 
-def test_a_layer_that_trains_keeps_its_gradient(calls):
-    layer = nn.Linear(512, 1024)
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_layer_that_trains_gets_the_gradients_of_torchs_own(calls, bias):
+    torch.manual_seed(0)
+    layer, inputs = nn.Linear(512, 1024, bias), torch.randn(5, 3, 512, requires_grad=True)
+    leaves, arriving = [inputs, *layer.parameters()], torch.randn(1024, 5, 3).permute(2, 1, 0)
+    expected = torch.autograd.grad(layer(inputs.transpose(0, 1)), leaves, arriving)
+    calls.clear()
     products.speed_up(layer)
-    layer(torch.ones(2, 512)).sum().backward()
-    assert torch.equal(layer.weight.grad, torch.full((1024, 512), 2.0))
+    found = torch.autograd.grad(layer(inputs.transpose(0, 1)), leaves, arriving)
+    torch.testing.assert_close(found, expected)
+    assert not calls
+
+
+@pytest.mark.parametrize("amd", [False, True])
+@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize("sizes", [(4100, 70, 3), (3, 4100, 70), (1, 70, 4100), (3, 70, 4100)])
+def test_a_product_fills_its_result_or_adds_to_it_in_any_layout(monkeypatch, amd, add, sizes):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: amd)
+    torch.manual_seed(0)
+    rows, inner, columns = sizes
+    for flips in itertools.product([False, True], repeat=3):
+        result, left, right = (
+            torch.randn(width, height).T if flip else torch.randn(height, width)
+            for flip, (height, width) in zip(
+                flips, [(rows, columns), (rows, inner), (inner, columns)], strict=True
+            )
+        )
+        expected = left.double() @ right.double() + add * result
+        if not add:
+            result.fill_(torch.nan)
+        products.multiply_into(result, left, right, add)
+        torch.testing.assert_close(result.double(), expected, atol=1e-3, rtol=0)

@@ -191,7 +191,11 @@ def slow_loss(weights, config, target, sample, share):
 
 
 @pytest.mark.parametrize("share", [0.0, 0.3])
-def test_loss_and_gradients_are_those_of_a_slow_reference(tmp_path, monkeypatch, share):
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkl.is_available()])
+def test_loss_and_gradients_are_those_of_a_slow_reference(tmp_path, monkeypatch, share, onednn):
+    monkeypatch.setattr("common.products.prefers_onednn", lambda: onednn)
+    monkeypatch.setattr("common.products._LEAST_WEIGHTS", 1)
+    monkeypatch.setattr("common.products._TILE", 24)
     monkeypatch.setattr("common.drafts.distillation._CPU_CHUNK", 5)
     monkeypatch.setattr("common.drafts.distillation._CPU_TILE", 7)
     monkeypatch.setattr("common.drafts.attention.blocked._CPU_BLOCK", 4)
