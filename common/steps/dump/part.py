@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +16,7 @@ from ...data.names import FINAL, layer_name
 from ...data.states import PartWriter
 from ...engines.protocol import Extractor
 from ...errors import StepError
+from ...threads import side_thread
 from ..probes import stored_in, take_probes
 from .media import MediaCheck, Prepared
 
@@ -77,7 +78,7 @@ def write_part(
         writer.write(number, stored | samples[number].per_token)
         return shape[0]
 
-    with path.open("wb") as stream, ThreadPoolExecutor(1, "write") as thread:
+    with path.open("wb") as stream, side_thread("write") as thread:
         writer = writer_of(stream, samples)
         waiting: deque[Future[int]] = deque()
         tokens = 0

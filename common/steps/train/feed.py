@@ -12,6 +12,7 @@ from ...data.names import FINAL, INPUT_IDS
 from ...data.samples import Batch, Source
 from ...targets.teacher import normalised
 from ...targets.weights import TargetWeights
+from ...threads import side_thread
 
 _AHEAD = 2
 
@@ -27,7 +28,8 @@ Order = TypeVar("Order", bound=_Order)
 class Feed:
     """One thread does all the reading, so a source need not be safe for several.
 
-    `norm` is the kind of final norm that the source's final states still need, if any.
+    `norm` is the kind of final norm that the source's final states still need, if any. A `live`
+    source runs the target, and so gets every core.
     """
 
     def __init__(
@@ -37,13 +39,14 @@ class Feed:
         norm: str | None,
         device: torch.device,
         dtype: torch.dtype,
+        live: bool = False,
     ) -> None:
         self.index, self.hidden_size = source.index, target.shape.hidden_size
         self._source, self._norm, self._device, self._dtype = source, norm, device, dtype
         norms = {k: v.to(device) for k, v in target.tensors.items() if k.startswith("final_norm")}
         self._target = TargetWeights(target.shape, norms)
         self.placeholders = torch.tensor([*target.shape.placeholders.values()], dtype=torch.int64)
-        self._reader = ThreadPoolExecutor(1, "feed")
+        self._reader = ThreadPoolExecutor(1, "feed") if live else side_thread("feed")
         if device.type == "cuda":
             # Each thread has its own current device.
             self._reader.submit(torch.cuda.set_device, device.index or 0).result()

@@ -41,6 +41,7 @@ class TrainingInput:
     """What names the data in training's manifest."""
     truncated_tokens: int
     notes: list[str] = field(default_factory=list)
+    live: bool = False
 
 
 def _require_supervision(source: Source, folder: Path, lost: int) -> None:
@@ -136,7 +137,7 @@ def _from_target(
     final_state = ENGINES[options.data.engine].final_state
     norm = source.verify(weights, {"model": target.name, "final_state": final_state})
     settings = {"conversations": folder.manifest.digest, "parts_used": parts}
-    return TrainingInput(source, norm, layers, target, weights, settings, lost)
+    return TrainingInput(source, norm, layers, target, weights, settings, lost, live=True)
 
 
 def open_input(

@@ -161,7 +161,7 @@ def run(options: TrainOptions, job: Job, _: str) -> None:
     algorithm, team = options.algorithm, Team(options.training)
     with ExitStack() as stack:
         data = open_input(options, algorithm, team, stack)
-        feed = Feed(data.source, data.weights, data.norm, team.device, team.dtype)
+        feed = Feed(data.source, data.weights, data.norm, team.device, team.dtype, data.live)
         stack.callback(feed.close)
         _train(options, job, algorithm, data, team, feed)
     team.accelerator.end_training()
