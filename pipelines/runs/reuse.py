@@ -64,7 +64,7 @@ def _obstacle(run: Run, task: TaskStatus) -> str:
         )
     if any(output.path in run.record.cleaned for output in task.record.writes):
         return "its output there was cleaned away"
-    return "" if task.state in _USABLE else f"there it has {task.state}"
+    return "" if task.state in _USABLE else f"its state there is {task.state}"
 
 
 def find_reuse(plan: Plan, source: Run) -> Reuse:
