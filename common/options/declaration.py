@@ -133,7 +133,10 @@ class Option:
         return any(get_origin(kind) is dict for kind in kinds)
 
     def mark(self, kind: type[Mark]) -> Mark | None:
-        return next((mark for mark in self.field.metadata if isinstance(mark, kind)), None)
+        for mark in self.field.metadata:
+            if isinstance(mark, kind):
+                return mark
+        return None
 
 
 def _walk(model: type[Options], prefix: tuple[str, ...]) -> Iterator[Option]:
@@ -147,6 +150,11 @@ def _walk(model: type[Options], prefix: tuple[str, ...]) -> Iterator[Option]:
 @cache
 def options_of(model: type[Options]) -> tuple[Option, ...]:
     return tuple(_walk(model, ()))
+
+
+@cache
+def options_marked(model: type[Options], kind: type[object]) -> dict[str, Option]:
+    return {option.name: option for option in options_of(model) if option.mark(kind)}
 
 
 @cache

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from common.errors import did_you_mean
@@ -41,9 +42,16 @@ def _parent(extends: Node, child: Path) -> tuple[Path, str]:
     return path, os.path.normpath(path)
 
 
+@cache
+def _template(path: Path, shown: str) -> Node:
+    """Read once for a whole folder of recipes."""
+    return read_mapping(path, shown, [])
+
+
 def _stack(path: Path, shown: str, chain: list[Path], findings: list[Finding]) -> Node:
     chain.append(path.resolve())
-    root = read_mapping(path, shown, findings)
+    is_ours = path.parent == TEMPLATES and len(chain) > 1
+    root = _template(path, shown) if is_ours else read_mapping(path, shown, findings)
     own = Node({key: node for key, node in root.entries.items() if key != "extends"}, root.at)
     extends = root.get("extends")
     if extends is None or extends.value is None:

@@ -16,6 +16,7 @@ from common.options.declaration import (
     Writes,
     canonical,
     find_option,
+    options_marked,
     options_of,
 )
 from common.options.parser import Parsed, Problem, is_flag, parse
@@ -146,9 +147,9 @@ class PlannedTask:
 
     def paths(self, mark: type[Reads] | type[Writes]) -> list[tuple[Option, str]]:
         """What the step reads or writes. Known even where other arguments are at fault."""
-        declared = options_of(self.step.options) if self.step else ()
+        declared = options_marked(self.step.options, mark) if self.step else {}
         values: dict[str, Any] = self.parsed.values
-        return [(o, values[o.name]) for o in declared if o.mark(mark) and values.get(o.name)]
+        return [(option, values[name]) for name, option in declared.items() if values.get(name)]
 
     @property
     def caches(self) -> list[str]:
