@@ -145,8 +145,8 @@ class PlannedTask:
             return self.source.place_of("script")
         return self.place_of(self.parsed.sources.get(option))
 
-    def paths(self, mark: type[Reads] | type[Writes]) -> list[tuple[Option, str]]:
-        """What the step reads or writes. Known even where other arguments are at fault."""
+    def paths(self, mark: type) -> list[tuple[Option, str]]:
+        """What the step `Reads` or `Writes`. Known even where other arguments are at fault."""
         declared = options_marked(self.step.options, mark) if self.step else {}
         values: dict[str, Any] = self.parsed.values
         return [(option, values[name]) for name, option in declared.items() if values.get(name)]
