@@ -1,7 +1,7 @@
 """Matrix products, by the faster of torch's two CPU libraries.
 
-In fp32 torch calls MKL, which keeps its best kernels from AMD's processors. There oneDNN is faster,
-and only a private operator reaches it without a change of layout.
+In fp32 torch calls MKL, which keeps its AVX-512 kernels from AMD's processors. On those that have
+AVX-512 oneDNN is faster, and only a private operator reaches it without a change of layout.
 """
 
 from functools import cache
@@ -22,6 +22,8 @@ _TILE = 2048
 def prefers_onednn() -> bool:
     """By the processor's make and not by a timing, so that a run repeats bit for bit."""
     if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return False
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
     try:
         with Path("/proc/cpuinfo").open() as facts:

@@ -197,7 +197,8 @@ def test_vllm_proposes_the_tokens_that_our_decoder_proposes(folder, prompts, the
     )
     # vLLM drafts once more, after the last token.
     assert [steps[:-1] for steps in theirs[name]["proposals"]] == proposals
-    assert len({token for steps in proposals for step in steps for token in step}) > 10
+    # Agreeing would mean little if each answer had one token proposed over and over.
+    assert len({token for steps in proposals for step in steps for token in step}) > len(prompts)
     assert min(map(min, gains)) == 1 < max(map(max, gains))
 
 
