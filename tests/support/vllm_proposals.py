@@ -24,6 +24,7 @@ def measure(order, draft, own):
         dtype="float32",
         enforce_eager=True,
         max_model_len=256,
+        num_gpu_blocks_override=64,
         enable_prefix_caching=False,
         async_scheduling=False,
         speculative_config={
