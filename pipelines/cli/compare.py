@@ -16,7 +16,8 @@ from .tables import aligned
 _FIGURES = ("acceptance_length", "acceptance_length_ci95", "speedup", "speedup_ci95")
 
 
-def _runs(names: list[str]) -> list[Run]:
+def _runs(names: list[str]) -> tuple[list[Run], int]:
+    """And how many rehearsals and trials in the folders were passed over."""
     homes: list[Path] = []
     for name in names:
         if not (found := runs_under(Path(name).expanduser())):
@@ -24,7 +25,10 @@ def _runs(names: list[str]) -> list[Run]:
         homes += sorted(found)
     if not homes:
         raise CommandError("name some runs, or a folder that holds them: compare RUN ...")
-    return [open_run(home) for home in dict.fromkeys(map(Path.resolve, homes))]
+    named = {Path(name).expanduser().resolve() for name in names}
+    runs = {home: open_run(home) for home in dict.fromkeys(map(Path.resolve, homes))}
+    wanted = [run for home, run in runs.items() if home in named or run.record.mode == "run"]
+    return (wanted, len(runs) - len(wanted)) if wanted else (list(runs.values()), 0)
 
 
 def _settings(run: Run) -> dict[str, Any]:
@@ -75,17 +79,19 @@ def _remarks(rows: list[dict[str, Any]], differing: list[str]) -> list[str]:
 
 
 def run(arguments: Namespace, output: Output) -> int:
-    runs = _runs(arguments.words)
+    runs, passed_over = _runs(arguments.words)
     settings = list(map(_settings, runs))
     names = dict.fromkeys(name for each in settings for name in each)
     differing = [n for n in names if len({json.dumps(each.get(n)) for each in settings}) > 1]
     rows = [_row(r, {n: s.get(n) for n in differing}) for r, s in zip(runs, settings, strict=True)]
-    rows.sort(key=lambda row: -(row["acceptance_length"] or 0))
+    rows.sort(key=lambda row: (row["mode"] != "run", -(row["acceptance_length"] or 0)))
     for rank, row in enumerate(rows, 1):
-        row["rank"] = rank if row["acceptance_length"] else None
+        row["rank"] = rank if row["acceptance_length"] and row["mode"] == "run" else None
         output.data(row)
     heads = ["", "run", "state", "acceptance length", "speed-up", *differing]
     output.say(aligned([heads, *map(_cells, rows)]))
     for remark in _remarks(rows, differing):
         output.say(remark, "yellow")
+    if passed_over:
+        output.say(f"rehearsals and trials left out: {passed_over}")
     return 0

@@ -57,10 +57,14 @@ def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def _size(gb: float) -> str:
+    return f"{gb:,.{3 if gb < 10 else 0}f} GB"
+
+
 def _forecast_line(forecast: Forecast) -> str:
     said = f"{forecast.task} {forecast.step}: {_clock(forecast.seconds)}"
     said += f" for each of {forecast.elements} elements" * (forecast.elements > 1)
-    said += f", {forecast.disk_gb:.3g} GB of disk" if forecast.disk_gb else ""
+    said += f", {_size(forecast.disk_gb)} of disk" if forecast.disk_gb else ""
     pieces, limit = forecast.pieces, forecast.limit_seconds
     if limit is None:
         return said
@@ -85,7 +89,7 @@ def _trial(status: RunStatus) -> dict[str, list[str]]:
     return {
         "At the trial's rates, the full run takes": [
             *map(_forecast_line, found),
-            f"in all: {total} with no time in the queue, and {disk:.3g} GB beside the checkpoints",
+            f"in all: {total} with no time in the queue, and {_size(disk)} beside the checkpoints",
         ],
         "This assumes that": [
             "the first samples are typical of the rest",

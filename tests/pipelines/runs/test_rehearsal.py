@@ -10,6 +10,7 @@ from pipelines.recipe.starter import Node, parallel_sizes
 from pipelines.review import destination_of, review_file
 from pipelines.runs.destination import Destination
 from pipelines.runs.forecast import Forecast
+from pipelines.runs.notes import _forecast_line
 from pipelines.runs.rehearsal import plan_rehearsal
 from tests.common.targets.test_families import PUBLISHED
 from tests.support.commands import ROOT, conversations, run_step, states
@@ -113,11 +114,22 @@ def test_a_trial_forecasts_the_disk_that_the_full_run_then_takes(launcher, tiny_
     assert dump["disk_gb"] * 1e9 == pytest.approx(
         sum(p.stat().st_size for p in full.glob("part-*")), rel=0.1
     )
+    assert launcher.json("compare", "runs")["run"] == str(full.parents[1])
+    assert "rehearsals and trials left out: 1" in launcher.text("compare", "runs")
+    alone = launcher.json("compare", said["run"])
+    assert (alone["mode"], alone["rank"], alone["acceptance_length"] >= 1) == ("trial", None, True)
 
 
 @pytest.mark.parametrize(("limit", "pieces"), [(1000, 8), (10_000, 1), (100, None), (None, 1)])
 def test_the_array_size_leaves_room_for_loading_in_each_element(limit, pieces):
     assert Forecast("t", "query", 100, 5000, 1, limit, None, True).pieces == pieces
+
+
+@pytest.mark.parametrize(("gb", "said"), [(0.0344, "0.034 GB"), (12_345.6, "12,346 GB")])
+def test_a_forecast_gives_the_disk_in_plain_figures(gb, said):
+    assert f", {said} of disk" in _forecast_line(
+        Forecast("t", "dump", 100, 5000, 1, 1000, gb, True)
+    )
 
 
 def test_new_sizes_a_recipe_for_the_profile_and_never_overwrites(launcher):
