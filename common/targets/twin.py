@@ -28,6 +28,8 @@ _NEAREST_NATIVE = {"step3p5": "step3p7", "kimi_k2": "deepseek_v3"}
 _QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True}
 # Where a class's defaults differ from the checkpoints that are published under its type.
 _PUBLISHED: dict[str, dict[str, Any]] = {
+    "granitemoehybrid": {"num_hidden_layers": 6, "layer_types": [*["mamba"] * 5, "attention"]},
+    **{name: {"head_dim": 128} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe")},
     "idefics3": {"scale_factor": 4, "vision_config": {"image_size": 512, "patch_size": 16}},
     "mistral3": {"text_config": {"model_type": "ministral3"}, "tie_word_embeddings": False},
     "qwen2_5_vl": {"text_config": {"rope_parameters": {"mrope_section": [16, 24, 24]}}},

@@ -19,6 +19,12 @@ def last_logits(model: Any, count: int, width: int) -> int | Tensor:
     return count
 
 
+def one_stream(model: Any, state: Tensor) -> Tensor:
+    """Hyper-connections keep several residual streams, and vLLM hands a draft their mean."""
+    several = state.dim() == 4 and getattr(model.config.get_text_config(), "hc_mult", 0)
+    return state.mean(2) if several else state
+
+
 @contextmanager
 def capturing(
     model: Any, layers: Sequence[int], final: bool = False
@@ -28,7 +34,7 @@ def capturing(
 
     def keep(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # A copy, because some layers add to the residual stream in place.
-        states[name] = (args[0] if args else kwargs["hidden_states"]).clone()
+        states[name] = one_stream(model, args[0] if args else kwargs["hidden_states"]).clone()
 
     with ExitStack() as hooks:
         for layer in layers:

@@ -16,7 +16,7 @@ from ..launch import Launch
 from ..protocol import Answer, Request, Sampling, Speculation, Ticket
 from .batches import alike, longest_first, padded
 from .cache import allows_gaps
-from .capture import capturing, last_logits
+from .capture import capturing, last_logits, one_stream
 from .decoding import BatchDecoder
 from .media import media_inputs
 from .options import CAPACITY, HfOptions
@@ -160,5 +160,6 @@ class HfEngine:
         inputs = self._inputs([tokens], [media])
         output = self._model(**inputs, logits_to_keep=1, output_hidden_states=True)
         # The last entry is after the final norm.
-        entering = [state[0, -1].cpu() for state in (output.hidden_states or ())[:-1]]
+        inner = (output.hidden_states or ())[:-1]
+        entering = [one_stream(self._model, state)[0, -1].cpu() for state in inner]
         return output.logits[0, -1].float().log_softmax(-1).cpu(), entering

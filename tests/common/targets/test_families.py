@@ -31,6 +31,7 @@ PREFIXES = {
     "qwen3_omni_moe": "thinker.model",
 }
 STRANGERS = ["cohere2", "gemma2", "granite", "phi", "gpt_neox", "lfm2", "qwen3_next", "llama4"]
+OTHERS = ["step3p5", "deepseek_v4", "granitemoehybrid", "hunyuan_v1_moe", "nemotron_h", "falcon_h1"]
 CONFIGS = [
     "deepseek-ai--DeepSeek-V3.2",
     "zai-org--GLM-5",
@@ -67,7 +68,7 @@ def config_folder(shared, name, folder):
     return Target(str(folder))
 
 
-@pytest.mark.parametrize("family", [*PREFIXES, "step3p5", *STRANGERS, *PUBLISHED])
+@pytest.mark.parametrize("family", [*PREFIXES, *OTHERS, *STRANGERS, *PUBLISHED])
 @torch.no_grad()
 def test_dumps_teacher_and_speculation_agree_with_the_model_itself(family, shared, tmp_path):
     source = config_folder(shared, family, tmp_path / "real") if family in CONFIGS else None
@@ -83,6 +84,9 @@ def test_dumps_teacher_and_speculation_agree_with_the_model_itself(family, share
     samples = [torch.randint(2, 250, (length,)).tolist() for length in (60, 9, 33)]
     batched, alone = (dict(engine.extract(samples, [1, depth], tokens)) for tokens in (999, 1))
     torch.testing.assert_close(batched, alone, atol=5e-4, rtol=1e-3)
+    assert {state.shape for state in batched[0].values()} == {(60, target.shape.hidden_size)}
+    _, entering = engine.reference(samples[0])
+    torch.testing.assert_close(batched[0]["layer_1"][-1], entering[1], atol=5e-4, rtol=1e-3)
 
     weights = TargetWeights.load(target, ["embedding", "final_norm", "head"])
     assert weights.tensors["final_norm"].std() > 0.1
