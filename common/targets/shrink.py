@@ -23,6 +23,8 @@ _CAPS = (
     (r"qk_head_dim", HEAD_SIZE),
     # With few heads, a sparse-attention indexer scores many keys alike, and ties fall freely.
     (r"index_n_heads", 32),
+    # It must divide `index_topk`.
+    (r"index_kpool", 4),
     (r"index_topk|sliding_window(_size)?|attention_chunk_size", 24),
     (r"mamba_(n|num)_heads", 2 * HIDDEN_SIZE // HEAD_SIZE),
     (r"mamba_d_ssm|mamba_d_inner", 2 * HIDDEN_SIZE),

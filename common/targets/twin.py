@@ -174,9 +174,10 @@ def build_twin(
     except StepError:
         raise
     except Exception as error:  # Each model class refuses a config in its own way.
-        raise StepError(
-            "no-twin", f"cannot build a small {config.model_type}: {type(error).__name__}: {error}"
-        ) from error
+        said = f"cannot build a small {config.model_type}: {type(error).__name__}: {error}"
+        if "config" not in twin.real:
+            said += ". Its class's defaults may be incomplete: put the real config.json in reach."
+        raise StepError("no-twin", said) from error
     setattr(model.config, TWIN_MARK, True)
     model.save_pretrained(folder)
     add_head(folder, TargetShape.of(model.config.to_dict()))

@@ -31,7 +31,8 @@ PREFIXES = {
     "qwen3_omni_moe": "thinker.model",
 }
 STRANGERS = ["cohere2", "gemma2", "granite", "phi", "gpt_neox", "lfm2", "qwen3_next", "llama4"]
-OTHERS = ["step3p5", "deepseek_v4", "granitemoehybrid", "hunyuan_v1_moe", "nemotron_h", "falcon_h1"]
+STRANGERS += ["nemotron_h", "falcon_h1", "deepseek_v4", "glm5_next"]
+WITH_DEFAULTS = ["step3p5", "granitemoehybrid", "hunyuan_v1_moe"]
 CONFIGS = [
     "deepseek-ai--DeepSeek-V3.2",
     "zai-org--GLM-5",
@@ -68,7 +69,7 @@ def config_folder(shared, name, folder):
     return Target(str(folder))
 
 
-@pytest.mark.parametrize("family", [*PREFIXES, *OTHERS, *STRANGERS, *PUBLISHED])
+@pytest.mark.parametrize("family", [*PREFIXES, *WITH_DEFAULTS, *STRANGERS, *PUBLISHED])
 @torch.no_grad()
 def test_dumps_teacher_and_speculation_agree_with_the_model_itself(family, shared, tmp_path):
     source = config_folder(shared, family, tmp_path / "real") if family in CONFIGS else None
@@ -120,6 +121,15 @@ def test_the_draft_of_a_real_target_is_a_valid_llama_with_the_targets_rope(name,
     assert 2 * len(rotary.frequencies) == config.head_dim * shape.rope.get(
         "partial_rotary_factor", 1
     )
+
+
+def test_a_twin_that_fails_on_a_classs_defaults_asks_for_the_real_config(tmp_path, monkeypatch):
+    monkeypatch.setattr("common.targets.twin.MAX_PARAMETERS", 1)
+    with pytest.raises(StepError, match=r"too large.*put the real config\.json in reach"):
+        build_twin(tmp_path / "twin", None, "llama")
+    with pytest.raises(StepError, match="too large") as caught:
+        build_twin(tmp_path / "twin", Target(str(save_tiny_model(tmp_path / "real"))), None)
+    assert "config.json" not in str(caught.value)
 
 
 def test_every_part_of_the_geometry_can_be_overridden():
