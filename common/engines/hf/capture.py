@@ -21,7 +21,7 @@ def last_logits(model: Any, count: int, width: int) -> int | Tensor:
 
 def one_stream(model: Any, state: Tensor) -> Tensor:
     """Hyper-connections keep several residual streams, and vLLM hands a draft their mean."""
-    several = state.dim() == 4 and getattr(model.config.get_text_config(), "hc_mult", 0)
+    several = state.dim() == 4 and hasattr(model.config.get_text_config(), "hc_mult")
     return state.mean(2) if several else state
 
 
