@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import ROOT
 from benchmarks.measured import measured
 
-SPARE = ROOT / "examples/prompts/train.jsonl"
+SPARE = ROOT / "examples/prompts"
 
 
 def step(folder: Path, script: str, *words: object) -> dict[str, float]:
