@@ -17,8 +17,13 @@ _CPU_ROWS, _GPU_ROWS = 128, 512
 
 
 def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    chunks = rows.split(_GPU_ROWS if rows.is_cuda else _CPU_ROWS)
-    return torch.cat([function(chunk) for chunk in chunks])
+    """`function` gives a token for each row."""
+    size = _GPU_ROWS if rows.is_cuda else _CPU_ROWS
+    # Small results that were kept apart would stop malloc from reusing each chunk's logits.
+    tokens = rows.new_empty(len(rows), dtype=torch.int64)
+    for chunk, place in zip(rows.split(size), tokens.split(size), strict=True):
+        place.copy_(function(chunk))
+    return tokens
 
 
 class TaughtDraft(Draft):
