@@ -35,7 +35,19 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: long.isdisjoint(mark.name for mark in item.iter_markers()))
 
 
+def reseed():
+    """What a test draws must not depend on which tests its worker ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(int(os.environ.get("DRAFTLINE_TEST_SEED", "0")))
+
+
+def pytest_runtest_call():
+    """Again, since a shared fixture draws only for the first test that uses it."""
+    reseed()
+
+
 def pytest_runtest_setup(item):
+    reseed()
     if item.get_closest_marker("shared") and not SHARED.is_dir():
         pytest.skip(f"needs the public test input in {SHARED}")
     if item.get_closest_marker("media") and not all(map(find_spec, ("torchvision", "av"))):

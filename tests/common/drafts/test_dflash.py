@@ -1,5 +1,6 @@
 import json
 import math
+from itertools import combinations
 
 import pytest
 import torch
@@ -132,14 +133,13 @@ def test_training_computes_what_drafting_with_a_cache_computes():
 
 
 def test_sampled_anchors_vary_and_give_the_loss_of_all_on_average():
-    batch = Batch.of([make_sample([0] * 3 + [1] * 20), make_sample([0, 1, 1])])
-    torch.manual_seed(1)
-    drawn = [Blocks.of(batch, DRAFTED, 5).anchors.tolist() for _ in range(2)]
-    assert drawn[0] != drawn[1]
-    assert [len(drawn[0]), drawn[0][-1]] == [6, 24]
-    every, few = (make_draft(dflash_num_anchors=count) for count in (99, 5))
-    mean = sum(few.loss(batch).item() for _ in range(60)) / 60
-    assert mean == pytest.approx(every.loss(batch).item(), rel=0.05)
+    batch = Batch.of([make_sample([0] * 3 + [1] * 5), make_sample([0, 1, 1])])
+    drawn = {tuple(Blocks.of(batch, DRAFTED, 2).anchors.tolist()) for _ in range(100)}
+    assert drawn == {(*pair, 9) for pair in combinations(range(3, 7), 2)}
+    every, few = (make_draft(counts=torch.arange(VOCAB), dflash_num_anchors=n) for n in (99, 2))
+    losses = {few.loss(batch).item() for _ in range(100)}
+    assert len(losses) == len(drawn)
+    assert sum(losses) / len(losses) == pytest.approx(every.loss(batch).item(), rel=1e-5)
 
 
 def test_the_loss_runs_in_bf16_and_never_reads_a_value_back_from_the_device():
