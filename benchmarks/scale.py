@@ -23,6 +23,11 @@ def step(folder: Path, script: str, *words: object) -> dict[str, float]:
     return {"time": ran.seconds, "work": work, "memory": ran.peak_mb}
 
 
+def twin(folder: Path, model: str) -> Path:
+    step(folder, "hf/twin.sh", "--model", model, "--spare-data", SPARE, "--save", folder / "twin")
+    return folder / "twin/model"
+
+
 def chain(folder: Path, model: Path, prompts: int) -> dict[str, dict[str, float]]:
     folder.mkdir()
     source, data, states = folder / "prompts.jsonl", folder / "data", folder / "states"
@@ -49,11 +54,8 @@ def main() -> None:
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        twin = ["--model", given.model, "--spare-data", SPARE, "--save", folder / "twin"]
-        step(folder, "hf/twin.sh", *twin)
-        small, large = (
-            chain(folder / str(n), folder / "twin/model", n * given.prompts) for n in (1, 10)
-        )
+        model = twin(folder, given.model)
+        small, large = (chain(folder / str(n), model, n * given.prompts) for n in (1, 10))
     for name, figures in small.items():
         ratios = {f"{k}_ratio": round(large[name][k] / value, 2) for k, value in figures.items()}
         print(json.dumps({"step": name} | ratios))
