@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
 from ..data.decoding import MEDIA_EXTRA
 from ..errors import StepError
 from .classes import auto_classes, text_generator, without_speech
 from .config import TargetShape
-from .families import OTHER_FORMS
+from .download import download
 from .revisions import pinned
 
 TWIN_MARK = "draftline_twin"
@@ -115,9 +114,7 @@ class Target:
         if Path(self.name).is_dir():
             return Path(self.name)
         with self._loading("the files"):
-            return Path(
-                snapshot_download(self.name, revision=self.revision, ignore_patterns=OTHER_FORMS)
-            )
+            return download(self.name, self.revision)
 
     def pinned_name(self) -> str:
         """For an engine that takes no revision."""

@@ -4,26 +4,22 @@ import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from common.data.prompts import Prompt, PromptSet, Rejects
-from common.targets.families import OTHER_FORMS
 
 from ..findings import CommandError
 
 _REPORTED_ROWS = 20_000
 
 
-def fetch_weights(hub_id: str, revision: str | None, **place: Any) -> Path:
+def fetch_weights(hub_id: str, revision: str | None, **place: Path) -> Path:
     """`place` is a `cache_dir` or a `local_dir`. The Hub's client shows progress, and resumes."""
     try:
-        from huggingface_hub import snapshot_download
+        from common.targets.download import download
     except ImportError:
         raise CommandError("fetch needs the whole install: run it without --only-group") from None
     try:
-        return Path(
-            snapshot_download(hub_id, revision=revision, ignore_patterns=OTHER_FORMS, **place)
-        )
+        return download(hub_id, revision, **place)
     # Its network errors have no common base, and differ between releases.
     except Exception as error:
         raise OSError(f"cannot fetch {hub_id}: {error}") from None
