@@ -1,6 +1,5 @@
 import json
 import os
-import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,6 +12,7 @@ from common.data.media import MediaAccess, read_media
 from common.data.messages import to_messages
 from common.data.prompts import PromptSet, Rejects
 from common.errors import BrokenRowError
+from tests.support.loopback import serving
 
 TEXT = {"type": "text", "text": "What?"}
 
@@ -98,15 +98,13 @@ def test_a_url_is_fetched_only_if_allowed_and_then_travels_with_its_row(tmp_path
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (tmp_path / "a").write_bytes(b"abc"), (tmp_path / "large").write_bytes(bytes(2**20 + 1))
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), handler)) as server:
         urls = [f"http://127.0.0.1:{server.server_port}/{name}" for name in ("a", "large", "gone")]
         file, rejects = tmp_path / "rows.jsonl", Rejects()
         file.write_text("".join(json.dumps({"prompt": "?", "image": url}) + "\n" for url in urls))
         assert not list(PromptSet(str(file)).read(rejects))
         prompts = PromptSet(str(file), access=MediaAccess(may_fetch=True, max_mb=1))
         [(_, (good, large, gone))] = prompts.parts([0], 3)
-        server.shutdown()
     assert "needs --fetch-media" in rejects.first
     assert (read_media(media_in(good.messages)[0]), good.key) == (b"abc", next(prompts.read()).key)
     assert "larger than" in large.problem

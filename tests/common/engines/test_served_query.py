@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-import threading
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import given
@@ -16,6 +16,7 @@ from common.engines.server.replies import gains_of
 from common.errors import RETRY_STATUS, StepError, StopRequestedError
 from common.steps.job import Job
 from tests.support.commands import ROOT, conversations, run_step, wait_for
+from tests.support.loopback import serving
 from tests.support.stand_in_server import Server, answer_to
 from tests.support.tiny import write_jsonl
 
@@ -40,17 +41,14 @@ def words(tmp_path, tiny_model):
 
 @pytest.fixture
 def existing():
-    servers = []
+    servers = ExitStack()
 
     def start(form="vllm", **faults):
-        servers.append(server := Server(form, faults=faults))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        server = servers.enter_context(serving(Server(form, faults=faults)))
         return server, ["--server-url", f"http://127.0.0.1:{server.server_port}/v1/"]
 
-    yield start
-    for server in servers:
-        server.shutdown()
-        server.server_close()
+    with servers:
+        yield start
 
 
 def assert_answered(folder, ids=range(PROMPTS)):

@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 import shutil
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -16,6 +15,7 @@ from common.errors import StepError, StopRequestedError
 from common.steps.bench import verdict
 from common.steps.job import Job
 from tests.support.commands import BENCH, run_step
+from tests.support.loopback import serving
 from tests.support.tiny import write_jsonl
 
 ODD = "a|b <script>*c*"
@@ -150,14 +150,12 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Hub)) as server:
         server.asked, server.status = {}, 200
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "of-this-test")
         yield server
-        server.shutdown()
 
 
 def test_the_card_has_the_figures_and_only_a_named_upload_of_a_passing_draft_happens(

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -11,6 +10,7 @@ from huggingface_hub import constants
 from common.targets.facts import cached_snapshot
 from common.targets.target import Target
 from pipelines.fetching.hub import fetch_weights
+from tests.support.loopback import serving
 
 SERVED, NEWER = "a" * 40, "b" * 40
 
@@ -47,17 +47,15 @@ class Proxy(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def proxy(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Proxy)) as server:
         server.files = {"config.json": "{}", "model.safetensors": "weights", "model.gguf": "other"}
         server.indexed, home = NEWER, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, home)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
         monkeypatch.setattr(constants, "ENDPOINT", home)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         yield server
-        server.shutdown()
 
 
 def names(folder):
