@@ -39,6 +39,7 @@ def chain(folder: Path, model: Path, prompts: int) -> dict[str, dict[str, float]
     train += [f"data.offline_data_path={states}", "eagle.draft_vocab_size=256"]
     bench = ["--model", model, "--engine", "hf", "--draft-model-dir", folder / "export"]
     bench += ["--data", source, "--num-requests", 8, "--output-length", 16, "--concurrency", 8]
+    bench += ["--search", "false"]
     return {
         "query": step(folder, "hf/query.sh", *query),
         "dump": step(folder, "eagle3/dump_offline_data_hf.sh", *dump),

@@ -31,6 +31,10 @@ def trained(words: list[str]) -> list[HeldOut]:
 
 
 def gain_interval(first: list[HeldOut], other: list[HeldOut]) -> list[float]:
+    """On the stretches of answers that both runs hold. Rounded states may end some elsewhere."""
+    by_text = {(*each.prompt, each.answer_tokens): each for each in other}
+    first = [each for each in first if (*each.prompt, each.answer_tokens) in by_text]
+    other = [by_text[*each.prompt, each.answer_tokens] for each in first]
     draw, gains = random.Random(0), []
     for _ in range(DRAWS):
         chosen = draw.choices(range(len(first)), k=len(first))

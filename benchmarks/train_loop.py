@@ -23,11 +23,12 @@ from common.data.conversations import Tokens
 from common.data.manifest import Manifest
 from common.data.names import FINAL, INPUT_IDS, LOSS_MASK, layer_name
 from common.data.parts import PartFolder
+from common.data.seen import SeenPrompts
 from common.data.states import PartWriter, StoredSamples
 from common.steps.job import Job
 from common.steps.train.feed import Feed
 from common.steps.train.options import TrainingGroup
-from common.steps.train.order import split
+from common.steps.train.split import split
 from common.steps.train.team import Team
 from common.steps.train.trainer import Trainer
 
@@ -76,7 +77,8 @@ class InTurns(Trainer):
 def one_round(source: StoredSamples, options: TrainingGroup, name: str, vocab: int) -> float:
     (draft, target), team = random_draft(name, vocab), Team(options)
     with closing(Feed(source, target, None, team.device, team.dtype)) as feed:
-        trainer = InTurns(draft, feed, split(source.index, 0.05), options, team, Job())
+        samples = split(source.index, 0.05, SeenPrompts(), reserves=False)
+        trainer = InTurns(draft, feed, samples, options, team, Job())
         trainer.bare_step(0)
         began = now()
         trainer.run()

@@ -7,7 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import dry_run, int8_store, large_run, scale, train_loop, train_step, triage_log
+from benchmarks import (
+    decoding,
+    dry_run,
+    int8_store,
+    large_run,
+    scale,
+    train_loop,
+    train_step,
+    triage_log,
+)
 from benchmarks.targets import DEFAULT, TARGETS
 from tests.support.tiny import SHAPE
 
@@ -55,6 +64,20 @@ def test_our_side_of_train_step_answers_and_leaves_its_case_for_the_peer(tmp_pat
 def test_the_chain_of_scale_runs_and_int8_store_trains_on_its_dump(figures, tiny_model, tmp_path):
     steps = scale.chain(tmp_path / "chain", scale.twin(tmp_path, tiny_model), 16)
     assert list(steps) == ["query", "dump", "train", "bench"]
-    found = figures(int8_store, tmp_path / "chain/states", "training.max_steps=1")
+    found = figures(
+        int8_store,
+        tmp_path / "chain/states",
+        "training.max_steps=40",
+        "training.lr=3e-3",
+        "data.held_out_share=0.5",
+    )
     assert found["disk_share"] < 0.9
-    assert min(found["acceptance_lengths"]) >= 1
+    half, small = found["acceptance_lengths"]
+    assert half > 1.1
+    assert small == pytest.approx(half, rel=0.15)
+
+
+def test_decoding_compares_with_generate(figures, tiny_model):
+    found = figures(decoding, "--model", tiny_model, "--prompts", 2, "--tokens", 4)
+    assert set(found["tokens_per_s"]) == {"ours", "generate_float32", "generate_bfloat16"}
+    assert found["same_as_generate_float32"] == 1

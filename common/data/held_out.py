@@ -1,4 +1,4 @@
-"""How a draft did on held-out answers, in a form that a benchmark can hold against an engine."""
+"""How a draft did on held-out answers, in a form that a benchmark can compare with an engine."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from ..errors import StepError
 from .atomic import publishing
 
 FILE = "held_out.json"
-VERSION = 1
+VERSION = 2
 
 
 def gains(accepted: Sequence[int], draft_length: int) -> Iterator[int]:
@@ -41,7 +41,7 @@ def count_steps(accepted: Sequence[int], draft_length: int) -> tuple[list[int], 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The first answer of a held-out sample."""
+    """A stretch of a held-out answer, with all that precedes it as its prompt."""
 
     prompt: list[int]
     answer_tokens: int
@@ -50,6 +50,9 @@ class HeldOut:
     """Both as `count_steps` gives them, for the draft length of training."""
     accepted: list[int]
     """After each token of the answer: how many drafted tokens in a row the target accepts."""
+    is_greedy: bool = True
+    """Whether greedy decoding is known to give this text. Version 1 held whole answers, which
+    may have been sampled."""
 
 
 def acceptance_length(samples: Iterable[HeldOut], draft_length: int) -> float:
@@ -70,13 +73,13 @@ def write_held_out(path: Path, samples: Iterable[HeldOut]) -> None:
 def read_held_out(path: Path) -> list[HeldOut]:
     try:
         stored = json.loads(path.read_bytes())
-        if stored["version"] != VERSION:
+        if stored["version"] not in (1, VERSION):
             raise StepError(
                 "unknown-format",
                 f"{path} has format version {stored['version']}, "
-                f"and this draftline reads {VERSION}",
+                f"and this draftline reads up to {VERSION}",
             )
-        return [HeldOut(**sample) for sample in stored["samples"]]
+        return [HeldOut(**{"is_greedy": False} | sample) for sample in stored["samples"]]
     except OSError as error:
         raise StepError("missing-input", f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError) as error:

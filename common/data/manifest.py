@@ -13,12 +13,12 @@ FILE = "manifest.json"
 
 Kind = Literal["conversations", "hidden-states", "training", "draft", "benchmark"]
 
-VERSIONS: dict[Kind, int] = {
+VERSIONS: dict[str, int] = {
     "conversations": 1,
     "hidden-states": 1,
     "training": 1,
     "draft": 1,
-    "benchmark": 1,
+    "benchmark": 2,
 }
 
 
@@ -60,6 +60,12 @@ def _load(path: Path) -> dict[str, Any] | None:
 
 def has_manifest(folder: Path) -> bool:
     return _load(folder / FILE) is not None
+
+
+def stored_version(folder: Path, kind: Kind) -> int | None:
+    """The format version of the folder, if it holds this kind."""
+    stored = _load(folder / FILE) or {}
+    return stored.get("version") if stored.get("format") == f"draftline/{kind}" else None
 
 
 def read_manifest(folder: Path, kind: Kind) -> Manifest:

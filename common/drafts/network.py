@@ -1,11 +1,13 @@
 """The parts that the networks of all drafts share, under vLLM's tensor names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from .. import products
+from ..cpu.shortlist import token_search
+from ..cpu.weights import pack_linear_layers
 from ..data.names import layer_name
 from .config import DraftConfig
 from .precision import product_type
@@ -54,6 +56,7 @@ class Predictor(nn.Module):
     lm_head: nn.Module
     reads_final = False
     """Whether it also takes the state after the target's final norm."""
+    _search: Callable[[Tensor], Tensor] | None = None
 
     def __init__(self, layers: Sequence[int], embedding: Tensor, vocabulary: int) -> None:
         super().__init__()
@@ -87,8 +90,24 @@ class Predictor(nn.Module):
 
     def best_tokens(self, hidden: Tensor) -> Tensor:
         """As target ids."""
-        draft_ids = self.logits(hidden).argmax(-1)
+        if self._search:
+            draft_ids = self._search(self.normed(hidden))
+        else:
+            draft_ids = self.logits(hidden).argmax(-1)
         return draft_ids + self.d2t[draft_ids]
+
+    def pack(self) -> None:
+        """Prepare the weights for drafting on a CPU in fp32. It can train no more."""
+        for part in self.children():
+            if part is not self.lm_head:
+                pack_linear_layers(part, exact=False)
+        if self.has_plain_head:
+            self._search = token_search(self.head)
+
+    @property
+    def has_plain_head(self) -> bool:
+        """Whether its logits are the product with every row of `head`."""
+        return True
 
 
 class Network(Predictor):

@@ -1,7 +1,7 @@
 """All that the trainer and the bench know about a draft."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -51,6 +51,10 @@ class Draft(nn.Module, ABC):
 
     @abstractmethod
     def proposer(self) -> Proposer: ...
+
+    @abstractmethod
+    def packed_for_cpu(self) -> Callable[[], Proposer]:
+        """A faster `proposer`, for a CPU in fp32. It prepares the weights, and ends training."""
 
     @abstractmethod
     def follow(self, target: TargetWeights) -> None:

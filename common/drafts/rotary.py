@@ -49,11 +49,15 @@ class Rotary(nn.Module):
         axes = _axes(sections, rope.get("mrope_interleaved", False)) if sections else None
         self.register_buffer("axes", axes, persistent=False)
 
+    def cos_and_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """positions [..., tokens] or [..., tokens, 3] -> each [..., tokens, rotated pairs]."""
+        each = positions[..., None] if self.axes is None else positions[..., self.axes]
+        angles = each.float() * self.frequencies
+        return angles.cos() * self.scale, angles.sin() * self.scale
+
     def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
         """heads [..., heads, tokens, size], positions [..., tokens] or [..., tokens, 3]."""
-        each = positions[..., None] if self.axes is None else positions[..., self.axes]
-        angles = each.unsqueeze(-3).float() * self.frequencies
-        cos, sin = angles.cos() * self.scale, angles.sin() * self.scale
+        cos, sin = (each.unsqueeze(-3) for each in self.cos_and_sin(positions))
         half = len(self.frequencies)
         first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
         rotated = [first * cos - second * sin, second * cos + first * sin]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..data.names import FINAL, INPUT_IDS
 from ..data.samples import Batch, send
+from ..speculation import Proposer
 from ..targets.teacher import TargetHead
 from ..targets.weights import TargetWeights
 from .distillation import OUTSIDE, Lesson, losses_and_slopes
@@ -44,6 +45,10 @@ class TaughtDraft(Draft):
         if isinstance(model.lm_head, TargetHead):
             # One module, so that a GPU holds one copy.
             model.lm_head = self.target_head
+
+    def packed_for_cpu(self) -> Callable[[], Proposer]:
+        self.model.pack()
+        return self.proposer
 
     def follow(self, target: TargetWeights) -> None:
         model = self.model

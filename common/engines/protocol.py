@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from ..errors import StepError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -13,6 +15,14 @@ if TYPE_CHECKING:
 Ticket = TypeVar("Ticket")
 
 REFERENCE_TOKENS = 8
+
+
+def logits_not_finite(where: str) -> StepError:
+    return StepError(
+        "logits-not-finite",
+        f"the target's logits are not finite (NaN or infinity) {where}. Its checkpoint is damaged, "
+        "or its activations overflow in this dtype or quantisation.",
+    )
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,8 @@ class Answer:
     gains: list[int] = field(default_factory=list)
     first_token_seconds: float = field(default=0.0, compare=False)
     seconds: float = field(default=0.0, compare=False)
+    drafting_seconds: float = field(default=0.0, compare=False)
+    """The part of `seconds` that the draft took, where the engine can tell."""
     refusal: str = ""
     """The server's words, if the prompt was too long for it."""
     retokenised: bool = False
@@ -85,11 +97,15 @@ class Decoder(ChatEncoder, Protocol):
     """Where a proposer's weights belong."""
     capacity: int
     """The requests at once that keep it full."""
+    speculates_in_batches: bool
     max_length: int
     """Of a prompt with its answer. Known once it is prepared."""
 
-    def prepare(self, speculation: Speculation | None, afresh: bool = False) -> None:
-        """Get ready to draft this way. `afresh` also forgets what earlier answers taught it."""
+    def prepare(self, speculation: Speculation | None, afresh: bool = False) -> bool:
+        """Get ready to draft this way. `afresh` also forgets what earlier answers taught it.
+
+        Tells whether that started a server, which is then cold.
+        """
 
     def stream(
         self,
@@ -102,6 +118,12 @@ class Decoder(ChatEncoder, Protocol):
 
         `take` gives up to so many requests, or for None those that are at hand. An answer may
         lead to more of them, so the stream ends only when there are none and none is under way.
+        """
+
+    def next_token_scores(self, request: Request) -> dict[int, float]:
+        """The target's log-probabilities for its best `REFERENCE_TOKENS` after a prompt.
+
+        Empty if the engine cannot tell them for this request.
         """
 
 

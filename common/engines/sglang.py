@@ -6,11 +6,11 @@ from typing import Any
 from .flags import Flags
 from .launch import Launch
 from .program import SGLANG
-from .protocol import Request, Sampling, Speculation
+from .protocol import REFERENCE_TOKENS, Request, Sampling, Speculation
 from .server.connection import Connection, serving
 from .server.decoder import ServedDecoder
 from .server.process import Command, free_port
-from .server.replies import Dialect, Reply, server_seed
+from .server.replies import Dialect, Reply, Scoring, server_seed
 from .serving import PLACEMENT, SglangOptions
 
 _NAMES = {"mtp": "NEXTN"}
@@ -36,6 +36,17 @@ def _read(event: dict[str, Any], reply: Reply) -> None:
         reply.end(reason["type"], reason.get("matched"))
         steps = enumerate(facts.get("spec_correct_drafts_histogram") or ())
         reply.accepted = [accepted for accepted, count in steps for _ in range(count)]
+
+
+def _scoring_body(prompt: list[int], _: str) -> dict[str, Any]:
+    scored = {"return_logprob": True, "top_logprobs_num": REFERENCE_TOKENS}
+    parameters = {"max_new_tokens": 1, "temperature": 0}
+    return {"input_ids": prompt, "sampling_params": parameters} | scored
+
+
+def _read_scores(answer: Any) -> dict[int, float]:
+    [best] = answer["meta_info"]["output_top_logprobs"]
+    return {int(token): float(score) for score, token, *_ in best}
 
 
 def _speculation(speculation: Speculation) -> dict[str, object]:
@@ -80,5 +91,5 @@ def decoding(launch: Launch) -> ServedDecoder:
         commands = [Command(SGLANG, (flags | Flags.of(ours | place)).words) for place in places]
         return serving(launch, commands, flags.value("api_key"))
 
-    dialect = Dialect("/generate", _body, _read)
+    dialect = Dialect("/generate", _body, _read, scoring=Scoring(_scoring_body, _read_scores))
     return ServedDecoder(launch, dialect, connect, ranks=ranks, remembering=["ngram"])

@@ -22,6 +22,22 @@ class Content:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """The option decides whether the task succeeds or how far it goes, but not what it writes.
+
+    With another value the task must run again, though it may keep its finished work.
+    """
+
+
+@dataclass(frozen=True)
+class Inherits:
+    """In a step that follows the query: unless it is given, it takes the query's given value."""
+
+    name: str = ""
+    """The query's name for it, where that is another."""
+
+
+@dataclass(frozen=True)
 class Reads:
     """The option names an input, of one of these kinds."""
 
@@ -77,6 +93,8 @@ class Options(BaseModel):
 
     separator: ClassVar[Separator] = "never"
     """Whether `--` parts the engine's flags from the step's own."""
+    follows_the_query: ClassVar[bool] = False
+    """Whether the options that are marked `Inherits` default to the query's."""
 
     @classmethod
     def unsupported(cls, values: Mapping[str, Any]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from .declaration import (
     Content,
     EngineFlag,
     FromEnvironment,
+    Inherits,
     Option,
     Options,
     Planned,
@@ -33,6 +34,9 @@ def _meaning(option: Option, model: type[Options]) -> str:
         notes.append(f"Or set `{variable.name}`.")
     if option.mark(EngineFlag) and model.separator == "required":
         notes.append("Stands before `--`.")
+    if (inherits := option.mark(Inherits)) and model.follows_the_query:
+        name = (inherits.name or option.name).replace("_", "-")
+        notes.append(f"In a recipe it follows the query's `--{name}`.")
     if option.mark(Planned) == Planned():
         notes.append("Cannot run yet.")
     return " ".join(notes)

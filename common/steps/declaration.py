@@ -10,6 +10,7 @@ from ..options.declaration import (
     Content,
     EngineFlag,
     FromEnvironment,
+    Inherits,
     Options,
     Reads,
     Separator,
@@ -88,16 +89,18 @@ class EngineStepOptions(MediaOptions, StepOptions):
     expert_parallel_size: Annotated[int, EngineFlag(), AlsoCalled(("ep_size", "moe_ep"))] = Field(
         1, ge=1, description="GPUs that share the experts. No effect on transformers."
     )
-    chat_template: Annotated[str | None, EngineFlag(), Reads(("file",))] = Field(
+    chat_template: Annotated[str | None, EngineFlag(), Reads(("file",)), Inherits()] = Field(
         None, description="A Jinja file to use in place of the target's chat template."
     )
-    chat_template_kwargs: Annotated[dict[str, object], Content()] = Field(
+    chat_template_kwargs: Annotated[dict[str, object], Content(), Inherits()] = Field(
         {}, description='Arguments of the chat template, such as `{"enable_thinking": false}`.'
     )
-    mm_processor_kwargs: Annotated[dict[str, Any] | None, EngineFlag(), Content()] = Field(
-        None,
-        description='Arguments of the processor of media, such as `{"max_pixels": 1003520}`. '
-        "A dump takes the query's.",
+    mm_processor_kwargs: Annotated[dict[str, Any] | None, EngineFlag(), Content(), Inherits()] = (
+        Field(
+            None,
+            description='Arguments of the processor of media, such as `{"max_pixels": 1003520}`. '
+            "A dump takes the query's.",
+        )
     )
     data_split: Annotated[str | None, Content()] = Field(
         None, description="The split of a Hub data set or a folder. Default: `train`, or all."
@@ -120,11 +123,13 @@ class EngineStepOptions(MediaOptions, StepOptions):
 
 
 class SamplingOptions(Options):
-    temperature: Annotated[float, Content()] = Field(0.0, ge=0, description="0 is greedy.")
-    top_p: Annotated[float, Content()] = Field(
+    temperature: Annotated[float, Content(), Inherits()] = Field(
+        0.0, ge=0, description="0 is greedy."
+    )
+    top_p: Annotated[float, Content(), Inherits()] = Field(
         1.0, gt=0, le=1, description="Sample among the likeliest tokens that add up to this."
     )
-    top_k: Annotated[int | None, Content()] = Field(
+    top_k: Annotated[int | None, Content(), Inherits()] = Field(
         None, ge=1, description="Sample among this many likeliest tokens."
     )
     seed: Annotated[int, Content()] = Field(0, description="Seeds the sampling.")

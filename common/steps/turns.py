@@ -1,7 +1,7 @@
 """Have the target answer a batch of conversations, each turn after the one before it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -19,6 +19,7 @@ from .declaration import EngineStepOptions, SamplingOptions
 # vLLM's tokenizer modes that render the checkpoint's own template.
 _TEMPLATE_MODES = ("auto", "hf", "slow")
 _QUESTION_TOKENS, _QUESTION_TRIES = 128, 8
+_TELLING_ANSWERS = 8
 
 
 def chat_of(options: EngineStepOptions, target: Target, engine: EngineEntry) -> Chat:
@@ -38,6 +39,19 @@ def chat_of(options: EngineStepOptions, target: Target, engine: EngineEntry) -> 
 
 def sampling_of(options: SamplingOptions, chat: Chat) -> Sampling:
     return Sampling(chat.stop_ids, options.temperature, options.top_p, options.top_k)
+
+
+def require_real_answers(counts: Mapping[str, int], is_final: bool) -> None:
+    """Fail if most answers are empty. `counts` are those of `Rounds`, and may grow unless final."""
+    empty, answers = counts.get("answers_empty", 0), counts.get("answers", 0)
+    # A sound target may have nothing to say to a few prompts, and an element may have only those.
+    is_telling = answers >= _TELLING_ANSWERS or (is_final and empty == answers)
+    if is_telling and empty > answers / 2:
+        raise StepError(
+            "empty-answers",
+            f"{empty} of {answers} answers are empty: the target stops at once. Check its chat "
+            "template, its stop tokens and its weights.",
+        )
 
 
 def answer_slots(messages: list[Message]) -> Iterator[int]:
@@ -219,6 +233,8 @@ class Rounds:
         _check_stored(turn, seen, answer.tokens, before)
         cut = answer.tokens[-1] not in self._chat.stop_ids
         self.counts.update(answers=1, answers_cut_short=int(cut), turns_dropped=-1)
+        if self._chat.is_empty(answer.tokens):
+            self.counts.update(answers_empty=1)
         self.counts.update(["answers_retokenised"] * answer.retokenised)
         self.counts.update({"supervised_tokens_cut_short": len(answer.tokens)} if cut else ())
         if goes_on:

@@ -153,6 +153,10 @@ class Chat:
         kept = [token for token in answer if token not in self.stop_ids]
         return str(self._tokenizer.decode(kept, skip_special_tokens=True))
 
+    def is_empty(self, answer: Sequence[int]) -> bool:
+        """Whether it ended with nothing but white space before its stop token."""
+        return answer[-1] in self.stop_ids and not self._tokenizer.decode(answer[:-1]).strip()
+
     def calls(self, answer: Sequence[int]) -> tuple[str, list[Call]]:
         """The text before an answer's tool calls, and those."""
         kept = answer[:-1] if answer and answer[-1] in self.stop_ids else answer

@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from ..data import manifest, trained
+from ..data import manifest, seen
 from ..data.tensors import save_tensors
 from ..errors import StepError
 from .config import text_config
@@ -19,7 +19,7 @@ from .target import Target
 
 _HEAD_FILE = "model-mtp.safetensors"
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
-_ABOUT_THE_SOURCE = ("README.md", manifest.FILE, trained.FILE)
+_ABOUT_THE_SOURCE = ("README.md", manifest.FILE, seen.TRAINED_FILE, seen.FILE)
 
 
 def require_plain_weights(source: Target) -> None:

@@ -6,12 +6,13 @@ from typing import Any
 from slurm_factory import paths
 from slurm_factory.errors import SiteError
 
-from ..runs.notes import notes_on, revisions_of
-from ..runs.outcome import read_outcome, speed_in_words
-from ..runs.report import METHOD_NAMES, render_report
+from ..runs.notes import notes_on
+from ..runs.outcome import command_to_offer, read_outcome, revisions_of
+from ..runs.report import render_report
+from ..runs.results import METHOD_NAMES, headline, sameness_in_words, speed_in_words
 from ..runs.status import RunStatus
 from ..triage.diagnosis import diagnose
-from .output import Output
+from .output import Output, command_line
 from .tables import COLOURS
 from .verdict import show_verdict, verdict_lines
 
@@ -19,7 +20,12 @@ _MOST_LOGS = 16
 
 
 def _show_results(results: dict[str, Any], output: Output) -> None:
-    output.say("{prompts} prompts, {draft_length} drafted tokens, on {hardware}:".format(**results))
+    if said := headline(results):
+        output.say(said, "bold")
+    output.say(
+        "{prompts} prompts, {draft_length} drafted tokens, concurrency {concurrency}, "
+        "{engine} on {hardware}:".format(**results)
+    )
     for name, method in results["methods"].items():
         line = f"  {METHOD_NAMES.get(name, name):15}{method['tokens_per_s']:8.1f} tokens/s"
         if name != "none":
@@ -27,15 +33,10 @@ def _show_results(results: dict[str, Any], output: Output) -> None:
             line += (
                 f"  acceptance length {method['acceptance_length']:.2f} ({low:.2f} to {high:.2f})"
             )
+            line += f"  speed-up {speed_in_words(method)}"
         output.say(line)
     if draft := results["methods"].get("draft"):
-        output.say(f"The draft decodes at {speed_in_words(draft['speedup'])}.")
-        output.say(
-            f"Its output equals the target's on {draft['identical_to_target']:.0%} of the prompts."
-        )
-    for best in results["recommended"] if len(results["sweep"]) > 1 else ():
-        said = "With {concurrency} at once, the best draft length is {draft_length}".format(**best)
-        output.say(f"{said}: {speed_in_words(best['speedup'])}.")
+        output.say(f"The draft's {sameness_in_words(draft)}.")
     for warning in results["warnings"]:
         output.say(f"warning: {warning}", "yellow")
 
@@ -50,8 +51,11 @@ def show_ending(status: RunStatus, output: Output) -> None:
         _show_results(outcome.results, output)
     for model, commit in revisions_of(run).items():
         output.say(f"{model} is at revision {commit}")
-    if outcome.serve:
-        output.say(f"To serve it:\n  {outcome.serve}")
+    serve = command_to_offer(outcome, has_failed=bool(status.exit_status))
+    if serve:
+        if run.ssh is None:
+            output.say(f"To try it here:\n  {command_line('chat', str(run.home))}")
+        output.say(f"{outcome.serve_title}:\n  {serve}")
     verdict = []
     if status.exit_status:
         verdict = verdict_lines(diagnose(status, _MOST_LOGS), str(run.home))

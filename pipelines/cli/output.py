@@ -61,6 +61,13 @@ class Output:
         else:
             print(printable(text), file=self.stream, flush=True)
 
+    def write(self, text: str, style: str = "") -> None:
+        """A piece of a line, shown at once."""
+        if style and self.is_terminal:
+            self.console.print(printable(text), style=style, soft_wrap=True, end="")
+        else:
+            print(printable(text), file=self.stream, flush=True, end="")
+
     def data(self, value: object) -> None:
         if self.as_json:
             print(self.masked(json.dumps(value)), flush=True)

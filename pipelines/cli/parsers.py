@@ -13,6 +13,7 @@ from ..findings import CommandError
 _OVERRIDE = re.compile(r"[A-Za-z_][\w.\[\]-]*=")
 _COMMANDS = {
     "status": "show the state of a run's tasks",
+    "chat": "talk to the model with a run's draft, on this machine",
     "logs": "print a run's logs",
     "resume": "submit what a run has not finished",
     "cancel": "end all of a run's jobs",
@@ -46,6 +47,12 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise CommandError(f"{message}. See {self.prog} --help")
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text} is no whole number above 0")
+    return int(text)
 
 
 def _add_cluster(parser: _Parser) -> None:
@@ -116,6 +123,16 @@ def _command_parser(name: str) -> _Parser:
     )
     if name == "status":
         parser.flag("--watch", help="follow the run to its end")
+    if name == "chat":
+        parser.add_argument("--prompt", metavar="TEXT", help="answer this and end; default: ask")
+        parser.flag("--plain", help="decode without the draft, to compare")
+        for flag, text in (
+            ("--draft-length", "tokens drafted in a row"),
+            ("--max-tokens", "the longest answer"),
+        ):
+            parser.add_argument(
+                flag, type=_count, metavar="N", help=f"{text} (default: the benchmark's)"
+            )
     if name == "logs":
         parser.flag("-f", "--follow", help="keep printing until the run ends")
         parser.flag("--all", help="include earlier attempts")

@@ -6,12 +6,11 @@ from datetime import timedelta
 from typing import Any
 
 from common.steps.twin.options import NOTES
-from common.targets import revisions
 from slurm_factory import paths
 
 from .forecast import Forecast, forecasts
-from .outcome import Outcome
-from .run import Run
+from .outcome import Outcome, revisions_of
+from .results import sameness_in_words
 from .status import RunStatus
 
 _PROVED = {
@@ -37,9 +36,7 @@ def _rehearsal(status: RunStatus, outcome: Outcome) -> dict[str, list[str]]:
     twin = json.loads(stored)
     proved = [_PROVED[str(task.record.step)] for task in status.tasks if task.state == "succeeded"]
     if draft := (outcome.results or {}).get("methods", {}).get("draft"):
-        proved.append(
-            f"its output equals the target's on {draft['identical_to_target']:.0%} of the prompts"
-        )
+        proved.append(f"its {sameness_in_words(draft)}")
     skipped = [
         f"{task.record.name}, which was not run" for task in status.tasks if task.record.skipped
     ]
@@ -94,7 +91,7 @@ def _trial(status: RunStatus) -> dict[str, list[str]]:
         "This assumes that": [
             "the first samples are typical of the rest",
             "a few dozen requests fill the engine; if they do not, the query will be faster",
-            "the benchmark's answers run to their full length",
+            "the benchmark's answers run to their full length, and no gate asks for more of them",
         ],
     }
 
@@ -109,15 +106,6 @@ def notes_on(status: RunStatus, outcome: Outcome) -> dict[str, list[str]]:
         if mode == "trial"
         else {}
     )
-
-
-def revisions_of(run: Run) -> dict[str, str]:
-    """By Hub id: the commit that the run keeps to."""
-    found = run.site.read(run.folder, [f"{paths.SCRATCH}/{revisions.FOLDER}/*"])
-    named = {name.rpartition("/")[2]: commit.decode().strip() for name, commit in found.items()}
-    return {
-        k.replace("--", "/", 1): v for k, v in named.items() if not k.endswith((".asked", ".tmp"))
-    }
 
 
 def status_json(status: RunStatus) -> dict[str, Any]:

@@ -5,9 +5,32 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.data.manifest import FILE
-from common.engines.vllm.hint import serve_command
+from common.engines.flags import Flags
+from common.engines.vllm.hint import ServedDraft, measured_flags, serve_command
+from common.targets import revisions
+from slurm_factory import paths
 
+from .results import read_results
 from .run import Run
+
+_USUAL_DRAFT_LENGTH = 3
+
+
+@dataclass(frozen=True)
+class Serving:
+    """A run's draft, with the target and the settings that it was made and measured for."""
+
+    model: str
+    revision: str | None
+    draft: ServedDraft
+    settings: dict[str, Any]
+    """Of the benchmark, or of the query in a recipe that has none."""
+    engine_flags: list[str]
+
+    @property
+    def command(self) -> str:
+        flags = measured_flags(self.settings) | Flags.parse(self.engine_flags)
+        return serve_command(self.model, self.revision, flags, self.draft)
 
 
 @dataclass(frozen=True)
@@ -16,18 +39,51 @@ class Outcome:
     history: list[dict[str, Any]]
     training: dict[str, Any]
     """The facts of training's manifest."""
-    serve: str | None
+    serving: Serving | None
+
+    @property
+    def serve_title(self) -> str:
+        if self.results and self.results["engine"] == "vLLM":
+            return "To serve it"
+        return "To serve it with vLLM, where its speed has not been measured"
 
 
-def _serve_command(run: Run, folder: str, draft: dict[str, Any], length: int) -> str:
-    settings = draft["settings"]
-    trainer = next(task for task in run.record.tasks if task.output("draft"))
+def revisions_of(run: Run) -> dict[str, str]:
+    """By Hub id: the commit that the run keeps to."""
+    found = run.site.read(run.folder, [f"{paths.SCRATCH}/{revisions.FOLDER}/*"])
+    named = {name.rpartition("/")[2]: commit.decode().strip() for name, commit in found.items()}
+    return {
+        k.replace("--", "/", 1): v for k, v in named.items() if not k.endswith((".asked", ".tmp"))
+    }
+
+
+def _draft_length(results: dict[str, Any] | None) -> int:
+    if results and results["verdict"]:
+        return int(results["verdict"]["draft_length"])
+    if results and results["recommended"]:
+        return int(results["recommended"][0]["draft_length"])
+    return _USUAL_DRAFT_LENGTH
+
+
+def _serving(
+    run: Run, folder: str, manifest: dict[str, Any], results: dict[str, Any] | None
+) -> Serving:
+    tasks, settings = run.record.tasks, manifest["settings"]
+    benches = [task for task in tasks if task.output("benchmark")]
+    trainers = [task for task in tasks if task.output("draft")]
+    queries = [task for task in tasks if task.output("conversations")]
     # A job in a container knew the model by another path.
-    models = [path for task in run.record.tasks for path in task.models if task.step == "bench"]
-    model = next(iter(models + trainer.models), settings["model"])
-    flags = [flag for task in run.record.tasks for flag in task.serve_flags]
-    is_whole = draft["facts"].get("is_whole_model", False)
-    return serve_command(model, flags, settings["algorithm"], folder, length, is_whole)
+    models = [path for task in benches[-1:] + trainers for path in task.models]
+    model = next(iter(models), settings["model"])
+    is_whole = manifest["facts"].get("is_whole_model", False)
+    deciding = (queries + benches)[-1:]
+    return Serving(
+        model,
+        (results and results["revision"]) or revisions_of(run).get(model),
+        ServedDraft(settings["algorithm"], folder, _draft_length(results), is_whole),
+        {name: value for task in deciding for name, value in task.content.items()},
+        [flag for task in deciding for flag in task.serve_flags],
+    )
 
 
 def read_outcome(run: Run) -> Outcome:
@@ -49,20 +105,20 @@ def read_outcome(run: Run) -> Outcome:
     }
     files = run.site.read("/", names.values())
     found = {key: files[name] for key, name in names.items() if name in files}
-    results = json.loads(found["results"]) if "results" in found else None
-    serve = None
+    results = read_results(found["results"]) if "results" in found else None
+    serving = None
     if "draft" in found and run.record.mode == "run":
-        length = next((best["draft_length"] for best in (results or {}).get("recommended", ())), 3)
-        serve = _serve_command(run, folder_of("draft"), json.loads(found["draft"]), length)
+        serving = _serving(run, folder_of("draft"), json.loads(found["draft"]), results)
     return Outcome(
         results,
         [json.loads(line) for line in found.get("history", b"").splitlines()],
         json.loads(found.get("training", "{}")).get("facts", {}),
-        serve,
+        serving,
     )
 
 
-def speed_in_words(speedup: float) -> str:
-    if speedup < 1:
-        return f"{speedup:.2f}× the speed of plain decoding: slower here"
-    return f"{speedup:.2f}× the speed of plain decoding"
+def command_to_offer(outcome: Outcome, has_failed: bool) -> str | None:
+    """A draft that failed its benchmark, or whose run broke off, is not offered for serving."""
+    if has_failed or outcome.serving is None or (outcome.results or {}).get("failure"):
+        return None
+    return outcome.serving.command

@@ -20,6 +20,7 @@ from ..recipe.inline import inline_command
 from ..recipe.recipe import Recipe
 from ..recipe.target import Target
 from .destination import MIRROR, Destination, is_under
+from .inheritance import follow_the_query
 from .preflight import preflight_jobs
 from .staging import image_need, needs_of, offline_environment, requirements_of, staging_folder
 from .targets import find_targets
@@ -42,7 +43,9 @@ class Plan:
     @classmethod
     def of(cls, recipe: Recipe, destination: Destination) -> "Plan":
         remote = destination.ssh is not None
-        return cls(recipe, destination, [plan_task(task, recipe, remote) for task in recipe.tasks])
+        tasks = [plan_task(task, recipe, remote) for task in recipe.tasks]
+        follow_the_query(tasks)
+        return cls(recipe, destination, tasks)
 
     @cached_property
     def active(self) -> list[PlannedTask]:

@@ -3,7 +3,7 @@
 import json
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from slurm_factory.arrays import Array
 from slurm_factory.executors import Submitted
@@ -48,8 +48,8 @@ class TaskRecord(BaseModel):
     skipped: bool = False
     shardable: bool = False
     min_share: float | None = None
-    gate: float | None = None
-    """It decides whether the task succeeds or how far it goes, but not what it writes."""
+    gates: dict[str, Any] = {}
+    """The options that are marked `Gate`, where they differ from their defaults."""
     content: dict[str, Any] = {}
     """The settings that decide its output."""
     digests: dict[str, str] = {}
@@ -59,10 +59,19 @@ class TaskRecord(BaseModel):
     writes: list[Output] = []
     models: list[str] = []
     serve_flags: list[str] = []
-    """What `vllm serve` needs to load the target as the benchmark did."""
+    """What `vllm serve` needs, beyond `content`, to load the target as this task did."""
     attempts: list[Attempt] = []
     redo_from: int = 0
     """Attempts before this number were made with other settings, or on other input."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_its_gate(cls, stored: Any) -> Any:
+        """Earlier records have one `gate`, whose meaning follows from the step."""
+        if isinstance(stored, dict) and stored.get("gate") is not None:
+            name = "max_gb" if stored.get("step") == "dump" else "min_acceptance_length"
+            return stored | {"gates": {name: stored["gate"]}}
+        return stored
 
     def feeds(self, other: "TaskRecord") -> bool:
         return any(output.path in other.reads for output in self.writes)

@@ -63,11 +63,12 @@ _SMALL: dict[str, dict[str, object]] = {
         "training.gradient_accumulation_steps": 1,
     },
     "bench": {
-        **dict.fromkeys(("min_acceptance_length", "data_split", "upload_to")),
+        **dict.fromkeys(("min_acceptance_length", "min_speedup", "data_split", "upload_to")),
         **dict.fromkeys(("eagle_topk", "num_draft_tokens", "multi_layer_eagle")),
         **_NO_ENGINE_SIZES,
         "engine": "hf",
         "num_requests": 2,
+        "search": False,
         "concurrency": 1,
         "output_length": _ANSWER_TOKENS,
         "max_seq_len": MAX_LENGTH,

@@ -7,15 +7,9 @@ from jinja2 import Environment, StrictUndefined
 
 from . import charts
 from .charts import Chart, Point, line_chart
-from .outcome import Outcome, speed_in_words
+from .outcome import Outcome, command_to_offer
+from .results import METHOD_NAMES, headline, speed_in_words
 from .status import RunStatus
-
-METHOD_NAMES = {
-    "none": "plain decoding",
-    "ngram": "n-gram",
-    "before": "draft, before",
-    "draft": "draft",
-}
 
 
 def _charts(outcome: Outcome) -> Iterator[Chart | None]:
@@ -55,6 +49,8 @@ def render_report(
         notes=notes,
         verdict=verdict,
         results=outcome.results,
+        headline=headline,
+        serve=command_to_offer(outcome, has_failed=bool(status.exit_status)),
         plots=list(filter(None, _charts(outcome))),
         frame=charts,
         names=METHOD_NAMES,

@@ -104,7 +104,7 @@ class _Planner:
         if reason:
             self._redo(task, old, reason)
         fed = any(earlier.feeds(task) for earlier in self._rerun)
-        if reason or fed or task.gate != old.record.gate:
+        if reason or fed or task.gates != old.record.gates:
             return array
         if old.used and not self._complete:
             self.resumption.left_partial.append(task.name)

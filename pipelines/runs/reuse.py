@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from common.data.manifest import FILE, VERSIONS
 from common.options.declaration import Reads, Writes
 from slurm_factory.executors import ALIVE
 
@@ -54,7 +55,17 @@ def _difference(new: TaskRecord, old: TaskRecord, outputs: set[str], moved: dict
         ):
             is_made = type(value) is str and any(before == output for output in old.reads)
             return "its input differs" if is_made else f"{name} was {json.dumps(before)}"
-    return "its size budget differs" if new.step == "dump" and new.gate != old.gate else ""
+    for name in new.gates | old.gates:
+        if new.gates.get(name) != old.gates.get(name):
+            return f"{name} was {json.dumps(old.gates.get(name))}"
+    return ""
+
+
+def _is_outdated(run: Run, task: TaskRecord) -> bool:
+    """Whether it wrote an earlier version of a format than its step writes now."""
+    versions = {f"{output.path}/{FILE}": VERSIONS.get(output.kind) for output in task.writes}
+    found = run.site.read("/", versions)
+    return any(json.loads(found[name]).get("version") != versions[name] for name in found)
 
 
 def _obstacle(run: Run, task: TaskStatus) -> str:
@@ -64,7 +75,9 @@ def _obstacle(run: Run, task: TaskStatus) -> str:
         )
     if any(output.path in run.record.cleaned for output in task.record.writes):
         return "its output there was cleaned away"
-    return "" if task.state in _USABLE else f"its state there is {task.state}"
+    if task.state not in _USABLE:
+        return f"its state there is {task.state}"
+    return "an earlier draftline made it in another way" if _is_outdated(run, task.record) else ""
 
 
 def find_reuse(plan: Plan, source: Run) -> Reuse:

@@ -11,8 +11,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from common.engines.flags import Flags
-from common.options.declaration import Content, Reads, Writes
-from common.steps.bench.options import BenchOptions
+from common.engines.vllm.hint import SECRETS
+from common.options.declaration import Content, Gate, Reads, Writes, options_marked
+from common.steps.declaration import EngineStepOptions
 from common.targets import revisions
 from slurm_factory import paths
 from slurm_factory.jobs import Job
@@ -49,12 +50,23 @@ def _now() -> str:
 
 def _serve_flags(task: PlannedTask) -> list[str]:
     options = task.options
-    if not isinstance(options, BenchOptions):
+    if not isinstance(options, EngineStepOptions):
         return []
-    flags = ["--trust-remote-code"] * options.trust_remote_code
-    flags += [f"--tensor-parallel-size={options.ranks}"] * (options.ranks > 1)
-    own = Flags.parse(options.engine_flags if options.engine == "vllm" else [])
-    return flags + own.without(["speculative_config"]).words
+    ours = {
+        "trust-remote-code": options.trust_remote_code,
+        "tensor-parallel-size": options.ranks if options.ranks > 1 else None,
+        "enable-expert-parallel": options.expert_parallel_size > 1,
+    }
+    own = Flags.parse(options.engine_flags if task.engine == "vllm" else [])
+    return (own.without(SECRETS) | Flags.of(ours)).words
+
+
+def _gates(task: PlannedTask) -> dict[str, object]:
+    if task.options is None:
+        return {}
+    declared = options_marked(type(task.options), Gate)
+    values = task.options.marked(Gate)
+    return {name: value for name, value in values.items() if value != declared[name].field.default}
 
 
 def _digests(plan: Plan, task: PlannedTask) -> dict[str, str]:
@@ -93,7 +105,7 @@ def task_record(plan: Plan, task: PlannedTask) -> TaskRecord:
         skipped=task.skipped,
         shardable=bool(task.step and task.step.options.shardable),
         min_share=getattr(task.options, "min_share", None),
-        gate=task.value("min_acceptance_length") or task.value("max_gb"),
+        gates=_gates(task),
         digests=_digests(plan, task),
         content=json.loads(json.dumps(content)),
         environment=plan.environment(task),

@@ -38,6 +38,7 @@ def _sizes(task: PlannedTask, plan: Plan) -> dict[str, object]:
             "num_requests": min(task.value("num_requests"), _REQUESTS),
             "output_length": min(task.value("output_length"), _ANSWER_TOKENS),
             "min_acceptance_length": None,
+            "min_speedup": None,
             "upload_to": None,
         }
     return {}

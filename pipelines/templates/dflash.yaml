@@ -6,7 +6,6 @@ pipeline:
     block_size: 8
     draft_layers: 5
     draft_vocab_size: null
-    draft_length: null
 
   task_1:
     args:

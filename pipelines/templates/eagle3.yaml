@@ -14,6 +14,8 @@ pipeline:
     max_seq_len: 4096
     max_truncated_share: null
     temperature: 0
+    top_p: null
+    top_k: null
     chat_template: null
     chat_template_kwargs: null
     media_root: null
@@ -24,9 +26,10 @@ pipeline:
     learning_rate: null
     epochs: 1
     draft_vocab_size: 32000
-    draft_length: 3
+    draft_length: null
     bench_data: <<global_vars.data>>
     min_acceptance_length: null
+    min_speedup: null
     nodes: 1
     gpus_per_node: 1
     tensor_parallel: null
@@ -59,6 +62,8 @@ pipeline:
       max-total-length: <<global_vars.max_seq_len>>
       max-truncated-share: <<global_vars.max_truncated_share>>
       temperature: <<global_vars.temperature>>
+      top-p: <<global_vars.top_p>>
+      top-k: <<global_vars.top_k>>
       media-root: <<global_vars.media_root>>
       fetch-media: <<global_vars.fetch_media>>
       chat-template-kwargs: <<global_vars.chat_template_kwargs>>
@@ -108,3 +113,4 @@ pipeline:
       media-root: <<global_vars.media_root>>
       fetch-media: <<global_vars.fetch_media>>
       min-acceptance-length: <<global_vars.min_acceptance_length>>
+      min-speedup: <<global_vars.min_speedup>>

@@ -69,6 +69,9 @@ def _smaller_batch(failure: Failure) -> Proposals:
     if (most := max(task.value("concurrency") or [1])) > 1:
         lower = dict.fromkeys(min(each, most // 2) for each in task.value("concurrency"))
         yield [failure.option("concurrency", ",".join(map(str, lower)))]
+    elif task.value("search") and not task.gives("concurrency"):
+        # Given, it ends the search for higher ones.
+        yield [failure.option("concurrency", 1)]
     rows, passes = "training.per_device_train_batch_size", "training.gradient_accumulation_steps"
     # The same rows in a step, so that the checkpoints stay good.
     if (size := task.value(rows) or 0) > 1:

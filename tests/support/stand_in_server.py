@@ -62,6 +62,11 @@ def note(file, **facts):
             stream.write(json.dumps(facts) + "\n")
 
 
+def starts_in(notes):
+    with open(notes) as stream:
+        return sum(line.startswith('{"words"') for line in stream)
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -93,9 +98,14 @@ class Handler(BaseHTTPRequestHandler):
             server.asked, server.busy = server.asked + 1, server.busy + 1
             server.busiest, number = max(server.busiest, server.busy), server.asked
             note(server.notes, body=body)
-        time.sleep(faults.get("seconds", 0))
+        # The first server that a test starts may be slower than the later ones.
+        is_slow = "first_seconds" in faults and server.notes and starts_in(server.notes) == 1
+        time.sleep(faults["first_seconds"] if is_slow else faults.get("seconds", 0))
         with server.lock:
             server.busy -= 1
+        if body.get("logprobs") and "scores" in faults:
+            best = {f"token_id:{token}": score for token, score in faults["scores"].items()}
+            return self.say(200, {"choices": [{"logprobs": {"top_logprobs": [best]}}]})
         return self.misbehave(body, number) or self.stream(body, number)
 
     def misbehave(self, body, number):
@@ -118,6 +128,8 @@ class Handler(BaseHTTPRequestHandler):
         asked = body.get("sampling_params", body)
         prompt = body.get("prompt") or body["input_ids"]
         tokens = answer_to(prompt, asked.get("max_tokens") or asked["max_new_tokens"])
+        if self.server.draft_length and "drafted_start" in self.server.faults:
+            tokens[0] = self.server.faults["drafted_start"]
         events = list(getattr(self, self.server.engine)(body, tokens))
         if number in self.server.faults.get("cut", ()):
             events = events[:1]

@@ -5,11 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...speculation import Verified
+from ..cache import DraftCache
 from .model import DflashModel, KeysAndValues
-
-
-def _joined(first: KeysAndValues, second: KeysAndValues) -> KeysAndValues:
-    return torch.cat([first[0], second[0]], dim=-2), torch.cat([first[1], second[1]], dim=-2)
 
 
 class DflashProposer:
@@ -19,7 +16,7 @@ class DflashProposer:
 
     def __init__(self, model: DflashModel) -> None:
         self._model = model
-        self._cache: list[KeysAndValues] = []
+        self._caches = [DraftCache() for _ in model.layers]
         self.layers = tuple(model.config.layers)
 
     def hidden(self, verified: Verified, count: int) -> Tensor:
@@ -27,11 +24,12 @@ class DflashProposer:
         model = self._model
         positions = model.positions(verified.positions, verified.target_positions)
         new = model.context(verified.states, positions)
-        self._cache = list(map(_joined, self._cache, new)) or new
+        for cache, columns in zip(self._caches, new, strict=True):
+            cache.append(*columns)
         mask = functional.pad(verified.mask, (0, count + 1), value=True)[:, None, None]
 
         def attention(layer: int, queries: Tensor, own: KeysAndValues) -> Tensor:
-            keys, values = _joined(self._cache[layer], own)
+            keys, values = self._caches[layer].append_drafted(*own)
             return functional.scaled_dot_product_attention(
                 queries, keys, values, mask, enable_gqa=True
             )
@@ -44,4 +42,5 @@ class DflashProposer:
         return proposals
 
     def keep(self, rows: Tensor) -> None:
-        self._cache = [(keys[rows], values[rows]) for keys, values in self._cache]
+        for cache in self._caches:
+            cache.keep(rows)

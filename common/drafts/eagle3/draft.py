@@ -1,6 +1,7 @@
 """EAGLE3 as the trainer and the bench see it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...data.samples import Batch
+from ...speculation import Proposer
 from ...targets.weights import TargetWeights
 from ..chain.draft import ChainDraft
 from ..chain.proposer import ChainProposer
@@ -19,6 +21,7 @@ from .copying import start_copying
 from .export import read_draft, stored_tensors, write_draft
 from .model import Eagle3Model
 from .options import Eagle3Options
+from .packed import PackedEagle3, PackedProposer
 
 
 def create(
@@ -79,6 +82,9 @@ class Eagle3Draft(ChainDraft):
 
     def proposer(self) -> ChainProposer:
         return ChainProposer(self.model)
+
+    def packed_for_cpu(self) -> Callable[[], Proposer]:
+        return partial(PackedProposer, PackedEagle3(self.model))
 
     def stored(self, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         return stored_tensors(self.model.config, self.own_weights(weights, dtype))

@@ -2,75 +2,92 @@
 
 import copy
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
 
-from .capture import last_logits
 from .layer import RoomyLayer
 from .media import MediaInputs
+from .network import Capture, Network
+
+PREFILL_COLUMNS = 1024
+"""Prompts are fed in chunks of this width. The attention mask of a padded batch has an entry for
+each pair of a new and a cached column, so in one piece it would grow with the length squared."""
+# More tokens at once gain a CPU nothing, and their activations outgrow its cache.
+_CPU_PREFILL_TOKENS, _LEAST_COLUMNS = 512, 8
 
 
-def allows_gaps(model: Any) -> bool:
-    """Whether masked columns in mid-sequence do no harm. In a window or a recurrence they do."""
-    return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
+@dataclass(frozen=True)
+class Fed:
+    """What the target computed for new columns."""
+
+    logits: Tensor
+    """[batch, wanted, vocabulary], of the last columns."""
+    states: dict[str, Tensor]
+    """Each [batch, new, hidden]."""
+    positions: Tensor
+    """[batch, new]"""
+    target_positions: Tensor | None
+    """[batch, new, 3]: those of an M-RoPE target, once media set them apart from `positions`."""
 
 
 class CachedTarget:
     """Feeds columns of tokens to the target. `mask` tells which columns count for each row."""
 
-    def __init__(self, model: Any, rows: int) -> None:
-        self._model = model
-        self._cache = DynamicCache(config=model.config)
-        self._cache.layers = [
-            RoomyLayer() if type(layer) is DynamicLayer else layer for layer in self._cache.layers
-        ]
-        # transformers renamed the argument within the versions that we support.
-        named = inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if "cache" in named else "past_key_values"
+    def __init__(self, network: Network, rows: int, capture: Capture) -> None:
+        self._network, self._capture = network, capture
+        self._cache = network.new_cache()
         # Where transformers cannot undo a recurrence, go back to a copy and feed the kept tokens.
         self._replays = False
         self._before: tuple[Any, Tensor] | None = None
-        self.mask = torch.zeros(rows, 0, dtype=torch.bool, device=model.device)
+        self.mask = torch.zeros(rows, 0, dtype=torch.bool, device=network.device)
         # After media, an M-RoPE target's positions lag behind the count of its tokens.
-        self._lags = torch.zeros(rows, 1, dtype=torch.int64, device=model.device)
-        self.positions: Tensor | None = None
-        """[batch, new, 3]: the target's own for the last columns fed, if any row has that lag."""
+        self._lags = torch.zeros(rows, 1, dtype=torch.int64, device=network.device)
+        self._has_lags = False
+
+    def prefill(self, tokens: Tensor, real: Tensor, media: MediaInputs | None) -> Fed:
+        """tokens, real [batch, width], padded on the left. The logits are the last column's."""
+        width = PREFILL_COLUMNS
+        if tokens.is_cpu:
+            width = max(_CPU_PREFILL_TOKENS // len(tokens), _LEAST_COLUMNS)
+        if media or self._network.is_recurrent or tokens.shape[1] <= width:
+            return self.feed(tokens, real, 1, media)
+        chunks = zip(tokens.split(width, 1), real.split(width, 1), strict=True)
+        fed = [self.feed(*chunk, wanted=1) for chunk in chunks]
+        states = {name: torch.cat([each.states[name] for each in fed], 1) for name in fed[0].states}
+        return Fed(fed[-1].logits, states, torch.cat([each.positions for each in fed], 1), None)
 
     def feed(
         self, tokens: Tensor, real: Tensor, wanted: int, media: MediaInputs | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """tokens, real [batch, new] -> logits [batch, wanted, vocabulary], positions."""
+    ) -> Fed:
+        """tokens, real [batch, new]. The logits are those of the last `wanted` columns."""
         if self._replays:
             self._before = (copy.deepcopy(self._cache), tokens)
         self.mask = torch.cat([self.mask, real], dim=1)
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        arguments = {"position_ids": positions - self._lags} | (media.for_model() if media else {})
+        positions = (self.mask.cumsum(1)[:, -tokens.shape[1] :] - 1).clamp_(min=0)
+        arguments = {"position_ids": positions - self._lags}
+        target_positions = None
+        if media:
+            arguments |= media.for_model()
         if media and media.positions is not None:
-            self.positions = media.positions
+            target_positions, self._has_lags = media.positions, True
             self._lags = positions[:, -1:] - media.positions[:, -1].amax(-1, keepdim=True)
-        elif self.positions is not None:
-            self.positions = arguments["position_ids"][..., None].expand(-1, -1, 3)
-        output = self._model(
-            input_ids=tokens,
-            attention_mask=self.mask.long(),
-            use_cache=True,
-            logits_to_keep=last_logits(self._model, wanted, tokens.shape[1]),
-            **{self._cache_argument: self._cache},
-            **arguments,
+        elif self._has_lags:
+            target_positions = arguments["position_ids"][..., None].expand(-1, -1, 3)
+        logits, states = self._network.forward(
+            tokens, self.mask, arguments, self._cache, wanted, self._capture
         )
-        return output.logits[:, -wanted:], positions
+        return Fed(logits, states, positions, target_positions)
 
     def prepare_roll_back(self, depth: int) -> None:
         """Have windows and recurrences remember enough to undo `depth` tokens."""
         activate = self._cache.activate_past_recording
         if inspect.signature(activate).parameters:
             activate(recurrent_states_to_keep=depth)
-        elif any(hasattr(layer, "recurrent_states") for layer in self._cache.layers):
+        elif self._network.is_recurrent:
             self._replays = True
         else:
             activate()
@@ -84,9 +101,10 @@ class CachedTarget:
                 self.mask = self.mask[:, : -fed.shape[1]]
                 self.feed(fed[:, :-shared], torch.ones_like(fed[:, :-shared], dtype=torch.bool), 1)
             return
-        ends = columns - torch.tensor(rejected, device=self.mask.device)
-        kept = torch.arange(columns, device=self.mask.device) < ends[:, None]
-        self.mask = (self.mask & kept)[:, : columns - shared]
+        if max(rejected) > shared:
+            ends = columns - torch.tensor(rejected, device=self.mask.device)
+            self.mask = self.mask & (torch.arange(columns, device=ends.device) < ends[:, None])
+        self.mask = self.mask[:, : columns - shared]
         self._cache.crop(-shared)
 
     def keep(self, rows: list[int]) -> None:

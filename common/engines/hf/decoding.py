@@ -1,20 +1,19 @@
 """Decode one batch, plainly or speculatively. Plain decoding is the case of no proposals."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...speculation import Verified
-from ..protocol import Answer, Request, Sampling, Speculation
+from ..protocol import Answer, Request, Sampling, Speculation, logits_not_finite
 from .batches import padded
-from .cache import CachedTarget
-from .capture import capturing
+from .cache import CachedTarget, Fed
 from .media import media_inputs
-from .sampling import pick
+from .network import Capture, Network
+from .sampling import NOT_FINITE, pick
 
 
 @dataclass
@@ -34,6 +33,8 @@ class _Sequence:
         first = not self.answer.tokens
         gain = 0
         for token, proposed in zip(picked, [*self.proposal, None], strict=False):
+            if token == NOT_FINITE:
+                raise logits_not_finite(f"at token {len(self.answer.tokens) + 1} of an answer")
             self.answer.tokens.append(token)
             gain += 1
             self.finished = token in self.sampling.stop_ids or self.room == 0
@@ -47,15 +48,17 @@ class _Sequence:
 class BatchDecoder:
     def __init__(
         self,
-        model: Any,
+        network: Network,
         requests: Sequence[Request],
         sampling: Sampling,
         speculation: Speculation | None,
     ) -> None:
-        self._model = model
-        self._length = speculation.length if speculation else 0
-        self._proposer = speculation.proposer() if speculation and speculation.proposer else None
-        self._target = CachedTarget(model, len(requests))
+        self._network = network
+        self._length, self._proposer, capture = 0, None, Capture()
+        if speculation and speculation.proposer:
+            self._length, self._proposer = speculation.length, speculation.proposer()
+            capture = Capture(self._proposer.layers, self._proposer.reads_final)
+        self._target = CachedTarget(network, len(requests), capture)
         self._live = [_Sequence(request, request.sampling or sampling) for request in requests]
         self._began = time.perf_counter()
 
@@ -63,6 +66,7 @@ class BatchDecoder:
     def under_way(self) -> list[Answer]:
         return [sequence.answer for sequence in self._live]
 
+    @torch.inference_mode()
     def absorb(self, other: "BatchDecoder") -> "BatchDecoder":
         """Go on with its rows too. Both are past their prefill, and neither speculates."""
         if other._live:
@@ -71,69 +75,79 @@ class BatchDecoder:
             self._live += other._live
         return self
 
-    def run(self, on_tokens: Callable[[int], None]) -> list[Answer]:
-        answers = self.under_way
-        read = (
-            (self._proposer.layers, self._proposer.reads_final) if self._proposer else ((), False)
-        )
-        with capturing(self._model, *read) as states:
-            on_tokens(self.step(states, prefill=True))
-            if self._proposer:
-                self._target.prepare_roll_back(self._length)
-            while self._live:
-                on_tokens(self.step(states, prefill=False))
-        return answers
+    def steps(self) -> Iterator[int]:
+        """Decode to the end, and give the number of new tokens after each forward pass."""
+        yield self.prefill()
+        if self._proposer:
+            self._target.prepare_roll_back(self._length)
+        while self._live:
+            yield self.step()
 
-    def step(self, states: dict[str, Tensor], prefill: bool) -> int:
-        """Gives the number of new tokens. `states` is what the forward pass captures."""
-        live = self._live
-        rows = [s.request.prompt if prefill else s.answer.tokens[-1:] + s.proposal for s in live]
-        tokens, real = padded(rows, self._model.device, left=prefill)
-        wanted = 1 if prefill else tokens.shape[1]
-        shown = [sequence.request.media for sequence in live if prefill]
-        media = media_inputs(self._model, rows, shown, left=True)
-        logits, indices = self._target.feed(tokens, real, wanted, media)
-        positions = (indices, self._target.positions)
-        seeds, done = [s.request.seed for s in live], [len(s.answer.tokens) for s in live]
-        picked = pick(logits, [s.sampling for s in live], seeds, done).to(tokens.device)
-        gains = [sequence.accept(row) for sequence, row in zip(live, picked.tolist(), strict=True)]
-        seconds = time.perf_counter() - self._began
-        for answer in (sequence.answer for sequence in live):
-            answer.first_token_seconds, answer.seconds = (
-                answer.first_token_seconds or seconds,
-                seconds,
-            )
-        if self._proposer and not all(sequence.finished for sequence in live):
-            # A roll-back may run the target again, and capture anew.
-            states = dict(states)
-            if not prefill:
-                self._target.roll_back([wanted - gain for gain in gains])
-            following = torch.cat([tokens[:, 1:], picked], dim=1) if prefill else picked
-            ends = [tokens.shape[1]] * len(live) if prefill else gains
-            self._propose(states, following, positions, ends)
+    @torch.inference_mode()
+    def prefill(self) -> int:
+        """Feed the prompts. Gives the number of new tokens."""
+        rows = [sequence.request.prompt for sequence in self._live]
+        tokens, real = padded(rows, self._network.device, left=True)
+        shown = [sequence.request.media for sequence in self._live]
+        media = media_inputs(self._network.model, rows, shown, left=True)
+        fed = self._target.prefill(tokens, real, media)
+        picked, gains = self._accept(fed.logits)
+        if self._drafts_again():
+            following = torch.cat([tokens[:, 1:], picked], dim=1)
+            self._propose(fed, following, [tokens.shape[1]] * len(rows))
         self._drop_finished()
         return sum(gains)
 
-    def _propose(
-        self,
-        states: dict[str, Tensor],
-        following: Tensor,
-        positions: tuple[Tensor, Tensor | None],
-        ends: list[int],
-    ) -> None:
+    @torch.inference_mode()
+    def step(self) -> int:
+        """Feed each row's last token and its proposal. Gives the number of new tokens."""
+        rows = [sequence.answer.tokens[-1:] + sequence.proposal for sequence in self._live]
+        tokens, real = padded(rows, self._network.device, left=False)
+        fed = self._target.feed(tokens, real, wanted=tokens.shape[1])
+        picked, gains = self._accept(fed.logits)
+        if self._drafts_again():
+            self._target.roll_back([tokens.shape[1] - gain for gain in gains])
+            self._propose(fed, picked, gains)
+        self._drop_finished()
+        return sum(gains)
+
+    def _accept(self, logits: Tensor) -> tuple[Tensor, list[int]]:
+        """The target's tokens [batch, places], and how many of them each answer took."""
+        live = self._live
+        samplings, seeds = [s.sampling for s in live], [s.request.seed for s in live]
+        picked = pick(logits, samplings, seeds, [len(s.answer.tokens) for s in live])
+        gains = [sequence.accept(row) for sequence, row in zip(live, picked.tolist(), strict=True)]
+        seconds = time.perf_counter() - self._began
+        for sequence in live:
+            sequence.answer.first_token_seconds = sequence.answer.first_token_seconds or seconds
+            sequence.answer.seconds = seconds
+        # A place that no answer reached may hold the marker, and a draft would embed it.
+        return picked.clamp(min=0).to(self._network.device), gains
+
+    def _drafts_again(self) -> bool:
+        return self._proposer is not None and not all(each.finished for each in self._live)
+
+    def _propose(self, fed: Fed, following: Tensor, ends: list[int]) -> None:
+        """`ends` counts the columns of `fed` that each row keeps."""
         assert self._proposer
-        new, device = max(ends), following.device
+        began, new, device = time.perf_counter(), max(ends), following.device
+        target_positions = fed.target_positions
+        if target_positions is not None:
+            target_positions = target_positions[:, :new]
         verified = Verified(
-            states={name: state[:, :new].to(device) for name, state in states.items()},
+            states={name: state[:, :new].to(device) for name, state in fed.states.items()},
             following=following[:, :new],
-            positions=positions[0][:, :new],
+            positions=fed.positions[:, :new],
             mask=self._target.mask,
-            last=torch.tensor(ends, device=device) - 1,
+            last=torch.tensor([end - 1 for end in ends], device=device),
             tokens=[sequence.request.prompt + sequence.answer.tokens for sequence in self._live],
-            target_positions=None if positions[1] is None else positions[1][:, :new],
+            target_positions=target_positions,
         )
         proposals = self._proposer.propose(verified, self._length)
+        seconds = time.perf_counter() - began
         for sequence, proposal in zip(self._live, proposals, strict=True):
+            if not sequence.finished:
+                sequence.answer.drafting_seconds += seconds
             sequence.proposal = proposal[: max(sequence.room - 1, 0)]
 
     def _drop_finished(self) -> None:
@@ -144,5 +158,5 @@ class BatchDecoder:
         if rows and len(rows) < len(self._live):
             self._target.keep(rows)
             if self._proposer:
-                self._proposer.keep(torch.tensor(rows, device=self._model.device))
+                self._proposer.keep(torch.tensor(rows, device=self._network.device))
         self._live = [self._live[row] for row in rows]

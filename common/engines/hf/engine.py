@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,17 +14,20 @@ from ...products import speed_up
 from ...targets.classes import decoder
 from ...targets.media import Media
 from ..launch import Launch
-from ..protocol import Answer, Request, Sampling, Speculation, Ticket
+from ..protocol import REFERENCE_TOKENS, Answer, Request, Sampling, Speculation, Ticket
 from .batches import alike, longest_first, padded
-from .cache import allows_gaps
+from .cache import PREFILL_COLUMNS, CachedTarget
 from .capture import capturing, last_logits, one_stream
 from .decoding import BatchDecoder
 from .media import media_inputs
+from .network import Capture, Network, allows_gaps
 from .options import CAPACITY, HfOptions
 from .refilling import refilling
 
+_LONGEST_PADDED = 4 * PREFILL_COLUMNS
 
-def _loaded(launch: Launch) -> "HfEngine":
+
+def loaded(launch: Launch) -> "HfEngine":
     options, gpu = launch.flags.typed(HfOptions, strict=True), torch.cuda.is_available()
     default = "bfloat16" if gpu else "float32"
     return HfEngine(
@@ -41,11 +45,11 @@ def _loaded(launch: Launch) -> "HfEngine":
 
 
 def decoding(launch: Launch) -> AbstractContextManager["HfEngine"]:
-    return nullcontext(_loaded(launch))
+    return nullcontext(loaded(launch))
 
 
 def extracting(launch: Launch, layers: Sequence[int]) -> AbstractContextManager["HfEngine"]:
-    return nullcontext(_loaded(launch))
+    return nullcontext(loaded(launch))
 
 
 def baselines() -> list[str]:
@@ -57,6 +61,7 @@ class HfEngine:
 
     def __init__(self, model: Any, max_length: int = 2**31, refills: bool = True) -> None:
         speed_up(model)
+        self.speculates_in_batches = allows_gaps(model)
         self._refills = refills and allows_gaps(model)
         self._model, self.max_length = model, max_length
         self._speculation: Speculation | None = None
@@ -68,8 +73,15 @@ class HfEngine:
             threads = torch.get_num_threads()
             self.hardware = f"{model.device.type.upper()}, {threads} thread{'s' * (threads > 1)}"
 
-    def prepare(self, speculation: Speculation | None, afresh: bool = False) -> None:
+    @cached_property
+    def _network(self) -> Network:
+        """Only decoding needs it, and it holds a second copy of the weights."""
+        return Network(self._model)
+
+    def prepare(self, speculation: Speculation | None, afresh: bool = False) -> bool:
         self._speculation = speculation
+        _ = self._network
+        return False
 
     def stream(
         self,
@@ -79,7 +91,7 @@ class HfEngine:
         on_tokens: Callable[[int], None],
     ) -> Iterator[tuple[Ticket, Answer]]:
         if self._refills and not self._speculation:
-            yield from refilling(self._model, take, sampling, concurrency, on_tokens)
+            yield from refilling(self._network, take, sampling, concurrency, on_tokens)
             return
         while taken := take(None):
             requests = [request for _, request in taken]
@@ -89,7 +101,6 @@ class HfEngine:
     def encode_chat(self, request: dict[str, Any]) -> list[int]:
         raise StepError("no-chat-template", "transformers needs a template: --chat-template FILE")
 
-    @torch.no_grad()
     def generate(
         self,
         requests: Sequence[Request],
@@ -98,21 +109,51 @@ class HfEngine:
         speculation: Speculation | None = None,
         on_tokens: Callable[[int], None] | None = None,
     ) -> list[Answer]:
-        if speculation and concurrency > 1 and not allows_gaps(self._model):
+        if speculation and concurrency > 1 and not self.speculates_in_batches:
             raise StepError(
                 "unsupported-model",
                 "with sliding or linear attention, the transformers engine speculates for one "
                 "request at a time: set --concurrency 1",
             )
-        order = longest_first([request.prompt for request in requests])
         answers: dict[int, Answer] = {}
-        for first in range(0, len(order), concurrency):
-            numbers = order[first : first + concurrency]
-            decoder = BatchDecoder(
-                self._model, [requests[n] for n in numbers], sampling, speculation
-            )
-            answers.update(zip(numbers, decoder.run(on_tokens or (lambda _: None)), strict=True))
+        for numbers in self._batches(requests, concurrency):
+            batch = [requests[number] for number in numbers]
+            decoder = BatchDecoder(self._network, batch, sampling, speculation)
+            answers.update(zip(numbers, decoder.under_way, strict=True))
+            for count in decoder.steps():
+                if on_tokens:
+                    on_tokens(count)
         return [answers[number] for number in range(len(requests))]
+
+    def _batches(self, requests: Sequence[Request], concurrency: int) -> Iterator[list[int]]:
+        """The numbers of the requests that are decoded together.
+
+        Media and recurrent layers need a prefill in one piece. Padding would then take a mask of
+        the length squared, so a long prompt of that kind is decoded alone.
+        """
+        order = longest_first([request.prompt for request in requests])
+        while order:
+            numbers = order[:concurrency]
+            in_one_piece = self._network.is_recurrent or any(requests[n].media for n in numbers)
+            if in_one_piece and len(requests[numbers[0]].prompt) > _LONGEST_PADDED:
+                numbers = numbers[:1]
+            yield numbers
+            order = order[len(numbers) :]
+
+    def answer_in_steps(self, request: Request, sampling: Sampling) -> Iterator[list[int]]:
+        """The tokens that each forward pass adds. All but the last of each were drafted."""
+        decoder = BatchDecoder(self._network, [request], sampling, self._speculation)
+        [answer] = decoder.under_way
+        for count in decoder.steps():
+            yield answer.tokens[-count:]
+
+    @torch.inference_mode()
+    def next_token_scores(self, request: Request) -> dict[int, float]:
+        tokens, real = padded([request.prompt], self._model.device, left=True)
+        media = media_inputs(self._model, [request.prompt], [request.media], left=True)
+        fed = CachedTarget(self._network, 1, Capture()).prefill(tokens, real, media)
+        scores, best = fed.logits[0, -1].float().log_softmax(-1).topk(REFERENCE_TOKENS)
+        return dict(zip(best.tolist(), scores.tolist(), strict=True))
 
     @torch.no_grad()
     def extract(
@@ -136,8 +177,12 @@ class HfEngine:
         # Padded, not packed: packing corrupts the states of sparse and linear attention.
         tokens, real = padded(rows, self._model.device, left=False)
         shown = media_inputs(self._model, rows, media, left=False)
-        plain = {"input_ids": tokens, "attention_mask": real.long(), "use_cache": False}
-        return plain | (shown.for_model() if shown else {})
+        if shown:
+            masked = {"input_ids": tokens, "attention_mask": real.long(), "use_cache": False}
+            return masked | shown.for_model()
+        # No token attends to the padding behind it, and masking that takes the length squared.
+        everything = torch.ones_like(tokens)
+        return {"input_ids": tokens, "attention_mask": everything, "use_cache": False}
 
     def _states(
         self, rows: list[list[int]], media: list[Media | None], layers: Sequence[int]

@@ -13,7 +13,7 @@ _LEAST_SPARE_COLUMNS = 32
 
 
 class RoomyLayer(DynamicLayer):  # type: ignore[misc]
-    """`keys` and `values` [rows, heads, columns, size] are views of larger tensors."""
+    """`keys` and `values` [rows, ..., columns, size] are views of larger tensors."""
 
     keys: Tensor
     values: Tensor
@@ -38,13 +38,17 @@ class RoomyLayer(DynamicLayer):  # type: ignore[misc]
         self._first = first
         self.keys, self.values = (x[:rows, ..., first : first + columns, :] for x in self._stores)
 
+    def add_columns(self, rows: int, count: int) -> None:
+        """Make room for `count` tokens, which the caller then writes."""
+        self._resize(rows, after=count)
+
     def update(
         self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         new = key_states.shape[-2]
-        self._resize(len(key_states), after=new)
+        self.add_columns(len(key_states), new)
         self.keys[..., -new:, :], self.values[..., -new:, :] = key_states, value_states
         return self.keys, self.values
 

@@ -6,7 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...cpu.search import argmax
 from ..protocol import Sampling
+
+NOT_FINITE = -1
+"""In place of a token, where the logits hold a NaN or an infinity that would win."""
 
 
 def _draw(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
@@ -19,6 +23,8 @@ def _draw(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
         chances = chances * (chances.cumsum(-1) - chances < sampling.top_p)
     bounds = chances.cumsum(-1)
     found = torch.searchsorted(bounds, draws[..., None] * bounds[..., -1:])
+    # Bounds that are NaN give a place past the end.
+    found = found.clamp(max=bounds.shape[-1] - 1)
     return (found if order is None else order.gather(-1, found))[..., 0]
 
 
@@ -30,11 +36,13 @@ def pick(
     `done` counts each answer's tokens so far. Since a place always draws the same number,
     speculation and batching leave a sampled answer as it is.
     """
-    picked, places = logits.max(-1).indices, range(logits.shape[1])
+    picked, places = argmax(logits), range(logits.shape[1])
+    # A NaN counts as the largest value, so the winner shows it.
+    is_finite = logits.gather(-1, picked[..., None])[..., 0].isfinite()
     for sampling in {each for each in samplings if each.temperature}:
         rows = [row for row, each in enumerate(samplings) if each == sampling]
         draws = [
             [random.Random(f"{seeds[r]}/{done[r] + p}").random() for p in places] for r in rows
         ]
         picked[rows] = _draw(logits[rows], sampling, torch.tensor(draws, device=logits.device))
-    return picked
+    return picked.where(is_finite, NOT_FINITE)

@@ -26,12 +26,22 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """How to ask a dialect's path for the log-probabilities of the token after a prompt."""
+
+    body: Callable[[list[int], str], dict[str, Any]]
+    """From the prompt, and the model's name on the server."""
+    read: Callable[[Any], dict[int, float]]
+
+
+@dataclass(frozen=True)
 class Dialect:
     path: str
     body: Callable[[Request, Sampling, str], dict[str, Any]]
     """The last argument is the model's name on the server."""
     read: Callable[[dict[str, Any], Reply], None]
     for_media: "Dialect | None" = None
+    scoring: Scoring | None = None
 
 
 def server_seed(request: Request) -> int:

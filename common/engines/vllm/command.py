@@ -16,8 +16,8 @@ from ..protocol import Speculation
 from ..server.connection import Connection, serving
 from ..server.process import LOOPBACK, Command, free_port
 from ..serving import PLACEMENT, VllmOptions
+from .hint import SPECULATION
 
-_SPECULATION = ("speculative_config", "sc", "spec_method", "spec_model", "spec_tokens")
 # As drafts/ngram.py looks, so that the baseline is the same on every engine.
 _LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 4}
 _HAS_SUFFIX = (
@@ -51,7 +51,7 @@ def _recipes_own(flags: Flags) -> dict[str, object]:
 
 def speculation_flags(flags: Flags, speculation: Speculation | None) -> Flags:
     """`flags`, with this way to draft in place of their own."""
-    plain = flags.without((*_SPECULATION, "per_request_spec_decode_metrics"))
+    plain = flags.without((*SPECULATION, "per_request_spec_decode_metrics"))
     if speculation is None:
         return plain
     config: dict[str, object] = dict(_LOOKUP) if speculation.method == "ngram" else {}

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from ..protocol import Request, Sampling
-from ..server.replies import Dialect, Reply, completion_body, read_completion
+from ..protocol import REFERENCE_TOKENS, Request, Sampling
+from ..server.replies import Dialect, Reply, Scoring, completion_body, read_completion
 
 # An event for each token would cost the server's front end more than the answer is worth.
 _TOKENS_PER_EVENT = 64
@@ -40,6 +40,17 @@ def _read_chat(event: dict[str, Any], reply: Reply) -> None:
         reply.text += (choice.get("delta") or {}).get("content") or ""
 
 
+def _scoring_body(prompt: list[int], model: str) -> dict[str, Any]:
+    scored = {"logprobs": REFERENCE_TOKENS, "return_tokens_as_token_ids": True}
+    return {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0} | scored
+
+
+def _read_scores(answer: Any) -> dict[int, float]:
+    [best] = answer["choices"][0]["logprobs"]["top_logprobs"]
+    return {int(token.removeprefix("token_id:")): float(score) for token, score in best.items()}
+
+
 def dialect(timed: bool) -> Dialect:
     chat = Dialect("/v1/chat/completions", partial(_chat_body, timed=timed), _read_chat)
-    return Dialect("/v1/completions", partial(_body, timed=timed), _read, chat)
+    scoring = Scoring(_scoring_body, _read_scores)
+    return Dialect("/v1/completions", partial(_body, timed=timed), _read, chat, scoring)

@@ -1,14 +1,61 @@
-"""The command with which a user serves a draft. No heavy import: the launcher prints it too."""
+"""The command that serves a draft as it was measured. No heavy import: the launcher prints it."""
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ..flags import Flags
+from ..serving import PLACEMENT
+
+SPECULATION = ("speculative_config", "sc", "spec_method", "spec_model", "spec_tokens")
+SECRETS = ("api_key", "hf_token")
 
 
-def serve_command(
-    model: str, flags: Sequence[str], method: str, draft: str, length: int, is_whole_model: bool
-) -> str:
-    named = {} if is_whole_model else {"model": draft}
-    config = json.dumps({"method": method} | named | {"num_speculative_tokens": length})
-    served = draft if is_whole_model else model
-    return shlex.join(["vllm", "serve", served, *flags, "--speculative-config", config])
+@dataclass(frozen=True)
+class ServedDraft:
+    method: str
+    name: str
+    length: int
+    is_whole_model: bool
+    """It holds the target too, and is served in the target's place."""
+
+
+def measured_flags(settings: Mapping[str, Any]) -> Flags:
+    """The flags that make a server render and sample as a step with these settings did.
+
+    The step renders prompts itself and states the sampling in each request. A user's clients leave
+    both to the server.
+    """
+    sampling = {"temperature": settings.get("temperature", 0.0)}
+    if sampling["temperature"]:
+        sampling |= {name: settings[name] for name in ("top_p", "top_k") if settings.get(name)}
+    loading = {name: settings.get(name) for name in ("dtype", "quantization", "tokenizer_mode")}
+    return Flags.dashed(
+        {
+            **{name: value for name, value in loading.items() if value != "auto"},
+            "chat_template": settings.get("chat_template"),
+            "default_chat_template_kwargs": settings.get("chat_template_kwargs") or None,
+            "mm_processor_kwargs": settings.get("mm_processor_kwargs"),
+            # Else the checkpoint's own penalties and sampling would apply.
+            "generation_config": "vllm",
+            "override_generation_config": sampling,
+        }
+    )
+
+
+def serve_command(model: str, revision: str | None, flags: Flags, draft: ServedDraft) -> str:
+    config: dict[str, object] = {}
+    if draft.is_whole_model:
+        model = draft.name
+    else:
+        flags = Flags.of({"revision": revision}) | flags
+        # Such as `draft_tensor_parallel_size`.
+        with suppress(ValueError, TypeError):
+            config = dict(json.loads(flags.value("speculative_config") or "{}"))
+        config |= {"method": draft.method, "model": draft.name}
+    config |= {"method": draft.method, "num_speculative_tokens": draft.length}
+    words = flags.without([*SPECULATION, *PLACEMENT, *SECRETS]).words
+    return shlex.join(["vllm", "serve", model, *words, "--speculative-config", json.dumps(config)])

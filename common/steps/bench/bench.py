@@ -1,33 +1,34 @@
-"""Take the measurements that are left, and publish each as a part."""
+"""Take measurements on the engine, and keep each as it ends."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 
 from ...data.held_out import HeldOut
-from ...data.parts import PartFolder
 from ...data.prompts import Prompt
 from ...drafts.ngram import NgramProposer
 from ...engines.protocol import Decoder, Speculation, Tree
 from ...targets.chat import Chat
 from ...targets.target import Target
 from ..job import Job
-from ..share import Share
 from .draft import DraftFolder
-from .measurements import BEFORE, DRAFT, PLAIN, Measurement
+from .measurements import (
+    BEFORE,
+    DRAFT,
+    PLAINLY,
+    Measured,
+    Measurement,
+    MeasurementFolder,
+    Taken,
+    Way,
+)
 from .options import BenchOptions
-from .results import Measured
 from .timing import Timer
 
-
-def published(folder: PartFolder) -> Iterator[tuple[Measurement, list[Measured]]]:
-    for part in folder.published():
-        stored = json.loads(folder.path(part).read_bytes())
-        yield Measurement(**stored["measurement"]), [Measured(**p) for p in stored["prompts"]]
+UNIT = "answers"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Bench:
     options: BenchOptions
     target: Target
@@ -36,54 +37,105 @@ class Bench:
     """By method."""
     prompts: Sequence[Prompt]
     held_out: Sequence[HeldOut]
-    planned: Sequence[Measurement]
+    folder: MeasurementFolder
+    job: Job
+    start_engine: Callable[[], Decoder]
+    expected: int = 0
+    """The prompts that will be decoded, for the report of progress."""
+    done: int = 0
+    plain: dict[int, Measured] = field(default_factory=dict)
+    """By prompt: the answers that all others are compared with."""
+    _warm: set[tuple[Way, int, int, bool]] = field(default_factory=set)
+    _drafting: dict[str, Speculation] = field(default_factory=dict)
 
-    def _speculations(self, engine: Decoder) -> Callable[[Measurement], Speculation | None]:
+    @cached_property
+    def _engine(self) -> Decoder:
+        """It starts only if a measurement is missing."""
+        with self.job.progress.reloading():
+            engine = self.start_engine()
+        self.chat.encoder = engine.encode_chat
+        return engine
+
+    @cached_property
+    def _timer(self) -> Timer:
+        return Timer(self.options, self._engine, self.chat)
+
+    def _with_draft(self, method: str) -> Speculation:
         """A server never calls a proposer, so it takes drafts that we could not load ourselves."""
         options, algorithm = self.options, self.options.speculative_algorithm
         tree = Tree(options.eagle_topk, options.num_draft_tokens, options.multi_layer_eagle)
+        if method not in self.drafts:
+            return Speculation(algorithm, 0, tree=tree)
+        draft = self.drafts[method]
+        loaded = cache(partial(draft.proposer, algorithm, self.target, self._engine))
+        folder = None if draft.is_target else str(draft.path)
+        is_whole = algorithm == "mtp" and folder is not None and draft.is_whole_model
+        return Speculation(algorithm, 0, lambda: loaded()(), folder, tree, is_whole)
 
-        @cache
-        def drafting(method: str) -> Speculation:
-            if (draft := self.drafts.get(method)) is None:
-                return Speculation(algorithm, 0, tree=tree)
-            loaded = cache(partial(draft.proposer, algorithm, self.target, engine))
-            folder = None if draft.is_target else str(draft.path)
-            is_whole = algorithm == "mtp" and folder is not None and draft.is_whole_model
-            return Speculation(algorithm, 0, lambda: loaded()(), folder, tree, is_whole)
-
-        def speculation(each: Measurement) -> Speculation | None:
-            if each.method in (BEFORE, DRAFT):
-                return replace(drafting(each.method), length=each.draft_length)
-            way = Speculation(each.method, each.draft_length, NgramProposer)
-            return None if each.method == PLAIN else way
-
-        return speculation
+    def _speculation(self, way: Way) -> Speculation | None:
+        if way == PLAINLY:
+            return None
+        if way.method not in (BEFORE, DRAFT):
+            return Speculation(way.method, way.draft_length, NgramProposer)
+        if way.method not in self._drafting:
+            self._drafting[way.method] = self._with_draft(way.method)
+        return replace(self._drafting[way.method], length=way.draft_length)
 
     def _is_reference(self, each: Measurement) -> bool:
-        return each.method == PLAIN and each.concurrency == self.options.concurrency[0]
+        is_first = each.round.concurrency == self.options.concurrency[0] and not each.round.repeat
+        return each.way == PLAINLY and is_first and not each.is_closing
 
-    def run(self, engine: Decoder, folder: PartFolder, share: Share, job: Job) -> None:
-        timer, speculation = Timer(self.options, engine, self.chat), self._speculations(engine)
-        plain = {p.prompt: p for m, ps in published(folder) if self._is_reference(m) for p in ps}
-        warm = set()
-        job.progress.begin("working")
-        for part in list(share.left):
-            each, advance = self.planned[part], partial(share.advance, [part])
-            setting = (each.method, each.draft_length, each.concurrency, each.held_out)
-            with job.progress.reloading():
-                engine.prepare(speculation(each), afresh=setting not in warm)
-                if setting not in warm and not each.held_out:
-                    timer.warm_up(each.concurrency)
-            warm.add(setting)
-            if each.held_out:
-                measured = timer.held_out(self.held_out, each.concurrency, advance)
+    def _prepare(self, each: Measurement) -> None:
+        engine, concurrency = self._engine, each.round.concurrency
+        setting = (each.way, concurrency, each.round.repeat, each.held_out)
+        with self.job.progress.reloading():
+            has_started = engine.prepare(
+                self._speculation(each.way), afresh=setting not in self._warm
+            )
+            if has_started:
+                self._warm.clear()
+            if setting not in self._warm and not each.held_out:
+                self._timer.warm_up(concurrency)
+        self._warm.add(setting)
+
+    def _take(self, each: Measurement) -> list[Measured]:
+        first, last, concurrency = each.round.first, each.round.last, each.round.concurrency
+
+        def advance(fraction: float) -> None:
+            self.job.progress.update(self.done + fraction * (last - first))
+
+        self._prepare(each)
+        if each.held_out:
+            return self._timer.held_out(self.held_out, concurrency, advance)
+        plain = None if self._is_reference(each) else self.plain
+        return self._timer.conversations(self.prompts[first:last], concurrency, plain, advance)
+
+    def measure(self, wanted: Sequence[Measurement]) -> Taken:
+        """Take those that the folder lacks. A job that is told to stop finishes one such call."""
+        is_new = any(each not in self.folder.stored for each in wanted)
+        if is_new and self._warm:
+            self.job.stop_if_told()
+        taken: Taken = {}
+        for each in wanted:
+            size = each.round.last - each.round.first
+            if self.done + size > self.expected:
+                self.expected = self.done + size
+                self.job.progress.plan(UNIT, self.expected, done=self.done)
+            # Plain answers must stay those that the stored measurements followed.
+            if each in self.folder.stored:
+                taken[each] = self.folder.stored[each]
             else:
-                held_to = None if self._is_reference(each) else plain
-                prompts = self.prompts[each.first : each.last]
-                measured = timer.conversations(prompts, each.concurrency, held_to, advance)
-            plain |= {p.prompt: p for p in measured if self._is_reference(each)}
-            receipt = {"counts": {}, "hardware": engine.hardware, "dtype": engine.dtype}
-            with share.publishing(part, receipt) as path:
-                stored = {"measurement": asdict(each), "prompts": list(map(asdict, measured))}
-                path.write_text(json.dumps(stored))
+                taken[each] = self._take(each)
+            if self._is_reference(each):
+                self.plain |= {prompt.prompt: prompt for prompt in taken[each]}
+            self.done += size
+        if is_new:
+            engine = self._engine
+            facts = {
+                name: getattr(engine, name)
+                for name in ("hardware", "dtype", "speculates_in_batches")
+            }
+            self.folder.publish(taken, facts)
+            self.job.note_saved()
+            self.job.progress.update(self.done)
+        return taken

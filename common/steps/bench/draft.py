@@ -87,4 +87,6 @@ class DraftFolder:
         for parameter in draft.parameters():
             parameter.data = parameter.data.to(getattr(torch, engine.dtype))
         draft.to(engine.device)
+        if (engine.device, engine.dtype) == ("cpu", "float32"):
+            return draft.packed_for_cpu()
         return draft.proposer

@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ...data.atomic import publishing, write_json
+from ...data.atomic import write_json
 from ...data.content import kinds_in
+from ...data.held_out import HeldOut
 from ...data.manifest import Manifest
-from ...data.parts import PartFolder
-from ...data.prompts import Prompt, Rejects
-from ...data.trained import read_trained_keys
+from ...data.prompts import Prompt
+from ...data.seen import SeenPrompts, read_seen
 from ...engines.table import ENGINES
 from ...errors import StepError
 from ...options.declaration import Content
@@ -21,39 +22,21 @@ from ...targets.target import Target
 from ..engine import launch_of
 from ..job import Job
 from ..prompts import prompts_of, require_media
-from ..share import Share
-from ..turns import chat_of
-from . import card, verdict
-from .bench import Bench, published
+from ..turns import chat_of, require_real_answers
+from . import gates
+from .bench import UNIT, Bench
+from .card import Card
 from .draft import DraftFolder
-from .measurements import BEFORE, DRAFT, PLAIN, plan_measurements
+from .measurements import BEFORE, DRAFT, PLAIN, RESULTS, MeasurementFolder
 from .options import BASELINES, BenchOptions
-from .results import enforce_gate
+from .results import against_training, sweep
+from .schedule import DOUBLINGS, Schedule
+from .selection import select
 from .upload import upload
+from .verdict import verdict_of
 
-VERSION = 1
-_HELD_OUT_PROMPTS = 32
-
-
-def _unseen_prompts(
-    options: BenchOptions, target: Target, draft: DraftFolder | None
-) -> tuple[list[Prompt], int]:
-    """The first prompts that training never saw, and how many others were passed over."""
-    trained, rejects = read_trained_keys(draft.path) if draft else set(), Rejects()
-    prompts: list[Prompt] = []
-    seen, source = 0, prompts_of(options, target, options.data)
-    for prompt in source.read(rejects):
-        if prompt.key in trained:
-            seen += 1
-        else:
-            prompts.append(prompt)
-        if len(prompts) == options.num_requests:
-            break
-    rejects.enforce(len(prompts) + seen, options.max_broken_share)
-    if not prompts:
-        raise StepError("bad-data", f"{options.data} holds no prompt that training did not see")
-    print(f"{len(prompts)} prompts; passed over {seen} that the draft was trained on")
-    return source.fetched(prompts), seen
+VERSION = 2
+_HELD_OUT_ANSWERS = 32
 
 
 def _drafts(
@@ -74,70 +57,112 @@ def _methods(options: BenchOptions, drafts: dict[str, DraftFolder]) -> list[str]
     algorithm = options.speculative_algorithm
     if algorithm in BASELINES:
         return list(dict.fromkeys([PLAIN, algorithm]))
-    baselines = ENGINES[options.engine].load().baselines() * options.baselines
+    baselines = ENGINES[options.engine].load().baselines() if options.baselines else []
     return [PLAIN, *baselines, *(drafts or [DRAFT])]
 
 
-def _manifest(bench: Bench, methods: list[str], engine_settings: dict[str, Any]) -> Manifest:
-    asked = json.dumps([[prompt.category, prompt.messages] for prompt in bench.prompts]).encode()
-    settings = bench.options.marked(Content) | {
-        "model": bench.options.model,
-        **{method: draft.digest for method, draft in bench.drafts.items()},
+def _seen_by(drafts: dict[str, DraftFolder]) -> SeenPrompts:
+    seen = SeenPrompts()
+    for draft in drafts.values():
+        seen |= read_seen(draft.path)
+    return seen
+
+
+def _held_out(options: BenchOptions, draft: DraftFolder | None, most_tokens: int) -> list[HeldOut]:
+    samples = draft.held_out() if draft else []
+    fitting = [each for each in samples if len(each.prompt) + each.answer_tokens <= most_tokens]
+    return fitting[: min(options.num_requests, _HELD_OUT_ANSWERS)]
+
+
+def _manifest(
+    options: BenchOptions,
+    drafts: dict[str, DraftFolder],
+    prompts: Sequence[Prompt],
+    **others: object,
+) -> Manifest:
+    asked = json.dumps([[prompt.category, prompt.messages] for prompt in prompts]).encode()
+    settings = options.marked(Content) | {
+        "model": options.model,
+        **{method: draft.digest for method, draft in drafts.items()},
         "prompts": hashlib.sha256(asked).hexdigest()[:16],
-        "methods": methods,
-        "held_out_prompts": len(bench.held_out),
+        **others,
+        **ENGINES[options.engine].settings(options.engine_flags),
     }
-    count = len(bench.planned)
-    facts = {"rows": count, "part_size": 1, "prompts": len(bench.prompts)}
-    return Manifest("benchmark", settings | engine_settings, list(range(count)), facts)
+    return Manifest("benchmark", settings, facts={"prompts": len(prompts)})
 
 
-def _results(bench: Bench, folder: PartFolder, methods: list[str]) -> dict[str, Any]:
-    options, parts, receipt = bench.options, list(published(folder)), folder.receipt(0)
-    points = verdict.sweep(options, methods, parts)
-    held_out = verdict.against_training(parts, bench.held_out)
+def _results(bench: Bench, schedule: Schedule) -> dict[str, Any]:
+    options, method, engine = (
+        bench.options,
+        schedule.methods[-1],
+        ENGINES[bench.options.engine].name,
+    )
+    if not bench.plain:
+        raise StepError("bad-data", "no prompt fits --max-seq-len and the chat template")
+    answers = [answer for prompt in bench.plain.values() for answer in prompt.answers]
+    empty = sum(map(bench.chat.is_empty, answers))
+    require_real_answers({"answers": len(answers), "answers_empty": empty}, is_final=True)
+
+    points = sweep(schedule.taken, options.draft_length[0])
+    best = [p for p in points if p["draft_length"] == schedule.recommended_length(p["concurrency"])]
     return {
         "version": VERSION,
-        "engine": ENGINES[options.engine].name,
+        "verdict": verdict_of(best, points[0], method, engine) if best else None,
+        "engine": engine,
         "rehearsal": bench.target.is_twin,
         "model": options.model,
+        "revision": bench.target.revision,
         "algorithm": options.speculative_algorithm,
         "data": options.data,
-        "hardware": receipt["hardware"],
-        "dtype": receipt["dtype"],
-        "prompts": points[0]["methods"][PLAIN]["prompts"],
+        "hardware": bench.folder.engine_facts["hardware"],
+        "dtype": bench.folder.engine_facts["dtype"],
+        "prompts": points[0]["methods"][method]["prompts"],
         "output_length": options.output_length,
-        "temperature": options.temperature,
+        **{name: getattr(options, name) for name in ("temperature", "top_p", "top_k")},
         **points[0],
-        "recommended": verdict.recommendations(points, methods[-1]) if methods[1:] else [],
-        "held_out": held_out,
-        "warnings": verdict.warnings(held_out, ENGINES[options.engine].name)
-        + verdict.against_before(points[0]["methods"]),
+        "recommended": [
+            {
+                "concurrency": point["concurrency"],
+                "draft_length": point["draft_length"],
+                "speedup": point["methods"][method]["speedup"],
+            }
+            for point in best
+        ],
+        "held_out": against_training(schedule.taken, bench.held_out),
+        "warnings": gates.warnings(points[0]["methods"]),
         "sweep": points,
     }
 
 
+def _mismatch(bench: Bench, results: dict[str, Any]) -> StepError | None:
+    """It fails the run where the trainer's count must hold. Elsewhere it becomes a warning."""
+    mismatch = gates.engine_mismatch(results["held_out"], results["engine"])
+    if mismatch is None:
+        return None
+    draft, length = bench.drafts[DRAFT], bench.options.draft_length[0]
+    # The tokens of a block see one another, so another size is another computation.
+    is_same_block = draft.block_size in (None, length + 1) or draft.is_whole_model
+    if is_same_block and all(sample.is_greedy for sample in bench.held_out):
+        return mismatch
+    results["warnings"].append(str(mismatch))
+    return None
+
+
 def _say(results: dict[str, Any]) -> None:
+    if results["verdict"]:
+        print(results["verdict"]["text"])
     for point in results["sweep"]:
-        print("{concurrency} at once, {draft_length} drafted:".format(**point))
+        print("concurrency {concurrency}, draft length {draft_length}:".format(**point))
         for name, figures in point["methods"].items():
+            speed = f"no speed-up given: {figures['speedup_withheld']}"
+            if figures["speedup"]:
+                speed = f"{figures['speedup']:.2f}× plain decoding"
             print(
                 f"  {name}: acceptance length {figures['acceptance_length']:.3f}, "
-                f"{figures['tokens_per_s']:.1f} tokens/s, {figures['speedup']:.2f}× plain decoding"
+                f"{figures['tokens_per_s']:.1f} tokens/s on {results['engine']}, {speed}"
             )
-    for best in results["recommended"]:
-        line = "at {concurrency} at once, draft {draft_length}: {speedup:.2f}× plain decoding"
-        print(line.format(**best) + ", so speculation does not pay here" * (best["speedup"] < 1))
     for warning in results["warnings"]:
         print(f"warning: {warning}")
-
-
-def _write_cards(text: str, draft: DraftFolder, results: Path) -> None:
-    """Only a draft of the same run gets the card. Anyone else's folder is left as it is."""
-    is_own = draft.manifest is not None and draft.path.parent == results.absolute().parent
-    for folder in [results, *[draft.path] * is_own]:
-        with suppress(PermissionError), publishing(folder / card.FILE) as temporary:
-            temporary.write_text(text, "utf-8")
 
 
 def run(options: BenchOptions, job: Job, _: str) -> None:
@@ -146,36 +171,69 @@ def run(options: BenchOptions, job: Job, _: str) -> None:
     is_whole = draft is not None and options.speculative_algorithm == "mtp" and draft.is_whole_model
     options = options.with_blocks_of(draft.block_size if draft and not is_whole else None)
     target = Target(options.model, options.trust_remote_code)
-    prompts, seen = _unseen_prompts(options, target, draft)
+    drafts = _drafts(options, target, draft)
+    methods, seen = _methods(options, drafts), _seen_by(drafts)
+
+    most = options.num_requests
+    if options.min_acceptance_length or options.min_speedup:
+        most *= 2**DOUBLINGS
+    selection = select(prompts_of(options, target, options.data), seen, options, most)
+    prompts, always = selection.prompts, selection.prompts[: options.num_requests]
+    print(f"{len(always)} prompts; left out {selection.left_out} that the draft has seen")
     media = kinds_in(message for prompt in prompts for message in prompt.messages)
     require_media(entry, target, media)
     launch = replace(launch_of(options, job, target, options.max_seq_len, media), measures=True)
-    samples = draft.held_out() if draft else []
-    fitting = [s for s in samples if len(s.prompt) + s.answer_tokens <= launch.length]
-    held_out = fitting[: min(options.num_requests, _HELD_OUT_PROMPTS)]
-    drafts = _drafts(options, target, draft)
-    methods = _methods(options, drafts)
-    planned = plan_measurements(options, methods, len(prompts), len(held_out), entry.is_server)
-    bench = Bench(
-        options, target, chat_of(options, target, entry), drafts, prompts, held_out, planned
+    held_out = _held_out(options, draft, launch.length)
+    manifest = _manifest(options, drafts, always, methods=methods, held_out_prompts=len(held_out))
+    chat, save_dir = chat_of(options, target, entry), Path(options.save_dir)
+    folder = MeasurementFolder(save_dir, manifest)
+
+    with ExitStack() as stack:
+        bench = Bench(
+            options,
+            target,
+            chat,
+            drafts,
+            prompts,
+            held_out,
+            folder,
+            job,
+            start_engine=lambda: stack.enter_context(entry.load().decoding(launch)),
+        )
+        schedule = Schedule(
+            options,
+            methods,
+            len(prompts),
+            len(held_out),
+            entry.is_server,
+            bench.measure,
+            speculates_in_batches=lambda: folder.engine_facts["speculates_in_batches"],
+        )
+        bench.expected = schedule.most_answers
+        job.progress.plan(UNIT, bench.expected)
+        job.progress.begin("working")
+        gate_results = schedule.run()
+        job.progress.plan(UNIT, bench.done, done=bench.done)
+
+    results = _results(bench, schedule)
+    failure = (
+        gates.changed_output(results["sweep"], methods[-1])
+        or _mismatch(bench, results)
+        or gates.gate_failure(gate_results)
     )
-    manifest = _manifest(bench, methods, entry.settings(options.engine_flags))
-    folder = PartFolder.create(Path(options.save_dir), manifest)
-    share = Share(folder, job, "measurements")
-    if share.left:
-        with entry.load().decoding(launch) as engine:
-            bench.chat.encoder = engine.encode_chat
-            bench.run(engine, folder, share, job)
-    results = _results(bench, folder, methods)
-    results["trained_prompts_left_out"] = seen
-    write_json(folder.root / "results.json", results)
+    results |= {
+        "trained_prompts_left_out": selection.left_out,
+        "prompts_are_unseen": seen.is_complete,
+        "gates": [asdict(each) for each in gate_results],
+        "failure": {"code": failure.code, "message": str(failure)} if failure else None,
+    }
+    write_json(save_dir / RESULTS, results)
     _say(results)
-    text = ""
+    card = Card(results, manifest.settings, options, is_whole)
     if draft:
-        name = options.upload_to or card.public_name(str(named))
-        text = card.model_card(results, name, options.trust_remote_code, is_whole)
-        _write_cards(text, draft, folder.root)
-    enforce_gate(results["methods"][methods[-1]], options.min_acceptance_length)
+        card.write(save_dir, draft)
+    if failure:
+        raise failure
     if draft and options.upload_to:
         job.progress.begin("loading")
-        upload(draft.path, text, options.upload_to)
+        upload(draft.path, card.text(), options.upload_to, options.upload_provenance)

@@ -1,50 +1,148 @@
-"""What a benchmark measures: each method at each draft length and concurrency, in parts."""
+"""What a benchmark measures, and the folder in which each measurement is kept as it ends."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
 
-from .options import BenchOptions
+from ...data.manifest import FILE as MANIFEST
+from ...data.manifest import Manifest, stored_version
+from ...data.parts import PartFolder
+from ...engines.protocol import Answer
 
 PLAIN, BEFORE, DRAFT = "none", "before", "draft"
-# The engine drains at the end of a part, so a part holds many times the requests at once.
-_FILLS_IN_A_PART = 8
+RESULTS = "results.json"
+
+
+@dataclass(frozen=True)
+class Way:
+    """A way to decode: plainly, or with a method that drafts so many tokens."""
+
+    method: str
+    draft_length: int
+
+
+PLAINLY = Way(PLAIN, 0)
+
+
+@dataclass(frozen=True)
+class Round:
+    """Prompts `first` to `last` of the benchmark's. Every way gets the same rounds."""
+
+    concurrency: int
+    first: int
+    last: int
+    repeat: int = 0
+    """How often these prompts were timed before. Only the first time counts for acceptance."""
+
+    @property
+    def is_full(self) -> bool:
+        return self.last - self.first >= self.concurrency
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One part. Its prompts are `first` to `last`, of the benchmark's or of the held-out ones."""
-
-    method: str
-    draft_length: int
-    concurrency: int
-    first: int
-    last: int
+    way: Way
+    round: Round
+    is_closing: bool = False
+    """Plain decoding once more, after an engine that restarts has measured the other ways."""
     held_out: bool = False
+    """The prompts are those that training held out."""
 
 
-def _ways(options: BenchOptions, methods: Sequence[str]) -> Iterator[tuple[str, int]]:
-    for method in methods:
-        yield from ((method, n) for n in ([0] if method == PLAIN else options.draft_length))
+@dataclass
+class Measured:
+    """One way to decode on one prompt, over all its turns."""
+
+    prompt: int = 0
+    category: str = ""
+    media: str = ""
+    tokens: int = 0
+    gains: list[int] = field(default_factory=list)
+    seconds: float = 0.0
+    """The prompt's share of its round's time, in proportion to its latency."""
+    latency: float = 0.0
+    """From request to last token."""
+    drafting_seconds: float = 0.0
+    first_token_seconds: list[float] = field(default_factory=list)
+    token_seconds: list[float] = field(default_factory=list)
+    identical: bool = True
+    identical_or_near_tie: bool | None = True
+    """None where it differs, and nothing tells why."""
+    answers: list[list[int]] = field(default_factory=list)
+    """Kept for the plain answers that all others are compared with."""
+
+    @property
+    def categories(self) -> set[str]:
+        """Prompts with media never count towards a category of text."""
+        if self.media and self.category:
+            return {self.media, f"{self.media}: {self.category}"}
+        return {self.media, self.category} - {""}
+
+    def add(self, answer: Answer) -> None:
+        self.tokens += len(answer.tokens)
+        self.gains += answer.gains
+        self.latency += answer.seconds
+        self.drafting_seconds += answer.drafting_seconds
+        self.first_token_seconds.append(answer.first_token_seconds)
+        if len(answer.tokens) > 1:
+            decoding = answer.seconds - answer.first_token_seconds
+            self.token_seconds.append(decoding / (len(answer.tokens) - 1))
 
 
-def plan_measurements(
-    options: BenchOptions, methods: Sequence[str], prompts: int, held_out: int, restarts: bool
-) -> list[Measurement]:
-    """Plain decoding comes first, because the others are held to its answers.
+Taken = dict[Measurement, list[Measured]]
 
-    Methods take turns on each part, so that a machine's moods hit them alike. An engine that
-    `restarts` for each way to draft finishes one way before the next.
-    """
-    ways = list(_ways(options, methods))
-    planned = [
-        Measurement(*way, at_once, first, min(first + _FILLS_IN_A_PART * at_once, prompts))
-        for at_once in options.concurrency
-        for first in range(0, prompts, _FILLS_IN_A_PART * at_once)
-        for way in ways
+
+def prompts_of(taken: Taken, way: Way, concurrency: int) -> list[Measured]:
+    """Each of the benchmark's prompts once."""
+    return [
+        prompt
+        for each, prompts in taken.items()
+        if (each.way, each.round.concurrency) == (way, concurrency)
+        and not (each.round.repeat or each.is_closing or each.held_out)
+        for prompt in prompts
     ]
-    if held_out:
-        at_once = held_out if restarts else max(options.concurrency)
-        planned.append(Measurement(DRAFT, options.draft_length[0], at_once, 0, held_out, True))
-    if restarts:
-        planned.sort(key=lambda each: ways.index((each.method, each.draft_length)))
-    return planned
+
+
+class MeasurementFolder:
+    """A part holds the measurements that were taken in one go, so that no resume parts them."""
+
+    def __init__(self, root: Path, manifest: Manifest) -> None:
+        if stored_version(root, "benchmark") == 1:
+            _set_aside(root, root / "version-1")
+        self._folder = PartFolder.create(root, manifest)
+        self._parts = self._folder.published()
+        self.stored: Taken = {}
+        for part in self._parts:
+            for entry in json.loads(self._folder.path(part).read_bytes()):
+                named = entry["measurement"]
+                named |= {"way": Way(**named["way"]), "round": Round(**named["round"])}
+                self.stored[Measurement(**named)] = [Measured(**p) for p in entry["prompts"]]
+
+    @property
+    def engine_facts(self) -> dict[str, Any]:
+        """What `publish` was told about the engine, the first time."""
+        return self._folder.receipt(self._parts[0])
+
+    def publish(self, taken: Taken, engine_facts: dict[str, Any]) -> None:
+        part = max(self._parts, default=-1) + 1
+        entries = [
+            {"measurement": asdict(each), "prompts": [asdict(prompt) for prompt in prompts]}
+            for each, prompts in taken.items()
+        ]
+        with self._folder.publishing(part, {"counts": {}, **engine_facts}) as path:
+            path.write_text(json.dumps(entries))
+        self._parts.append(part)
+        self.stored |= taken
+
+
+def _set_aside(root: Path, below: Path) -> None:
+    """Version 1 timed one method after the other, so its figures cannot be added to."""
+    below.mkdir(exist_ok=True)
+    # The manifest goes last, so that a move which is cut short is taken up again.
+    patterns: Sequence[str] = ("part-*.json", "receipts", RESULTS, "README.md", MANIFEST)
+    for pattern in patterns:
+        for path in root.glob(pattern):
+            path.rename(below / path.name)
+    print(f"measuring anew; the figures of an earlier draftline are kept in {below}")

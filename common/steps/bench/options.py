@@ -21,6 +21,8 @@ from ...options.declaration import (
     AlsoCalled,
     Content,
     EngineFlag,
+    Gate,
+    Inherits,
     Length,
     Reads,
     Writes,
@@ -28,6 +30,7 @@ from ...options.declaration import (
 from ..declaration import EngineStepOptions, SamplingOptions
 
 BASELINES = ("none", "ngram", "suffix")
+MOST_DRAFTED = 32
 _NO_DRAFT = (*BASELINES, "mtp", "eagle")
 _ONLY_ON = {"suffix": "vllm", "eagle": "sglang"}
 _LONGEST_LIST = 16
@@ -67,6 +70,8 @@ def _numbers(most: int) -> BeforeValidator:
 class BenchOptions(SamplingOptions, EngineStepOptions):
     """Decode plainly, with n-grams and with the draft, and write `results.json`."""
 
+    follows_the_query = True
+
     draft_model_dir: Annotated[str | None, Reads(("draft",))] = Field(
         None, description="The draft: our export, anyone's folder, or a Hub id."
     )
@@ -80,7 +85,7 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     ] = Field(
         min_length=1,
         description="The prompts, in any form that the query reads. "
-        "Those that the draft was trained on are left out.",
+        "Those that shaped the draft, or a draft that it started from, are left out.",
     )
     save_dir: Annotated[str, Writes("benchmark")] = Field(
         f"{SCRATCH}/bench", min_length=1, description="The folder for the results."
@@ -97,8 +102,16 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         True, description="Also measure n-gram lookup and, where vLLM has it, suffix decoding."
     )
     draft_length: Annotated[
-        list[int], Content(), EngineFlag(), AlsoCalled(("speculative_num_steps",)), _numbers(32)
-    ] = Field([3], description="Tokens drafted in a row, or a list to compare, such as `3,1,5`.")
+        list[int],
+        Content(),
+        EngineFlag(),
+        AlsoCalled(("speculative_num_steps",)),
+        _numbers(MOST_DRAFTED),
+    ] = Field(
+        [3],
+        description="Tokens drafted in a row, or a list to compare, such as `3,1,5`. Unless it is "
+        "given, 1, 2 and 5 are tried too.",
+    )
     eagle_topk: Annotated[int, Content(), EngineFlag(), AlsoCalled(("speculative_eagle_topk",))] = (
         Field(1, ge=1, le=64, description="SGLang: candidates at each drafted position.")
     )
@@ -117,26 +130,51 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         description="For a draft that works in blocks, in place of `--draft-length`: one more than "
         "it. With neither, the size that it was trained on.",
     )
-    output_length: Annotated[int, Content()] = Field(
+    output_length: Annotated[int, Content(), Inherits("max_tokens")] = Field(
         256, ge=2, description="The longest answer, in tokens."
     )
-    max_seq_len: Annotated[int, Content(), Length()] = Field(
+    max_seq_len: Annotated[int, Content(), Length(), Inherits("max_total_length")] = Field(
         8192, ge=3, description="The longest conversation, in tokens."
     )
     num_requests: Annotated[int, Content()] = Field(
-        80, ge=1, description="The most prompts to use."
+        80,
+        ge=1,
+        description="Prompts to sample, across their categories. An undecided gate takes more.",
     )
     concurrency: Annotated[list[int], Content(), _numbers(2**14)] = Field(
-        [1], description="Requests decoded at once, or a list to compare, such as `1,16,64`."
+        [1],
+        description="Requests decoded at once, or a list to compare, such as `1,16,64`. Unless it "
+        "is given, 4, 16 and 64 are tried too, as far as the draft pays.",
     )
-    min_acceptance_length: float | None = Field(
-        None, ge=1, description="Fail if the whole 95% interval of the draft lies below this."
+    search: Annotated[bool, Gate()] = Field(
+        True, description="Try those other draft lengths and concurrencies."
     )
-    upload_to: str | None = Field(
+    min_acceptance_length: Annotated[float | None, Gate()] = Field(
+        None, ge=1, description="Fail unless the draft's whole 95% interval reaches this."
+    )
+    min_speedup: Annotated[float | None, Gate()] = Field(
+        None,
+        gt=0,
+        description="The same for the speed-up of the best draft length, at the first concurrency.",
+    )
+    upload_to: Annotated[str | None, Gate()] = Field(
         None,
         pattern=r"^\w[\w.-]{0,95}/\w[\w.-]{0,95}$",
         description="Upload a draft that passes, with its card, to this `org/name` on the Hub.",
     )
+    upload_provenance: Annotated[bool, Gate()] = Field(
+        False,
+        description="Also publish the name and the categories of the prompts, and the hashes of "
+        "those that the draft has seen.",
+    )
+
+    @property
+    def is_tree(self) -> bool:
+        return bool(self.eagle_topk > 1 or self.num_draft_tokens or self.multi_layer_eagle)
+
+    def searches(self, option: str) -> bool:
+        """Whether the benchmark tries values of its own for this option."""
+        return self.search and option not in self.model_fields_set
 
     def with_blocks_of(self, trained: int | None) -> Self:
         """`trained` is the draft's own block size, if it has one."""
@@ -171,8 +209,7 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
 
     @model_validator(mode="after")
     def _suits_its_engine(self) -> Self:
-        is_tree = self.eagle_topk > 1 or self.num_draft_tokens or self.multi_layer_eagle
-        if is_tree and self.engine != "sglang":
+        if self.is_tree and self.engine != "sglang":
             raise ValueError("draft trees and multi-layer EAGLE need --engine SGLANG")
         return self
 

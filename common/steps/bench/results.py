@@ -1,69 +1,29 @@
-"""From each prompt's measurements to a method's figures."""
+"""From each prompt's measurements to the figures of a method, and of the whole sweep."""
 
-import random
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...engines.protocol import Answer
-from ...errors import StepError
+from ...data.held_out import HeldOut, acceptance_length, gains
+from .intervals import paired_interval, ratio, ratio_interval
+from .measurements import PLAINLY, Measured, Taken, Way, prompts_of
+from .speed import speed_of, step_costs
 
-_RESAMPLES = 2000
-
-
-@dataclass
-class Measured:
-    """One method on one prompt, over all its turns."""
-
-    tokens: int = 0
-    seconds: float = 0.0
-    """The prompt's even share of its part's time."""
-    gains: list[int] = field(default_factory=list)
-    identical: bool = True
-    prompt: int = 0
-    category: str = ""
-    first_token_seconds: list[float] = field(default_factory=list)
-    token_seconds: list[float] = field(default_factory=list)
-    answers: list[list[int]] = field(default_factory=list)
-    """Kept for the plain answers that all others are held to."""
-    media: str = ""
-    latency: float = 0.0
-    """From request to last token, over all its turns."""
-
-    @property
-    def categories(self) -> set[str]:
-        """Prompts with media never count towards a category of text."""
-        within = f"{self.media}: {self.category}" if self.media and self.category else self.category
-        return {self.media, within} - {""}
-
-    def add(self, answer: Answer) -> None:
-        self.tokens += len(answer.tokens)
-        self.gains += answer.gains
-        self.latency += answer.seconds
-        self.first_token_seconds.append(answer.first_token_seconds)
-        if later := len(answer.tokens) - 1:
-            self.token_seconds.append((answer.seconds - answer.first_token_seconds) / later)
+# A longer draft costs more under load, so it must win by more than timing noise.
+_CLEAR_WIN = 1.02
 
 
-def _ratio(totals: Sequence[tuple[float, float]]) -> float:
-    return sum(count for count, _ in totals) / (sum(steps for _, steps in totals) or 1)
-
-
-def _interval(totals: Sequence[tuple[float, float]], widest: float) -> list[float]:
-    """Resamples prompts, because the steps of one answer are far from independent."""
-    if len(totals) < 2:
-        return [0.0, widest]
-    draw = random.Random(0)
-    means = sorted(_ratio(draw.choices(totals, k=len(totals))) for _ in range(_RESAMPLES))
-    return [means[_RESAMPLES // 40], means[-1 - _RESAMPLES // 40]]
+def _accepted(steps: Sequence[int]) -> tuple[int, int]:
+    """The drafted tokens that these steps accepted, and their number."""
+    return sum(steps) - len(steps), len(steps)
 
 
 def acceptance(prompts: Sequence[Measured], draft_length: int) -> dict[str, Any]:
-    totals = [(sum(each.gains) - len(each.gains), len(each.gains)) for each in prompts]
+    """The interval counts prompts, because the steps of one answer are far from independent."""
+    totals = [_accepted(each.gains) for each in prompts]
     return {
-        "acceptance_length": 1 + _ratio(totals),
-        "acceptance_length_ci95": [1 + end for end in _interval(totals, draft_length)],
+        "acceptance_length": 1 + ratio(totals),
+        "acceptance_length_ci95": [1 + end for end in ratio_interval(totals, draft_length)],
         "prompts": len(prompts),
     }
 
@@ -74,8 +34,8 @@ def _by_position(prompts: Sequence[Measured], draft_length: int) -> dict[str, An
         for position in range(1, draft_length + 1)
     ]
     return {
-        "acceptance_by_position": [_ratio(totals) for totals in positions],
-        "acceptance_by_position_ci95": [_interval(totals, 1.0) for totals in positions],
+        "acceptance_by_position": [ratio(totals) for totals in positions],
+        "acceptance_by_position_ci95": [ratio_interval(totals, 1.0) for totals in positions],
     }
 
 
@@ -89,50 +49,84 @@ def _milliseconds(seconds: list[float]) -> dict[str, float] | None:
     }
 
 
-def _rate(prompts: Sequence[Measured]) -> float:
-    return sum(prompt.tokens for prompt in prompts) / sum(prompt.seconds for prompt in prompts)
-
-
-def _speedup_interval(prompts: Sequence[Measured], plain: Sequence[Measured]) -> list[float] | None:
-    """Resamples prompts in pairs, by their own latencies, and is centred on the measured figure."""
-    theirs = {each.prompt: each.latency for each in plain}
-    pairs = [(theirs[each.prompt], each.latency) for each in prompts if each.prompt in theirs]
-    if len(pairs) < 2 or not all(map(min, pairs)):
-        return None
-    scale = _rate(prompts) / _rate(plain) / _ratio(pairs)
-    return [scale * end for end in _interval(pairs, 0)]
-
-
-def method_figures(
-    prompts: Sequence[Measured], plain: Sequence[Measured], draft_length: int
-) -> dict[str, Any]:
-    drafted = 0 if prompts is plain else draft_length
-    categories = sorted({name for each in prompts for name in each.categories}) if drafted else []
+def _sameness(prompts: Sequence[Measured]) -> dict[str, Any]:
+    near = [each.identical_or_near_tie for each in prompts]
     return {
-        **acceptance(prompts, drafted),
-        **_by_position(prompts, draft_length),
-        "acceptance_by_category": {
-            name: acceptance([each for each in prompts if name in each.categories], drafted)
-            for name in categories
-        },
-        "tokens_per_s": _rate(prompts),
-        "speedup": _rate(prompts) / _rate(plain),
-        "speedup_ci95": _speedup_interval(prompts, plain),
-        "time_to_first_token_ms": _milliseconds(
-            [s for p in prompts for s in p.first_token_seconds]
-        ),
-        "time_per_token_ms": _milliseconds([s for p in prompts for s in p.token_seconds]),
-        "identical_to_target": sum(prompt.identical for prompt in prompts) / len(prompts),
-        "tokens": sum(prompt.tokens for prompt in prompts),
-        "steps": sum(len(prompt.gains) for prompt in prompts),
+        "identical_to_target": sum(each.identical for each in prompts) / len(prompts),
+        "identical_or_near_tie": None if None in near else near.count(True) / len(prompts),
     }
 
 
-def enforce_gate(figures: dict[str, Any], least: float | None) -> None:
-    low, high = figures["acceptance_length_ci95"]
-    if least is not None and high < least:
-        raise StepError(
-            "acceptance-too-low",
-            f"acceptance length is {figures['acceptance_length']:.2f} (95% interval {low:.2f} to "
-            f"{high:.2f}), wholly below --min-acceptance-length {least}",
-        )
+def method_figures(taken: Taken, way: Way, concurrency: int, positions: int = 0) -> dict[str, Any]:
+    """`positions` is the draft length of the methods beside which plain decoding is listed."""
+    prompts, length = prompts_of(taken, way, concurrency), way.draft_length
+    accepted = acceptance(prompts, length)
+    speed = speed_of(taken, way, concurrency, accepted["acceptance_length"])
+    categories = sorted({name for each in prompts for name in each.categories}) if length else []
+    return {
+        **accepted,
+        **_by_position(prompts, length or positions),
+        "acceptance_by_category": {
+            name: acceptance([each for each in prompts if name in each.categories], length)
+            for name in categories
+        },
+        "tokens_per_s": speed.tokens_per_s,
+        "speedup": speed.speedup,
+        "speedup_ci95": speed.interval,
+        "speedup_withheld": speed.withheld,
+        "rounds_left_out": speed.rounds_left_out,
+        "cost_in_plain_steps": step_costs(taken, way, concurrency),
+        "time_to_first_token_ms": _milliseconds(
+            [seconds for each in prompts for seconds in each.first_token_seconds]
+        ),
+        "time_per_token_ms": _milliseconds([s for each in prompts for s in each.token_seconds]),
+        **_sameness(prompts),
+        "tokens": sum(each.tokens for each in prompts),
+        "steps": sum(len(each.gains) for each in prompts),
+    }
+
+
+def sweep(taken: Taken, first_length: int) -> list[dict[str, Any]]:
+    """The figures at each concurrency and draft length, in the order of their measuring."""
+    ways_at: dict[int, dict[Way, None]] = {}
+    for each, prompts in taken.items():
+        if prompts and not each.held_out:
+            ways_at.setdefault(each.round.concurrency, {})[each.way] = None
+    points: list[dict[str, Any]] = []
+    for concurrency, ways in ways_at.items():
+        lengths = dict.fromkeys(way.draft_length for way in ways if way != PLAINLY)
+        if not (lengths or points):
+            lengths = {first_length: None}
+        for length in lengths:
+            methods = {
+                way.method: method_figures(taken, way, concurrency, length)
+                for way in ways
+                if way.draft_length in (0, length)
+            }
+            points.append({"draft_length": length, "concurrency": concurrency, "methods": methods})
+    return points
+
+
+def best_length(speedups: Mapping[int, float | None]) -> int:
+    """The shortest draft length that no other clearly beats. With no speed-up known, the first."""
+    known = {length: speedup for length, speedup in speedups.items() if speedup}
+    if not known:
+        return next(iter(speedups))
+    return min(n for n, speedup in known.items() if speedup * _CLEAR_WIN >= max(known.values()))
+
+
+def against_training(taken: Taken, samples: Sequence[HeldOut]) -> dict[str, Any] | None:
+    """The engine's acceptance on text for which the trainer has counted its own."""
+    for each, prompts in taken.items():
+        if not (each.held_out and prompts):
+            continue
+        length, same = each.way.draft_length, [samples[prompt.prompt] for prompt in prompts]
+        served = [_accepted(prompt.gains) for prompt in prompts]
+        trained = [_accepted(list(gains(sample.accepted, length))) for sample in same]
+        return acceptance(prompts, length) | {
+            "in_training": acceptance_length(same, length),
+            "accepted_in_training": sum(accepted for accepted, _ in trained),
+            "share_delivered": ratio(served) / ratio(trained) if ratio(trained) else None,
+            "share_delivered_ci95": paired_interval(served, trained),
+        }
+    return None

@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from ...data.content import kinds_in
 from ...data.held_out import HeldOut
@@ -12,8 +11,9 @@ from ...engines.protocol import Answer, Decoder, Request, Sampling
 from ...targets.chat import Chat
 from ..backlog import Backlog
 from ..turns import Rounds, sampling_of
+from .measurements import Measured
 from .options import BenchOptions
-from .results import Measured
+from .ties import is_near_tie
 
 # Not one of the benchmark's prompts: a method that remembers answers would know it afterwards.
 _WARM_UP = [{"role": "user", "content": "Count from one to twenty, then count back down again."}]
@@ -58,11 +58,10 @@ class Timer:
         options = self._options
         limits = {"max_tokens": options.output_length, "max_length": self._engine.max_length}
         rounds = Rounds(prompts, self._chat, self._rejects, **limits, seed=options.seed)
-        backlog, on_tokens = (
-            Backlog([(0, rounds)]),
-            _meter(rounds.planned * options.output_length, advance),
-        )
+        backlog = Backlog([(0, rounds)])
+        on_tokens = _meter(rounds.planned * options.output_length, advance)
         measured: dict[int, Measured] = defaultdict(Measured)
+        differing: list[tuple[Measured, Request, list[int], list[int]]] = []
         began = time.perf_counter()
         for (_, turn), answer in self._engine.stream(
             backlog.take, self._sampling, concurrency, on_tokens
@@ -76,11 +75,24 @@ class Timer:
                 total.prompt, total.category = prompt.id, prompt.category
                 total.media = "+".join(kinds_in(prompt.messages))
                 total.add(answer)
-                total.identical &= answer.tokens == expected.tokens
-                total.answers += [answer.tokens] * (plain is None)
+                if plain is None:
+                    total.answers.append(answer.tokens)
+                elif answer.tokens != expected.tokens:
+                    differing.append((total, turn.request, answer.tokens, expected.tokens))
             rounds.record(turn, expected)
-        seconds = (time.perf_counter() - began) / max(len(measured), 1)
-        return [replace(measured[number], seconds=seconds) for number in sorted(measured)]
+        seconds = time.perf_counter() - began
+
+        latencies = sum(each.latency for each in measured.values())
+        for total in measured.values():
+            total.seconds = seconds * total.latency / latencies
+        for total, request, tokens, plain_tokens in differing:
+            total.identical = False
+            if total.identical_or_near_tie:
+                total.identical_or_near_tie = is_near_tie(
+                    self._engine, self._sampling, request, tokens, plain_tokens
+                )
+            advance(0.99)
+        return [measured[number] for number in sorted(measured)]
 
     def held_out(
         self, samples: Sequence[HeldOut], concurrency: int, advance: Callable[[float], None]
@@ -90,7 +102,7 @@ class Timer:
         on_tokens = _meter(sum(request.max_tokens for request in requests), advance)
         answers = self._each(requests, Sampling(self._chat.stop_ids), concurrency, on_tokens)
         return [
-            Measured(len(answer.tokens), gains=answer.gains, prompt=number)
+            Measured(number, tokens=len(answer.tokens), gains=answer.gains)
             for number, answer in sorted(answers, key=lambda pair: pair[0])
             if not answer.refusal
         ]

@@ -1,88 +1,115 @@
-"""What the measurements say together: the sweep, the draft length to use, and warnings."""
+"""What a person should do with the figures: the setting that pays, or why none does."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...data.held_out import HeldOut, acceptance_length
-from ...errors import StepError
-from .measurements import BEFORE, DRAFT, PLAIN, Measurement
-from .options import BenchOptions
-from .results import Measured, acceptance, method_figures
+from .measurements import BEFORE, PLAIN
 
-# A longer draft costs more under load, so it must win by more than timing noise.
-_CLEAR_WIN = 1.02
-# Of the drafted tokens that the trainer saw accepted. Rounding in bf16 costs far less.
-_LEAST_SHARE_DELIVERED = 0.8
+# Below this, a draft gains too little to pay for even a cheap step.
+_WEAK_ACCEPTANCE = 1.2
+# Of a plain step: what drafting and verifying add where both are as cheap as they get.
+_CHEAP_OVERHEAD = 0.35
+_REASONS = {
+    "acceptance": "Too few drafted tokens are accepted",
+    "draft-cost": "The draft costs too much",
+    "verify-cost": "Verifying costs too much",
+    "step-cost": "Drafting and verifying cost too much",
+}
+_NAMES = {"ngram": "N-gram lookup", "suffix": "Suffix decoding", BEFORE: "The earlier draft"}
 
-Parts = Iterable[tuple[Measurement, list[Measured]]]
-
-
-def sweep(options: BenchOptions, methods: Sequence[str], parts: Parts) -> list[dict[str, Any]]:
-    pooled: dict[tuple[str, int, int], list[Measured]] = defaultdict(list)
-    for each, prompts in parts:
-        if not each.held_out:
-            pooled[each.method, each.draft_length, each.concurrency] += prompts
-    if not all(pooled.values()):
-        raise StepError("bad-data", "no prompt fits --max-seq-len and the chat template")
-
-    def figures(method: str, length: int, at_once: int) -> dict[str, Any]:
-        prompts = pooled[method, 0 if method == PLAIN else length, at_once]
-        return method_figures(prompts, pooled[PLAIN, 0, at_once], length)
-
-    return [
-        {
-            "draft_length": length,
-            "concurrency": at_once,
-            "methods": {method: figures(method, length, at_once) for method in methods},
-        }
-        for at_once in options.concurrency
-        for length in options.draft_length
-    ]
+Point = Mapping[str, Any]
 
 
-def recommendations(points: Sequence[dict[str, Any]], method: str) -> list[dict[str, Any]]:
-    """For each concurrency, the shortest draft length that no other clearly beats."""
-    chosen = []
-    for at_once in dict.fromkeys(point["concurrency"] for point in points):
-        speedups = {
-            point["draft_length"]: point["methods"][method]["speedup"]
-            for point in points
-            if point["concurrency"] == at_once
-        }
-        length = min(n for n, s in speedups.items() if s * _CLEAR_WIN >= max(speedups.values()))
-        chosen.append({"concurrency": at_once, "draft_length": length, "speedup": speedups[length]})
-    return chosen
+def _counted(count: int, thing: str) -> str:
+    return f"{count} {thing}" if count == 1 else f"{count} {thing}s"
 
 
-def against_training(parts: Parts, samples: Sequence[HeldOut]) -> dict[str, Any] | None:
-    for each, prompts in parts:
-        if each.held_out and prompts:
-            same = [samples[prompt.prompt] for prompt in prompts]
-            trained = acceptance_length(same, each.draft_length)
-            return acceptance(prompts, each.draft_length) | {"in_training": trained}
+def _pays(figures: Mapping[str, Any]) -> bool:
+    return bool(figures["speedup_ci95"]) and figures["speedup_ci95"][0] > 1
+
+
+def _in_words(point: Point, figures: Mapping[str, Any]) -> str:
+    said = f"{figures['speedup']:.2f}× plain decoding"
+    if figures["speedup_ci95"]:
+        said += " (95% interval {:.2f} to {:.2f})".format(*figures["speedup_ci95"])
+    requests = _counted(point["concurrency"], "request")
+    return f"{said} at {requests} with {_counted(point['draft_length'], 'drafted token')}"
+
+
+def break_even(speedups: Mapping[int, float]) -> int | None:
+    """The concurrency at which the speed-up falls to 1, interpolated in its logarithm."""
+    for (low, faster), (high, slower) in itertools.pairwise(sorted(speedups.items())):
+        if faster > 1 >= slower:
+            return round(low * math.pow(high / low, (faster - 1) / (faster - slower)))
     return None
 
 
-def warnings(held_out: dict[str, Any] | None, engine: str) -> list[str]:
-    if held_out is None:
-        return []
-    served, trained = held_out["acceptance_length"], held_out["in_training"]
-    is_far = served - 1 < _LEAST_SHARE_DELIVERED * (trained - 1)
-    if not (is_far and held_out["acceptance_length_ci95"][1] < trained):
-        return []
-    return [
-        f"on the same {held_out['prompts']} held-out prompts, acceptance length is {served:.2f} in "
-        f"{engine} and was {trained:.2f} in training. The engine does not run the draft as it was "
-        "trained: compare the target's weights, the layer ids and the rope settings."
-    ]
+def _reason(figures: Mapping[str, Any]) -> tuple[str, str]:
+    gain, costs = figures["acceptance_length"], figures["cost_in_plain_steps"]
+    said = f"a step gains {gain:.2f} tokens"
+    if costs is None:
+        return "acceptance", said
+    step, drafting = costs["step"], costs["drafting"]
+    said += f" and costs {step:.2f} plain steps"
+    if drafting:
+        said += f", {step - drafting:.2f} to verify and {drafting:.2f} to draft"
+    if gain < _WEAK_ACCEPTANCE or step - 1 <= _CHEAP_OVERHEAD:
+        return "acceptance", said
+    if not drafting:
+        return "step-cost", said
+    return "draft-cost" if drafting > step - drafting - 1 else "verify-cost", said
 
 
-def against_before(methods: dict[str, Any]) -> list[str]:
-    before, after = (methods.get(name, {}).get("acceptance_length", 0) for name in (BEFORE, DRAFT))
-    if after >= before or not after:
-        return []
-    return [
-        f"acceptance length was {before:.2f} before training, and is {after:.2f} now. Keep the "
-        "earlier draft, or train on more data like these prompts, at a lower rate."
-    ]
+def _faster_rivals(first: Point, method: str, speedup: float) -> str:
+    said = ""
+    for name, figures in first["methods"].items():
+        if name not in (PLAIN, method) and _pays(figures) and figures["speedup"] > speedup:
+            said += f" {_NAMES[name]} is faster, at {figures['speedup']:.2f}×."
+    return said
+
+
+def verdict_of(best: Sequence[Point], first: Point, method: str, engine: str) -> dict[str, Any]:
+    """`best` has the point of the best draft length for each concurrency."""
+    timed = [point for point in best if point["methods"][method]["speedup"]]
+    paying = [point for point in timed if _pays(point["methods"][method])]
+    speedups = {point["concurrency"]: point["methods"][method]["speedup"] for point in timed}
+    point = best[0]
+    if paying:
+        point = paying[0]
+    elif timed:
+        point = max(timed, key=lambda each: speedups[each["concurrency"]])
+    figures = point["methods"][method]
+
+    reason = crossing = None
+    if paying:
+        text = f"On {engine}: {_in_words(point, figures)}"
+        crossing, most = break_even(speedups), max(speedups)
+        if crossing:
+            text += f"; break-even at about {_counted(crossing, 'request')}"
+        elif most > point["concurrency"]:
+            text += f"; {speedups[most]:.2f}× at {most} requests, the most that were tried"
+        text += "."
+    elif not timed:
+        reason = "timing"
+        text = f"No speed-up can be given for {engine}: {figures['speedup_withheld']}."
+        if figures["acceptance_length_ci95"][1] < _WEAK_ACCEPTANCE:
+            text += f" It cannot pass {figures['acceptance_length']:.2f}×, the acceptance length."
+    else:
+        reason, costs = _reason(figures)
+        opening = "No certain speed-up" if figures["speedup"] > 1 else "No speed-up"
+        text = f"{opening} on {engine}: at best {_in_words(point, figures)}."
+        text += f" {_REASONS[reason]}: {costs}."
+    if point["concurrency"] == first["concurrency"]:
+        text += _faster_rivals(first, method, figures["speedup"] or 0)
+    return {
+        "pays": bool(paying),
+        "text": text,
+        "concurrency": point["concurrency"],
+        "draft_length": point["draft_length"],
+        "speedup": figures["speedup"],
+        "speedup_ci95": figures["speedup_ci95"],
+        "break_even_concurrency": crossing,
+        "reason": reason,
+    }

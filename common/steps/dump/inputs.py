@@ -16,7 +16,7 @@ from ...errors import BrokenRowError, StepError
 from ...targets.chat import Chat, vocabulary_digest
 from ...targets.target import Target
 from ..prompts import prompts_of
-from ..turns import answer_slots, chat_of
+from ..turns import answer_slots, chat_of, require_real_answers
 from .options import DumpOptions
 
 Parts = Iterator[tuple[int, list[Conversation]]]
@@ -65,6 +65,7 @@ def _from_query(
             f"the query skipped {counts['prompts_skipped']} prompts and answered only "
             f"{counts['conversations']}. Its log says why; --max-total-length may be too low.",
         )
+    require_real_answers(counts, is_final=True)
     if manifest.settings["vocabulary"] != vocabulary_digest(target):
         raise StepError(
             "wrong-input",

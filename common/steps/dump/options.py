@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from ...drafts.table import ALGORITHMS
 from ...errors import StepError, did_you_mean
-from ...options.declaration import AlsoCalled, Content, Length, Reads, Writes
+from ...options.declaration import AlsoCalled, Content, Gate, Length, Reads, Writes
 from ..declaration import EngineStepOptions
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class DumpOptions(EngineStepOptions):
     max_truncated_share: float = Field(
         0.2, ge=0, le=1, description="Fail if `--max-seq-len` drops more of the supervised tokens."
     )
-    max_gb: float | None = Field(
+    max_gb: Annotated[float | None, Gate()] = Field(
         None, gt=0, description="Store only the first parts that fit in so many GB, and succeed."
     )
     batch_tokens: int = Field(16384, ge=1, description="Tokens in a batch, padding included.")

@@ -21,7 +21,7 @@ from ..job import Job
 from ..prompts import prompts_of, require_media
 from ..share import Share
 from ..truncation import enforce_share
-from ..turns import Rounds, chat_of, sampling_of
+from ..turns import Rounds, chat_of, require_real_answers, sampling_of
 from .options import QueryOptions
 
 _JUDGED_ANSWERS = 200
@@ -82,6 +82,9 @@ class Query:
                 "most prompts are longer than --max-total-length, or the chat template refuses "
                 f"them. The first is {self._rejects.first}",
             )
+        # Before the part is published, or the chain might go on with it.
+        is_last = self._share.left == [part] and self._job.elements == 1
+        require_real_answers(self._share.counts + rounds.counts, is_final=is_last)
         counts = {"conversations": len(answered), "prompts_skipped": skipped, **rounds.counts}
         counts |= count_tokens(sample for each in answered for sample in each.samples)
         self._unpublished_tokens -= counts.get("supervised_tokens", 0)

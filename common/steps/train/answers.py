@@ -1,17 +1,21 @@
 """A draft's acceptance on stored answers, counted as a server would count it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from ...data.held_out import HeldOut, count_steps
-from ...data.names import INPUT_IDS
+from ...data.names import FINAL, INPUT_IDS
 from ...data.samples import Batch
 from ...drafts.protocol import Draft
+from ...drafts.taught import in_chunks
+from ...targets.teacher import TargetHead
 
 _DEPTH = 8
+# Of a stretch. Two tokens leave no room for a drafted one, and rounding soon ends a long replay.
+_LEAST_TOKENS, _MOST_TOKENS = 3, 64
 
 
 def _answers(mask: Tensor) -> Iterator[slice]:
@@ -39,12 +43,24 @@ def step_counts(draft: Draft, batch: Batch) -> Tensor:
     return torch.tensor(counts).sum(0)
 
 
-def first_answers(draft: Draft, batch: Batch) -> Sequence[HeldOut]:
-    """Of the samples that have a prompt."""
+def greedy_stretches(draft: Draft, head: TargetHead, batch: Batch, most: int) -> list[HeldOut]:
+    """The longest runs of answer tokens that are each the target's best, in a batch of one sample.
+
+    Only along such a run does greedy decoding meet the text that the trainer measured on. In a
+    greedy answer it is all of it. Of a long run this takes the end, where rope matters most.
+    """
+    [(ids, mask, accepted)] = _per_sample(draft, batch, max(_DEPTH, draft.length))
+    rows = mask[1:].nonzero()[:, 0]
+    final = batch.tensors[FINAL]
+    best = in_chunks(lambda states: head(states).argmax(-1), final[rows.to(final.device)])
+    is_greedy = torch.zeros_like(mask)
+    is_greedy[rows + 1] = best.cpu() == ids[rows + 1]
+
     found = []
-    for ids, mask, accepted in _per_sample(draft, batch, max(_DEPTH, draft.length)):
-        answer = next(_answers(mask))
-        if prompt := ids[: answer.start].tolist():
-            runs = accepted[answer].tolist()
-            found.append(HeldOut(prompt, len(runs), *count_steps(runs, draft.length), runs))
+    for run in sorted(_answers(is_greedy), key=lambda run: run.start - run.stop)[:most]:
+        start = max(run.start, run.stop - _MOST_TOKENS)
+        counts = accepted[start : run.stop].tolist()
+        if len(counts) >= _LEAST_TOKENS:
+            steps = count_steps(counts, draft.length)
+            found.append(HeldOut(ids[:start].tolist(), len(counts), *steps, counts))
     return found

@@ -30,6 +30,8 @@ class Position:
     """The steps that training was to take when it began."""
     best_step: int = 0
     best_score: float = 0.0
+    first_loss: float | None = None
+    """Of the first step, before any update."""
     history: list[dict[str, Any]] = field(default_factory=list)
 
 

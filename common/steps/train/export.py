@@ -7,7 +7,7 @@ import torch
 from ...data import manifest as manifests
 from ...data.atomic import publishing, remove_leftovers
 from ...data.manifest import Manifest, claim, has_manifest
-from ...data.trained import write_trained_keys
+from ...data.seen import SeenPrompts, write_seen
 from ...drafts.protocol import Draft, DraftModule
 from ...drafts.speculators import Verifier, write_speculators_form
 from ...errors import StepError
@@ -43,7 +43,8 @@ def export_draft(
     target: TargetWeights,
     verifier: Verifier,
     dtype: torch.dtype,
-    keys: list[int],
+    trained_keys: list[int],
+    also_seen: SeenPrompts,
 ) -> None:
     """`draft` is a whole one on the host, whose weights are already rounded to `dtype`."""
     remove_leftovers(folder)
@@ -53,5 +54,5 @@ def export_draft(
         _verify(draft, module.load(temporary, target))
         if own := draft.speculators_keys(dtype):
             write_speculators_form(temporary, own, verifier, draft.length)
-        write_trained_keys(temporary, keys)
+        write_seen(temporary, trained_keys, also_seen)
         (temporary / manifests.FILE).write_text(manifest.to_text())

@@ -42,6 +42,7 @@ class Feed:
         live: bool = False,
     ) -> None:
         self.index, self.hidden_size = source.index, target.shape.hidden_size
+        self.vocabulary_size = target.shape.vocab_size
         self._source, self._norm, self._device, self._dtype = source, norm, device, dtype
         norms = {k: v.to(device) for k, v in target.tensors.items() if k.startswith("final_norm")}
         self._target = TargetWeights(target.shape, norms)

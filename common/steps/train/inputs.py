@@ -42,6 +42,8 @@ class TrainingInput:
     truncated_tokens: int
     notes: list[str] = field(default_factory=list)
     live: bool = False
+    has_prompt_keys: bool = True
+    """Whether the keys of its samples are those that a benchmark gives its prompts."""
 
 
 def _require_supervision(source: Source, folder: Path, lost: int) -> None:
@@ -118,8 +120,9 @@ def _from_modelopt(
     listing = "".join(f"{path.relative_to(folder)} {path.stat().st_size}\n" for path in files)
     settings = {"hidden_states": hashlib.sha256(listing.encode()).hexdigest()[:16]}
     note = f"taking the .pt files for the outputs of layers {[layer - 1 for layer in layers]}"
+    lost = source.truncated_tokens
     return TrainingInput(
-        source, None, layers, target, weights, settings, source.truncated_tokens, [note]
+        source, None, layers, target, weights, settings, lost, [note], has_prompt_keys=False
     )
 
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ...data import held_out
-from ...data.manifest import Manifest, claim, has_manifest
+from ...data.manifest import Manifest, claim, has_manifest, read_manifest
 from ...data.names import layer_name
 from ...data.samples import Batch
+from ...data.seen import SeenPrompts, read_seen
 from ...drafts.protocol import Draft
 from ...drafts.speculators import Verifier
 from ...drafts.table import Algorithm
@@ -19,14 +20,16 @@ from ...errors import StepError
 from ...options.declaration import Content
 from ...targets.derived import require_plain_weights
 from ...targets.target import Target
+from ...targets.teacher import TargetHead
 from ..job import Job
 from ..truncation import enforce_share
-from .answers import first_answers
+from .answers import greedy_stretches
 from .export import check_export_is_free, export_draft
 from .feed import Feed
 from .inputs import TrainingInput, open_input
 from .options import TrainingGroup, TrainOptions
-from .order import RowOrder, split
+from .order import RowOrder
+from .split import Split, split
 from .team import Team
 from .trainer import Trainer
 
@@ -77,19 +80,37 @@ def _load_rounded(draft: Draft, weights: dict[str, Tensor], dtype: torch.dtype) 
 
 
 @torch.no_grad()
-def _write_held_out(
-    path: Path, draft: Draft, feed: Feed, samples: Sequence[int], team: Team, job: Job
-) -> None:
-    answers: list[held_out.HeldOut] = []
-    media = set(feed.placeholders.tolist())
+def _compared_answers(
+    draft: Draft, data: TrainingInput, feed: Feed, samples: Sequence[int], team: Team, job: Job
+) -> list[held_out.HeldOut]:
+    """The longest greedy stretches of these samples, for the benchmark to replay on its engine."""
+    longest: list[held_out.HeldOut] = []
+    media, head = set(feed.placeholders.tolist()), TargetHead(data.weights).to(team.device)
     draft.to(team.device)
     with team.accelerator.autocast():
         for number in samples[:_COMPARED_SAMPLES]:
-            answers += first_answers(draft, feed.batch([number]))
+            stretches = greedy_stretches(draft, head, feed.batch([number]), _COMPARED_SAMPLES)
+            # They are replayed from their ids alone, which cannot bring an image back.
+            longest += (each for each in stretches if media.isdisjoint(each.prompt))
+            longest.sort(key=lambda each: -each.answer_tokens)
+            del longest[_COMPARED_SAMPLES:]
             job.progress.update()
     draft.cpu()
-    # The benchmark replays these from their ids alone, which cannot bring an image back.
-    held_out.write_held_out(path, [each for each in answers if media.isdisjoint(each.prompt)])
+    return longest
+
+
+def _ancestors(options: TrainOptions) -> SeenPrompts:
+    start = options.model.draft_name_or_path
+    return read_seen(Target(start).folder()) if start else SeenPrompts()
+
+
+def _split(options: TrainOptions, data: TrainingInput, ancestors: SeenPrompts) -> Split:
+    index, share = data.source.index, options.data.held_out_share
+    output = Path(options.training.output_dir)
+    if has_manifest(output) and "reserved_samples" not in read_manifest(output, "training").facts:
+        # This training began with none reserved, and its rows must stay as they were.
+        return split(index, share, SeenPrompts(), reserves=False)
+    return split(index, share, ancestors)
 
 
 def _verifier(target: Target) -> Verifier:
@@ -108,15 +129,17 @@ def _train(
     limit = f"training.training_seq_len from {training.training_seq_len}"
     most, kept = options.data.max_truncated_share, sum(index.supervised)
     enforce_share(data.truncated_tokens, kept, most, limit, "data.max_truncated_share")
-    samples = split(index, options.data.held_out_share)
+    ancestors = _ancestors(options)
+    samples = _split(options, data, ancestors)
     torch.manual_seed(training.seed)
-    counts = _token_counts(data, samples[0], training.answer_only_loss)
+    counts = _token_counts(data, samples.training, training.answer_only_loss)
     draft = _new_draft(options, algorithm, data, counts)
 
     named = {"algorithm": algorithm.name, "model": data.target.name}
     facts = {
-        "training_samples": len(samples[0]),
-        "held_out_samples": len(samples[1]),
+        "training_samples": len(samples.training),
+        "held_out_samples": len(samples.validation),
+        "reserved_samples": len(samples.reserved),
         "supervised_tokens": int(counts.clamp(min=0).sum()),
         "supervised_tokens_truncated": data.truncated_tokens,
     }
@@ -132,14 +155,16 @@ def _train(
     for note in data.notes:
         team.say(note)
     if draft.needs_priming:
-        draft.to(team.device).prime(_first_rows(feed, samples[0], training, job))
+        draft.to(team.device).prime(_first_rows(feed, samples.training, training, job))
     trainer = Trainer(draft, feed, samples, training, team, job)
     with team.tracking(trained.digest, settings):
         trainer.run()
     if team.leads and not has_manifest(export):
         step, best = trainer.position.best_step, _new_draft(options, algorithm, data, counts)
         _load_rounded(best, trainer.checkpoints.weights(step), team.dtype)
-        _write_held_out(output / held_out.FILE, best, feed, samples[1], team, job)
+        compared = _compared_answers(best, data, feed, samples.validation, team, job)
+        held_out.write_held_out(output / held_out.FILE, compared)
+        choosing = frozenset(index.keys[number] for number in samples.validation)
         history = (line for line in trainer.position.history if line["step"] == step)
         exported.facts["held_out"] = next(line for line in history if "acceptance_length" in line)
         exported.facts["held_out_file"] = os.path.relpath(output / held_out.FILE, export)
@@ -152,7 +177,8 @@ def _train(
             target=data.weights,
             verifier=_verifier(data.target),
             dtype=team.dtype,
-            keys=[index.keys[number] for number in samples[0]],
+            trained_keys=[index.keys[number] for number in samples.training],
+            also_seen=ancestors | SeenPrompts(choosing, is_complete=data.has_prompt_keys),
         )
         print(f"exported step {step} to {export}")
 

@@ -74,7 +74,8 @@ class DataGroup(Options):
         0.05,
         gt=0,
         lt=1,
-        description="Share of the conversations kept out of training: at least 1, at most 512.",
+        description="Share of the conversations kept out of training: at least 2, at most 512. "
+        "Half choose the best checkpoint, and half are left for the benchmark.",
     )
 
     @model_validator(mode="after")

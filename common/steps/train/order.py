@@ -1,4 +1,4 @@
-"""Which samples train, and in which rows and order. A function of the index and the seed alone."""
+"""In which rows and order the samples train. A function of the index and the seed alone."""
 
 import bisect
 import functools
@@ -7,29 +7,10 @@ import math
 import random
 from collections.abc import Sequence
 
-from ...data.samples import SampleIndex
-from ...errors import StepError
-
 Row = list[int]
 
-_MOST_HELD_OUT = 512
 _WAITING = 512
 _SLACK = 0.005
-
-
-def split(index: SampleIndex, held_out_share: float) -> tuple[list[int], list[int]]:
-    """Training and held-out samples. By key, so turns and duplicates never straddle the split."""
-    keys = sorted(set(index.keys))
-    if len(keys) < 2:
-        raise StepError(
-            "bad-data", "the dump holds one distinct conversation; training and its check need two"
-        )
-    count = min(max(round(len(keys) * held_out_share), 1), _MOST_HELD_OUT, len(keys) - 1)
-    held_out = set(keys[:count])
-    return (
-        [number for number, key in enumerate(index.keys) if key not in held_out],
-        [number for number, key in enumerate(index.keys) if key in held_out],
-    )
 
 
 def _best_fill(waiting: Sequence[int], lengths: Sequence[int], room: int) -> list[int]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from ...data.atomic import publishing
 from ...data.samples import Batch
@@ -24,10 +25,15 @@ from .optimizers import optimizers_of, share_of_rate
 from .options import TrainingGroup, default_rate
 from .order import RowOrder, pack
 from .passes import Pass, Plan
+from .split import Split
 from .team import Team
 
 METRICS = "metrics.jsonl"
 _MOST_EVALUATIONS, _EVALUATED_SHARE = 8, 0.04
+# Times the loss of an untrained draft: what a finished draft may have, and what no spike reaches.
+_DIVERGED_AT_THE_END, _DIVERGED_ON_THE_WAY = 1.5, 1000
+# Their root mean square. That of a trained transformer is below 1.
+_LARGEST_WEIGHTS = 10
 
 
 def _noisy(state: Tensor, share: float) -> Tensor:
@@ -41,7 +47,7 @@ class Trainer:
         self,
         draft: Draft,
         feed: Feed,
-        samples: tuple[list[int], list[int]],
+        samples: Split,
         options: TrainingGroup,
         team: Team,
         job: Job,
@@ -49,13 +55,13 @@ class Trainer:
         self._feed, self._options, self._team, self._job = feed, options, team, job
         index, row_length = feed.index, options.training_seq_len
         self._plan = Plan(
-            RowOrder(samples[0], index.lengths, row_length, options.seed),
+            RowOrder(samples.training, index.lengths, row_length, options.seed),
             index if options.answer_only_loss else replace(index, supervised=index.lengths),
             team.size,
             options.per_device_train_batch_size,
             options.gradient_accumulation_steps,
         )
-        self._held_out = pack(samples[1], index.lengths, row_length)
+        self._held_out = pack(samples.validation, index.lengths, row_length)
         self._draft, self._rate = draft, options.learning_rate or default_rate(feed.hidden_size)
         self._model = team.spread(draft)
         self._optimizers = optimizers_of(draft, options)
@@ -166,10 +172,40 @@ class Trainer:
                     "loss-not-finite",
                     f"the loss is {value} at step {at}. Lower training.learning_rate.",
                 )
+        if step == len(losses):
+            self.position.first_loss = losses[0]
         loss, rate = sum(losses) / len(losses), self._optimizers[0].param_groups[0]["lr"]
+        self._check_divergence("loss", loss, _DIVERGED_ON_THE_WAY)
+        self._check_weights()
         self._record({"loss": loss, "learning_rate": rate, "tokens": self.position.tokens})
         self._job.progress.update(loss=round(loss, 3))
         self._team.say(f"step {step} of {self.steps}: loss {loss:.4f}")
+
+    def _check_divergence(self, name: str, loss: float, factor: float) -> None:
+        """A weak draft is for the benchmark's gate to judge. This one has become worse than it
+        began, and worse than guessing among all tokens."""
+        first = self.position.first_loss
+        if first is not None and loss > factor * max(first, math.log(self._feed.vocabulary_size)):
+            raise StepError(
+                "loss-diverged",
+                f"training has diverged: the {name} is {loss:.4g} at step {self.position.step}, "
+                f"and the first step's was {first:.4g}. Lower training.learning_rate from "
+                f"{self._rate:g}.",
+            )
+
+    def _check_weights(self) -> None:
+        """Huge weights overflow inside a norm, which then gives zeros, and a harmless loss."""
+        weights = [weight.detach() for weight in self._draft.parameters() if weight.requires_grad]
+        norm = torch.nn.utils.get_total_norm(weights)
+        if isinstance(norm, DTensor):
+            norm = norm.full_tensor()
+        size = float(norm) / math.sqrt(sum(weight.numel() for weight in weights))
+        if size > _LARGEST_WEIGHTS:
+            raise StepError(
+                "loss-diverged",
+                f"training has diverged: at step {self.position.step}, the weights have grown to "
+                f"about {size:.3g}. Lower training.learning_rate from {self._rate:g}.",
+            )
 
     @torch.no_grad()
     def _evaluate(self) -> bool:
@@ -191,6 +227,8 @@ class Trainer:
             raise StepError(
                 "loss-not-finite", f"the held-out loss is {float(loss)} at step {at.step}"
             )
+        if at.step == self.steps:
+            self._check_divergence("held-out loss", float(loss) / tokens, _DIVERGED_AT_THE_END)
         right, reached = counts.tolist()
         rates = [accepted / max(reached[0], 1) for accepted in right]
         score = 1 + sum(rates)

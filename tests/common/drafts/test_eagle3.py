@@ -91,14 +91,14 @@ def served_logits(weights, config, embedding, sample, anchor, fed):
     return logits[anchor:]
 
 
-@pytest.mark.parametrize(
-    ("rope", "norms"),
-    [
-        ({}, []),
-        ({"partial_rotary_factor": 0.25}, ["fc_norm"]),
-        ({}, ["norm_before_fc", "norm_before_residual", "norm_output"]),
-    ],
-)
+VARIANTS = [
+    ({}, []),
+    ({"partial_rotary_factor": 0.25}, ["fc_norm"]),
+    ({}, ["norm_before_fc", "norm_before_residual", "norm_output"]),
+]
+
+
+@pytest.mark.parametrize(("rope", "norms"), VARIANTS)
 def test_training_time_test_gives_the_logits_of_drafting_step_by_step(tmp_path, rope, norms):
     target = make_target(**rope)
     draft = make_draft(target, eagle_architecture_config=dict.fromkeys(norms, True))
@@ -118,10 +118,14 @@ def test_training_time_test_gives_the_logits_of_drafting_step_by_step(tmp_path, 
     assert compared == 21
 
 
-def test_the_proposer_drafts_what_the_export_computes(tmp_path):
-    target = make_target()
-    weights, config = exported(make_draft(target), tmp_path)
-    proposer, sample = eagle3.load(tmp_path, target).proposer(), make_sample([1] * 12)
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(("rope", "norms"), VARIANTS)
+def test_the_proposer_drafts_what_the_export_computes(tmp_path, rope, norms, is_packed):
+    target = make_target(**rope)
+    draft = make_draft(target, eagle_architecture_config=dict.fromkeys(norms, True))
+    weights, config = exported(draft, tmp_path)
+    loaded, sample = eagle3.load(tmp_path, target), make_sample([1] * 12)
+    proposer = loaded.packed_for_cpu()() if is_packed else loaded.proposer()
     ids, mask = sample.tensors["input_ids"], []
     # Each call brings some accepted columns, and then one that was rejected.
     for start, end in [(0, 5), (5, 6), (6, 9)]:
@@ -139,7 +143,8 @@ def test_the_proposer_drafts_what_the_export_computes(tmp_path):
             embedding = target.tensors["embedding"]
             best = served_logits(weights, config, embedding, sample, end - 1, expected)[-1].argmax()
             expected.append(int(best + weights["d2t"][best]))
-        assert proposer.propose(verified, STEPS) == [expected]
+        with torch.inference_mode():
+            assert proposer.propose(verified, STEPS) == [expected]
 
 
 def test_exactly_the_intended_positions_teach_and_no_gradient_reaches_the_target():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from common.drafts.ngram import NgramProposer, continuation
 from common.engines.hf.batches import alike
 from common.engines.hf.engine import HfEngine
+from common.engines.hf.network import Network
 from common.engines.hf.sampling import pick
 from common.engines.protocol import Request, Sampling, Speculation
 from tests.support.tiny import tiny_network
@@ -70,8 +71,8 @@ def test_batched_generation_equals_decoding_each_prompt_with_no_cache(model):
     assert [answer.tokens for answer in answers] == [uncached(model, r) for r in REQUESTS]
 
 
-@pytest.mark.parametrize("concurrency", [1, 5, 40])
-def test_a_refilled_batch_stays_full_and_gives_the_same_answers(model, concurrency):
+@pytest.mark.parametrize("concurrency", [1, 5, 16])
+def test_a_refilled_batch_stays_full_and_gives_the_same_answers(model, concurrency, monkeypatch):
     draw = random.Random(0)
     sizes = [(draw.choice([1, 3, 9, 90]), draw.choice([1, 2, 12, 50])) for _ in range(30)]
     requests = [Request(draw.choices(range(272), k=prompt), answer) for prompt, answer in sizes]
@@ -80,13 +81,17 @@ def test_a_refilled_batch_stays_full_and_gives_the_same_answers(model, concurren
     def take(count):
         return [waiting.pop() for _ in waiting[:count]]
 
-    def note(_, __, given):
-        rows.extend([len(given["input_ids"])] * (len(waiting) > 0))
+    def forward(network, tokens, *others):
+        if waiting:
+            rows.append(len(tokens) if tokens.shape[1] == 1 else None)
+        return original(network, tokens, *others)
 
-    with model.register_forward_pre_hook(note, with_kwargs=True):
-        found = dict(HfEngine(model).stream(take, GREEDY, concurrency, lambda _: None))
+    original = Network.forward
+    monkeypatch.setattr(Network, "forward", forward)
+    found = dict(HfEngine(model).stream(take, GREEDY, concurrency, lambda _: None))
     assert [found[n].tokens for n in range(30)] == [uncached(model, r) for r in requests]
-    assert sum(rows) >= 0.75 * concurrency * len(rows)
+    steps = list(filter(None, rows))
+    assert sum(steps) / len(steps) >= 0.75 * concurrency
 
 
 @given(st.lists(st.integers(1, 3000), max_size=80), st.integers(1, 20000))

@@ -57,9 +57,9 @@ def test_a_recipe_runs_on_slurm_with_one_vllm_across_two_nodes(vllm, cluster, ti
         f"pipeline.global_vars={variables}",
         "pipeline.engine_args={dtype: float32, enforce-eager: true}",
         "pipeline.task_0.args.batch-size=16",
-        # Its three servers would double the time of this test.
+        # Its four servers would double the time of this test.
         "pipeline.task_3={slurm_config: {nodes: 1}, engine_args: {tensor-parallel-size: 1}}",
-        "pipeline.task_3.args.concurrency=8",
+        "pipeline.task_3.args={concurrency: 4, draft-length: 3}",
     )
     assert states(said) == ["succeeded"] * 4
     run = Path(said["folder"])

@@ -1,39 +1,36 @@
 import json
+import shutil
 
 import pytest
 
 from common.errors import StepError
-from common.steps.bench.results import Measured, enforce_gate, method_figures
-from tests.support.commands import BENCH, TRAIN, run_step
+from tests.support.commands import BENCH, DUMP, QUERY, TRAIN, run_step
+from tests.support.tiny import write_jsonl, write_prompts
 
 
-@pytest.fixture(scope="module")
-def draft(tmp_path_factory, dumped):
-    folder = tmp_path_factory.mktemp("draft")
+def trained(folder, states, *words):
     run_step(
         TRAIN,
-        f"data.offline_data_path={dumped / 'states'}",
+        f"data.offline_data_path={states}",
         f"training.output_dir={folder / 'train'}",
         f"training.export_dir={folder / 'export'}",
         *("training.max_steps=100", "training.lr=3e-3", "training.training_seq_len=128"),
-        "data.held_out_share=0.2",
+        "data.held_out_share=0.4",
+        *words,
     )
     return folder / "export"
 
 
+@pytest.fixture(scope="module")
+def draft(tmp_path_factory, dumped):
+    return trained(tmp_path_factory.mktemp("draft"), dumped / "states")
+
+
 @pytest.fixture
 def bench(tmp_path, tiny_model, dumped, draft):
-    def bench(*words, name="a"):
+    def bench(*words, name="a", data=dumped / "prompts.jsonl", draft=draft):
         given = ["--model", tiny_model, "--draft_model_dir", draft, "--output_length", 24]
-        run_step(
-            BENCH,
-            *given,
-            "--mtbench",
-            dumped / "prompts.jsonl",
-            "--save_dir",
-            tmp_path / name,
-            *words,
-        )
+        run_step(BENCH, *given, "--mtbench", data, "--save_dir", tmp_path / name, *words)
         return json.loads((tmp_path / name / "results.json").read_text())
 
     return bench
@@ -62,35 +59,111 @@ def test_decoding_delivers_what_training_measured_on_the_prompts_it_never_saw(be
     assert batched["acceptance_by_position"] == methods["draft"]["acceptance_by_position"]
 
 
-def test_it_warns_when_the_engine_delivers_far_less_than_training_measured(
-    bench, stand_ins, tmp_path, capsys
+FIXED = ("--draft-length", 3, "--concurrency", 1, "--baselines", "false")
+
+
+def test_it_tries_draft_lengths_and_ends_with_a_verdict_that_names_its_engine(bench, capsys):
+    results = bench()
+    points = {p["draft_length"]: p["methods"] for p in results["sweep"] if p["concurrency"] == 1}
+    lengths = [points[n]["draft"]["acceptance_length"] for n in (1, 2, 3, 5)]
+    assert lengths == sorted(set(lengths))
+    assert (results["draft_length"], results["methods"]) == (3, points[3])
+    assert "transformers" in results["verdict"]["text"]
+    assert results["verdict"]["text"] in capsys.readouterr().out
+
+
+def test_the_prompts_that_chose_the_checkpoint_are_not_measured(bench, draft):
+    facts = json.loads((draft.parent / "train/manifest.json").read_text())["facts"]
+    shaping = facts["training_samples"] + facts["held_out_samples"]
+    assert bench(*FIXED)["trained_prompts_left_out"] == shaping
+
+
+def test_the_prompts_of_a_drafts_ancestors_are_not_measured(bench, draft, tiny_model, tmp_path):
+    others = write_jsonl(tmp_path / "others.jsonl", ({"prompt": f"Tell {n}"} for n in range(8)))
+    data, states = tmp_path / "data", tmp_path / "states"
+    run_step(
+        QUERY, "--model", tiny_model, "--", "--data", others, "--save", data, "--max-tokens", 8
+    )
+    run_step(DUMP, "--model", tiny_model, "--input-data", data, "--output-dir", states)
+    for generation in ("child", "grandchild"):
+        start = [f"model.draft_name_or_path={draft}", "training.max_steps=1"]
+        draft = trained(tmp_path / generation, states, *start)
+    results = bench(*FIXED, draft=draft)
+    assert (results["prompts"], results["trained_prompts_left_out"]) == (8, 32)
+    assert results["prompts_are_unseen"]
+
+
+def test_a_few_requests_are_sampled_across_the_categories_of_a_sorted_set(bench, tmp_path):
+    rows = ({"prompt": f"Tell {n}", "category": "abcd"[n // 10]} for n in range(40))
+    data = write_jsonl(tmp_path / "sorted.jsonl", rows)
+    first, again, other = (
+        bench(*FIXED, "--num-requests", 8, "--seed", seed, data=data, name=name)["methods"]["draft"]
+        for name, seed in (("a", 0), ("b", 0), ("c", 1))
+    )
+    sizes = {name: each["prompts"] for name, each in first["acceptance_by_category"].items()}
+    assert sizes == dict.fromkeys("abcd", 2)
+    assert first["acceptance_by_category"] == again["acceptance_by_category"]
+    assert first["acceptance_by_category"] != other["acceptance_by_category"]
+
+
+def test_an_engine_that_delivers_far_less_than_training_measured_fails_the_run(
+    bench, stand_ins, tmp_path
 ):
     stand_ins.misbehave(useless=True)
-    [warning] = bench("--engine", "VLLM", "--baselines", "false")["warnings"]
-    assert "same 8 held-out prompts, acceptance length is 1.00 in vLLM and was" in warning
-    assert f"warning: {warning}" in capsys.readouterr().out
-    assert warning in (tmp_path / "a/README.md").read_text()
+    said = "same 8 held-out answers, acceptance length is 1.00 in vLLM and was"
+    with pytest.raises(StepError, match=said):
+        bench("--engine", "VLLM", *FIXED)
+    card = (tmp_path / "a/README.md").read_text()
+    assert said in card
+    assert "vllm serve" not in card
+
+
+def test_a_draft_of_sampled_answers_is_compared_with_training_on_the_same_text(
+    bench, dumped, tiny_model, tmp_path
+):
+    data, states = tmp_path / "data", tmp_path / "states"
+    sampled = ["--temperature", 0.7, "--top-k", 2, "--max-tokens", 48]
+    prompts = ["--data", dumped / "prompts.jsonl", "--save", data]
+    run_step(QUERY, "--model", tiny_model, "--", *prompts, *sampled)
+    run_step(DUMP, "--model", tiny_model, "--input-data", data, "--output-dir", states)
+    held_out = bench(*FIXED, draft=trained(tmp_path, states))["held_out"]
+    assert 1.1 < held_out["acceptance_length"] == pytest.approx(held_out["in_training"], rel=0.005)
 
 
 def test_a_failed_gate_keeps_the_results(bench, tmp_path):
     with pytest.raises(StepError, match="wholly below"):
-        bench("--min-acceptance-length", 4.5)
-    assert json.loads((tmp_path / "a/results.json").read_text()) == bench()
+        bench(*FIXED, "--min-acceptance-length", 4.5)
+    failed = json.loads((tmp_path / "a/results.json").read_text())
+    assert (failed["failure"]["code"], failed["gates"][0]["outcome"]) == (
+        "acceptance-too-low",
+        "failed",
+    )
+    assert bench(*FIXED) == failed | {"failure": None, "gates": []}
 
 
-def test_figures_are_tokens_per_step_and_the_gate_looks_at_the_whole_interval():
-    plain = [Measured(tokens=10, seconds=1, gains=[1] * 9)] * 4
-    drafted = [Measured(10, 2, gains) for gains in ([1] * 4, [4, 4], [1, 2, 3], [1])]
-    figures = method_figures(drafted, plain, draft_length=3)
-    assert figures["acceptance_length"] == 1.9
-    assert figures["acceptance_by_position"] == [0.4, 0.3, 0.2]
-    for rate, (low, high) in zip(
-        [0.4, 0.3, 0.2], figures["acceptance_by_position_ci95"], strict=True
-    ):
-        assert 0 <= low < rate < high <= 1
-    assert figures["speedup"] == 0.5
-    low, high = figures["acceptance_length_ci95"]
-    assert low < 1.9 < 2.2 < high
-    enforce_gate(figures, 2.2)
-    with pytest.raises(StepError):
-        enforce_gate(figures, high + 0.01)
+def test_thin_evidence_passes_no_gate_and_more_is_gathered_where_there_is_more(bench, tmp_path):
+    one = write_jsonl(tmp_path / "one.jsonl", [{"prompt": "Say 12"}])
+    with pytest.raises(StepError, match="after 1 prompts") as raised:
+        bench(*FIXED, "--min-acceptance-length", 3.99, data=one)
+    assert raised.value.code == "gate-undecided"
+    many = write_prompts(tmp_path / "many.jsonl", 80)
+    results = bench(
+        *FIXED, "--min-acceptance-length", 1.05, "--num-requests", 1, data=many, name="b"
+    )
+    assert results["prompts"] in (2, 4, 8)
+    assert results["methods"]["draft"]["acceptance_length_ci95"][0] >= 1.05
+
+
+def test_a_speed_gate_above_what_acceptance_allows_fails(bench):
+    with pytest.raises(StepError, match="wholly below --min-speedup 9"):
+        bench(*FIXED, "--min-speedup", 9)
+
+
+def test_the_figures_of_format_version_1_are_kept_aside_and_measured_anew(bench, tmp_path):
+    bench(*FIXED)
+    manifest = tmp_path / "a/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 1'))
+    old = shutil.copytree(tmp_path / "a", tmp_path / "old")
+    assert bench(*FIXED)["version"] == 2
+    for file in filter(lambda path: path.is_file(), old.rglob("*")):
+        assert (tmp_path / "a/version-1" / file.relative_to(old)).read_bytes() == file.read_bytes()

@@ -12,7 +12,6 @@ import yaml
 from huggingface_hub import constants
 
 from common.errors import StepError, StopRequestedError
-from common.steps.bench import verdict
 from common.steps.job import Job
 from tests.support.commands import BENCH, run_step
 from tests.support.loopback import serving
@@ -31,7 +30,9 @@ def bench(stand_ins, tmp_path, tiny_model):
     given += ["--specbench", write_jsonl(tmp_path / "prompts.jsonl", rows), "--engine", "VLLM"]
 
     def bench(*words, flags=(), job=None):
-        run_step(BENCH, *flags, "--", *given, "--output_length", 12, *words, job=job)
+        run_step(
+            BENCH, *flags, "--", *given, "--output_length", 12, "--search", "false", *words, job=job
+        )
         return json.loads((tmp_path / "bench/results.json").read_text())
 
     return bench
@@ -50,9 +51,10 @@ def test_a_sweep_starts_one_server_for_each_way_to_draft(bench, stand_ins, tmp_p
     assert [(way.get("method"), way.get("num_speculative_tokens")) for way in ways(stand_ins)] == [
         (None, None),
         *((method, length) for method in ("ngram", "eagle3") for length in (3, 1)),
+        (None, None),
     ]
-    assert ways(stand_ins)[-1]["model"] == str(tmp_path / "draft")
-    assert ["draft_tensor_parallel_size" in way for way in ways(stand_ins)] == [0, 0, 0, 1, 1]
+    assert ways(stand_ins)[-2]["model"] == str(tmp_path / "draft")
+    assert ["draft_tensor_parallel_size" in way for way in ways(stand_ins)] == [0, 0, 0, 1, 1, 0]
     for flag in ("--trust-remote-code", "--no-enable-prefix-caching"):
         assert all(flag in command for command in stand_ins.commands)
     points = {(p["draft_length"], p["concurrency"]): p["methods"] for p in results["sweep"]}
@@ -68,8 +70,8 @@ def test_a_sweep_starts_one_server_for_each_way_to_draft(bench, stand_ins, tmp_p
     assert long["time_to_first_token_ms"]["p90"] >= long["time_to_first_token_ms"]["median"] > 0
     assert long["time_per_token_ms"]["median"] > 0
     timed = [str(body["prompt"]) for body in stand_ins.noted("body") if body["max_tokens"] == 12]
-    assert (len(timed), len(set(timed))) == (10 * 20, 20)
-    assert len(stand_ins.noted("body")) - len(timed) == 5 * (1 + 4)
+    assert (len(timed), len(set(timed))) == (12 * 20, 20)
+    assert len(stand_ins.noted("body")) - len(timed) == 6 * (1 + 4)
     assert not stand_ins.processes
 
 
@@ -82,7 +84,7 @@ def test_suffix_decoding_is_measured_where_installed_and_never_on_answers_that_i
     stand_ins.add("python3", f"import sys\nsys.path.append({packages!r})\nexec(sys.argv[-1])")
     assert list(bench("--concurrency", "1,2")["methods"]) == ["none", "ngram", "suffix", "draft"]
     started = [way.get("method") for way in ways(stand_ins)]
-    assert started == [None, "ngram", "suffix", "suffix", "eagle3"]
+    assert started == [None, "ngram", "suffix", "suffix", "eagle3", None]
 
 
 def test_a_resume_measures_only_what_is_left_and_never_mixes_two_drafts(bench, stand_ins, tmp_path):
@@ -91,7 +93,7 @@ def test_a_resume_measures_only_what_is_left_and_never_mixes_two_drafts(bench, s
         with pytest.raises(StopRequestedError):
             bench(job=Job(stop_file=stop))
     assert bench()["methods"]["draft"]["identical_to_target"] == 1
-    assert sum(body["max_tokens"] == 12 for body in stand_ins.noted("body")) == 3 * 20
+    assert sum(body["max_tokens"] == 12 for body in stand_ins.noted("body")) == 4 * 20
     (tmp_path / "draft/model.safetensors").write_text("retrained")
     with pytest.raises(StepError, match="draft was"):
         bench()
@@ -112,23 +114,31 @@ def test_sglang_gets_its_tree_and_its_statistics_give_the_acceptance(
     bench, stand_ins, words, expected
 ):
     on_sglang = bench("--engine", "SGLANG", "--baselines", "false", *words)["methods"]["draft"]
-    assert re.search(expected, stand_ins.commands[-1])
+    assert re.search(expected, stand_ins.commands[-2])
     assert "speculative" not in stand_ins.commands[0]
     shutil.rmtree(stand_ins.folder / "bench")
     on_vllm = bench("--baselines", "false")["methods"]["draft"]
     assert on_sglang["acceptance_length"] == on_vllm["acceptance_length"] > 2
 
 
-def test_the_shortest_draft_that_is_not_clearly_beaten_is_recommended():
-    speedups = {(1, 1): 1.5, (3, 1): 2.0, (5, 1): 2.02, (1, 64): 0.9, (3, 64): 0.8, (5, 64): 0.6}
-    points = [
-        {"draft_length": length, "concurrency": at_once, "methods": {"draft": {"speedup": speedup}}}
-        for (length, at_once), speedup in speedups.items()
-    ]
-    assert verdict.recommendations(points, "draft") == [
-        {"concurrency": 1, "draft_length": 3, "speedup": 2.0},
-        {"concurrency": 64, "draft_length": 1, "speedup": 0.9},
-    ]
+def test_no_speed_up_is_given_when_the_plain_runs_before_and_after_disagree(bench, stand_ins):
+    stand_ins.misbehave(first_seconds=0.1)
+    results = bench("--baselines", "false")
+    draft = results["methods"]["draft"]
+    assert draft["speedup"] is None
+    assert re.search(r"plain decoding gave \S+ tokens/s at first", draft["speedup_withheld"])
+    assert results["verdict"]["text"].startswith("No speed-up can be given for vLLM")
+
+
+def test_rounding_is_told_from_a_decoder_that_changes_the_output(bench, stand_ins, tmp_path):
+    tied = dict.fromkeys(range(70, 90), -3.0)
+    stand_ins.misbehave(drafted_start=99, scores=tied | {99: -3.0})
+    draft = bench("--baselines", "false")["methods"]["draft"]
+    assert (draft["identical_to_target"], draft["identical_or_near_tie"]) == (0, 1)
+    shutil.rmtree(tmp_path / "bench")
+    stand_ins.misbehave(drafted_start=99, scores=tied | {99: -5.0})
+    with pytest.raises(StepError, match="100% of 10 answers leave the target's own"):
+        bench("--baselines", "false")
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -158,9 +168,19 @@ def hub(monkeypatch):
         yield server
 
 
+def uploaded(hub):
+    lines = (json.loads(line)["value"] for line in hub.asked["commit"].splitlines()[1:])
+    return {line["path"]: base64.b64decode(line["content"]).decode() for line in lines}
+
+
 def test_the_card_has_the_figures_and_only_a_named_upload_of_a_passing_draft_happens(
     bench, hub, tmp_path
 ):
+    (tmp_path / "draft/speculators").mkdir()
+    verifier = {"speculators_config": {"verifier": {"name_or_path": "/lustre/team/target"}}}
+    (tmp_path / "draft/speculators/config.json").write_text(json.dumps(verifier))
+    (tmp_path / "draft/trained_prompts.txt").write_text("00000000000000ab\n")
+    (tmp_path / "draft/training_args.bin").write_text("/lustre/team/run")
     draft = bench()["methods"]["draft"]
     card = (tmp_path / "bench/README.md").read_text()
     assert f"| draft | {draft['acceptance_length']:.2f} (" in card
@@ -179,7 +199,16 @@ def test_the_card_has_the_figures_and_only_a_named_upload_of_a_passing_draft_hap
     bench("--upload-to", "team/draft")
     created = json.loads(hub.asked["repos"])
     assert created.get("private") or created["visibility"] == "private"
-    lines = (json.loads(line)["value"] for line in hub.asked["commit"].splitlines()[1:])
-    sent = {line["path"]: base64.b64decode(line["content"]).decode() for line in lines}
-    assert sent.keys() == {"README.md", "config.json", "model.safetensors"}
+    sent = uploaded(hub)
+    assert not re.search(r"lustre|prompts\.jsonl|math", str(sent))
+    assert sent.keys() == {
+        "README.md",
+        "config.json",
+        "model.safetensors",
+        "speculators/config.json",
+    }
+    assert '"name_or_path": "target"' in sent["speculators/config.json"]
     assert '"model": "team/draft"' in sent["README.md"]
+    bench("--upload-to", "team/draft", "--upload-provenance")
+    assert "trained_prompts.txt" in uploaded(hub)
+    assert "prompts.jsonl" in uploaded(hub)["README.md"]

@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from common.data.samples import SampleIndex
+from common.data.seen import SeenPrompts
 from common.errors import StepError, StopRequestedError
 from common.steps.job import Job
-from common.steps.train.order import RowOrder, split
+from common.steps.train.order import RowOrder
 from common.steps.train.passes import Plan, deal
+from common.steps.train.split import split
 from tests.support.commands import DUMP, run_step
 from tests.support.tiny import save_tiny_model
 from tests.support.training import metrics
@@ -95,10 +97,13 @@ def test_a_bf16_dump_of_a_model_with_a_tied_head_trains(train, dumped, tmp_path)
 
 def test_a_conversation_lies_on_one_side_of_the_split():
     keys = [5, 9, 5, 1, 9, 1, 7, 3]
-    training, held_out = split(SampleIndex([1] * 8, [1] * 8, keys), 0.4)
-    assert sorted(training + held_out) == list(range(8))
-    assert len({keys[n] for n in held_out}) == 2
-    assert not {keys[n] for n in training} & {keys[n] for n in held_out}
+    index = SampleIndex([1] * 8, [1] * 8, keys)
+    sides = vars(split(index, 0.4, SeenPrompts())).values()
+    assert sorted(n for side in sides for n in side) == list(range(8))
+    assert [{keys[n] for n in side} for side in sides] == [{5, 7, 9}, {3}, {1}]
+    # What an ancestor has seen is of no use for measuring, so it trains.
+    sides = vars(split(index, 0.4, SeenPrompts(frozenset({1, 3, 5})))).values()
+    assert [{keys[n] for n in side} for side in sides] == [{1, 3, 5}, {9}, {7}]
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=60), st.integers(1, 3))

@@ -14,7 +14,7 @@ from tests.support.tiny import END
 
 
 def test_the_held_out_figures_are_those_of_real_decoding(train, tmp_path, tiny_model):
-    train("training.max_steps=60", "data.held_out_share=0.2")
+    train("training.max_steps=60", "data.held_out_share=0.4")
     export, target = tmp_path / "a/export", Target(str(tiny_model))
     facts = json.loads((export / "manifest.json").read_text())["facts"]
     samples = read_held_out(export / facts["held_out_file"])
@@ -36,7 +36,7 @@ def test_the_held_out_figures_are_those_of_real_decoding(train, tmp_path, tiny_m
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"version": 2}', "version 2"), ('{"version": 1, "sam', "damaged")]
+    ("text", "message"), [('{"version": 3}', "version 3"), ('{"version": 1, "sam', "damaged")]
 )
 def test_a_held_out_file_that_cannot_be_read_is_named(tmp_path, text, message):
     (tmp_path / "held_out.json").write_text(text)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from pipelines.cli.output import printable
 from tests.support.commands import Launcher, conversations, states, wait_for
 from tests.support.processes import kill, processes_of
 from tests.support.tiny import tiny_recipe
@@ -33,23 +34,58 @@ def test_four_stages_end_in_a_measured_draft_and_a_report(undisturbed, tiny_mode
     launcher, run, said = undisturbed
     assert (said["state"], states(said)) == ("succeeded", ["succeeded"] * 4)
     assert sorted(c["id"] for c in conversations(run / "scratch/data")) == list(range(40))
-    draft = json.loads((run / "scratch/bench/results.json").read_text())["methods"]["draft"]
+    results = json.loads((run / "scratch/bench/results.json").read_text())
+    draft = results["methods"]["draft"]
     assert draft["acceptance_length"] > 1.3
     assert draft["identical_to_target"] == 1
     text = launcher.text("status")
     assert f"acceptance length {draft['acceptance_length']:.2f}" in text
-    assert ("slower" in text) == (draft["speedup"] < 1)
+    assert results["verdict"]["text"] in text
     serve = shlex.split(next(line for line in text.splitlines() if "vllm serve" in line))
     assert serve[2] == str(tiny_model)
     assert json.loads(serve[-1]) == {
         "method": "eagle3",
         "model": f"{run}/scratch/export",
-        "num_speculative_tokens": 3,
+        "num_speculative_tokens": results["verdict"]["draft_length"],
     }
     report = (run / "report.html").read_text()
     assert report.count("<svg") == 3
     assert "a run's" not in report
     assert not any(outside in report for outside in ("<script", "http:", "https:"))
+
+
+def test_chat_streams_the_targets_own_answers_with_and_without_the_draft(undisturbed, tiny_model):
+    launcher, run, _ = undisturbed
+    known = next(each for each in conversations(run / "scratch/data") if each["id"] == 3)
+    question, expected = (message["content"] for message in known["messages"])
+    plain = launcher.json("chat", "--plain", "--prompt", question)
+    assert (plain["text"], plain["accepted_tokens"], plain["engine"]) == (
+        expected,
+        0,
+        "transformers",
+    )
+
+    turns = f"{question}\n\n{'long ' * 200}\nAgain\n"
+    out, shown = launcher.start("chat", run, "--json").communicate(turns)
+    first, refused, again = map(json.loads, out.splitlines())
+    assert (first["text"], again["prompt"]) == (expected, "Again")
+    assert 0 < first["accepted_tokens"] < first["tokens"]
+    assert "leave no room for an answer" in refused["error"]
+    assert f"{printable(expected)}\n[{first['tokens']} tokens at " in shown
+    assert f"{first['tokens_per_s']:.1f} tokens/s on transformers" in shown
+
+
+def test_a_gate_that_is_added_with_from_is_applied_and_no_command_follows_its_failure(
+    launcher, undisturbed
+):
+    gate = ["--executor", "local", "pipeline.global_vars.min_acceptance_length=4.5"]
+    text = launcher.text(
+        "--from", undisturbed[1], *gate, f"job_dir={launcher.folder}/runs", expect=1
+    )
+    assert "task_2 is reused" in text
+    assert "task_3 runs: min_acceptance_length was null" in text
+    assert "wholly below" in text
+    assert "vllm serve" not in text + (launcher.run_folder() / "report.html").read_text()
 
 
 @pytest.mark.slow

@@ -117,7 +117,9 @@ def test_a_trial_forecasts_the_disk_that_the_full_run_then_takes(launcher, tiny_
     assert launcher.json("compare", "runs")["run"] == str(full.parents[1])
     assert "rehearsals and trials left out: 1" in launcher.text("compare", "runs")
     alone = launcher.json("compare", said["run"])
-    assert (alone["mode"], alone["rank"], alone["acceptance_length"] >= 1) == ("trial", None, True)
+    measured = json.loads(Path(said["run"], "scratch/bench/results.json").read_text())["methods"]
+    assert (alone["mode"], alone["rank"]) == ("trial", None)
+    assert alone["acceptance_length"] == measured["draft"]["acceptance_length"]
 
 
 @pytest.mark.parametrize(("limit", "pieces"), [(1000, 8), (10_000, 1), (100, None), (None, 1)])

@@ -41,7 +41,9 @@ def test_three_rates_train_at_once_from_one_dump_are_ranked_and_cleaned(cluster,
     assert [row["rank"] for row in rows] == [1, 2, 3]
     assert rows[0]["acceptance_length"] > rows[2]["acceptance_length"]
     assert rows[0]["run"] != runs[0]
-    assert all(row["speedup_ci95"][0] <= row["speedup"] <= row["speedup_ci95"][1] for row in rows)
+    for row in rows:
+        stored = json.loads(Path(row["run"], "scratch/bench/results.json").read_text())
+        assert row["speedup_ci95"] == stored["methods"]["draft"]["speedup_ci95"]
     listed = list(map(json.loads, cluster.start("runs", "--json").communicate()[0].splitlines()))
     assert [(row["run"], row["state"]) for row in listed] == [
         (r, "succeeded") for r in (first, *runs[:2])

@@ -119,6 +119,10 @@ class AssistantModel(Predictor):
         output: Tensor = self.norm(hidden)
         return output
 
+    @property
+    def has_plain_head(self) -> bool:
+        return self.masked_embedding is None
+
     def logits(self, hidden: Tensor) -> Tensor:
         """With centroids, a token outside the best groups has -inf."""
         if self.masked_embedding is None:

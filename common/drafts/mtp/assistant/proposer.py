@@ -1,5 +1,6 @@
 """Draft with an assistant one token after another, as a server does."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
@@ -10,6 +11,7 @@ from torch.nn import functional
 from ....data.names import FINAL
 from ....speculation import Verified
 from ....targets.mtp import Attention
+from ...cache import DraftCache
 from .model import AssistantModel
 
 
@@ -20,21 +22,20 @@ class AssistantProposer:
 
     def __init__(self, model: AssistantModel) -> None:
         self._model, self.layers = model, tuple(model.read_layers)
-        self._cache: dict[str, tuple[Tensor, ...]] = {}
+        self._caches: dict[str, DraftCache] = defaultdict(DraftCache)
 
     def steps(self, verified: Verified) -> Iterator[tuple[Tensor, Tensor]]:
         """Each step's output [batch, 1, hidden], and its tokens [batch, 1]."""
         model, mask = self._model, verified.mask
         for kind, new in model.context(verified.states, verified.positions).items():
-            pairs = zip(self._cache.get(kind, ()), new, strict=False)
-            self._cache[kind] = tuple(torch.cat(pair, dim=-2) for pair in pairs) or new
+            self._caches[kind].append(*new)
         last = (torch.arange(len(mask), device=mask.device)[:, None], verified.last[:, None])
         tokens, state = verified.following[last], verified.states[FINAL][last]
         back = mask.flip(1).cumsum(1).flip(1)
 
         def attend(layer: Attention, queries: Tensor) -> Tensor:
             seen = mask & (back <= layer.window) if layer.window else mask
-            keys, values = self._cache[layer.kind]
+            keys, values = self._caches[layer.kind].columns()
             return functional.scaled_dot_product_attention(
                 queries, keys, values, seen[:, None, None], enable_gqa=True
             )
@@ -50,4 +51,5 @@ class AssistantProposer:
         return proposals
 
     def keep(self, rows: Tensor) -> None:
-        self._cache = {kind: tuple(x[rows] for x in pair) for kind, pair in self._cache.items()}
+        for cache in self._caches.values():
+            cache.keep(rows)

@@ -1,0 +1,103 @@
+"""EAGLE3 drafting on a CPU, through a packed layer and not the modules that train."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...cpu.layer import PackedLayer, RmsNorm, additive_mask, rotation
+from ...cpu.shortlist import token_search
+from ...cpu.weights import packed
+from ...speculation import Verified
+from ..cache import DraftCache
+from .model import Eagle3Model
+
+
+class PackedEagle3:
+    """What `Eagle3Model` computes, with weights that are prepared once for all requests."""
+
+    def __init__(self, model: Eagle3Model) -> None:
+        config, layer = model.config, model.midlayer
+        self.model = model
+
+        def norm(module: nn.RMSNorm) -> RmsNorm:
+            return RmsNorm(module.weight, config.rms_norm_eps)
+
+        self._fc = packed(model.fc.weight, exact=False)
+        self._state_norm = None
+        if config.fc_norm:
+            gains = torch.stack(list(model.fc_norm.parameters()))
+            self._state_norm = RmsNorm(gains, config.rms_norm_eps)
+        # One call norms the embedding and the hidden state, each with its own gain.
+        gains = torch.stack([layer.input_layernorm.weight, layer.hidden_norm.weight])
+        self._input_norm = RmsNorm(gains, config.rms_norm_eps)
+        self._mlp_norm, self._final_norm = norm(layer.post_attention_layernorm), norm(model.norm)
+        pairs = len(model.rotary.frequencies)
+        self.layer = PackedLayer(layer.self_attn, layer.mlp, config.head_dim, pairs, exact=False)
+        self._search = token_search(model.head)
+        self._target_ids = torch.arange(len(model.d2t)) + model.d2t
+
+    def fuse(self, states: dict[str, Tensor]) -> Tensor:
+        """The target's states, each [batch, tokens, hidden] -> the first step's hidden state."""
+        stacked = torch.stack([states[name] for name in self.model.reads], dim=-2)
+        if self._state_norm:
+            stacked = self._state_norm(stacked)
+        return self._fc(self.model.input_norm(stacked.flatten(-2)))
+
+    def turns(self, positions: Tensor) -> Tensor:
+        return rotation(*self.model.rotary.cos_and_sin(positions), self.layer.head_size)
+
+    def attention_input(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """tokens [batch, tokens] -> the input of attention, and the start of the residual."""
+        embedded = torch.embedding(self.model.embedding, tokens).float()
+        normed = self._input_norm(torch.stack([embedded, hidden], dim=-2))
+        if self.model.config.norm_before_residual:
+            hidden = normed[..., 1, :]
+        return normed.flatten(-2), hidden
+
+    def finish(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual after attention -> the next step's hidden state, and the best token."""
+        hidden = self.layer.feed_forward(self._mlp_norm(residual)).add_(residual)
+        normed = self._final_norm(hidden)
+        tokens = self._target_ids.take(self._search(normed))
+        return normed if self.model.config.norm_output else hidden, tokens
+
+
+class PackedProposer:
+    """As `ChainProposer`: its cache has the target's columns, and the target's mask serves it."""
+
+    reads_final = False
+
+    def __init__(self, draft: PackedEagle3) -> None:
+        self._draft, self._cache = draft, DraftCache()
+        self.layers = tuple(draft.model.read_layers)
+
+    def propose(self, verified: Verified, count: int) -> list[list[int]]:
+        draft, layer = self._draft, self._draft.layer
+        positions = draft.model.positions(verified.positions, verified.target_positions)
+        inputs, residual = draft.attention_input(verified.following, draft.fuse(verified.states))
+        queries, keys, values = layer.project(inputs, draft.turns(positions))
+        keys, values = self._cache.append(keys, values)
+
+        last = (torch.arange(len(inputs))[:, None], verified.last[:, None])
+        queries, residual = queries.transpose(1, 2)[last].transpose(1, 2), residual[last]
+        ahead = torch.arange(count).view(count, *[1] * (positions.dim() - 2))
+        turns = draft.turns(positions[last] + ahead).split(1, dim=1)
+        mask = None
+        if not verified.mask.all():
+            mask = additive_mask(functional.pad(verified.mask, (0, count), value=True))
+
+        drafted = []
+        for step in range(1, count + 1):
+            visible = None if mask is None else mask[:, None, None, : keys.shape[-2]]
+            attended = layer.attend(queries, keys, values, visible)
+            hidden, tokens = draft.finish(attended.add_(residual))
+            drafted.append(tokens)
+            if step < count:
+                inputs, residual = draft.attention_input(tokens, hidden)
+                queries, keys, values = layer.project(inputs, turns[step])
+                keys, values = self._cache.append_drafted(keys, values)
+        proposals: list[list[int]] = torch.cat(drafted, dim=1).tolist()
+        return proposals
+
+    def keep(self, rows: Tensor) -> None:
+        self._cache.keep(rows)

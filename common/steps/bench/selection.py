@@ -1,0 +1,61 @@
+"""Choose the benchmark's prompts: unseen by the drafts, and sampled across categories."""
+
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...data.content import kinds_in
+from ...data.prompts import Prompt, PromptSet, Rejects
+from ...data.seen import SeenPrompts
+from ...errors import StepError
+from .options import BenchOptions
+
+MOST_ROWS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Selection:
+    prompts: list[Prompt]
+    """In an order in which every beginning is a fair sample."""
+    left_out: int
+    """Rows that a draft has seen."""
+
+
+def _fair_order(groups: Sequence[list[int]], seed: int) -> list[int]:
+    """Shuffle each group, and spread it evenly over the whole order."""
+    draw, places = random.Random(seed), {}
+    for group in groups:
+        offset = draw.random()
+        for rank, number in enumerate(draw.sample(group, len(group))):
+            places[number] = (rank + offset) / len(group)
+    return sorted(places, key=places.__getitem__)
+
+
+def select(source: PromptSet, seen: SeenPrompts, options: BenchOptions, count: int) -> Selection:
+    """Up to `count` prompts. The source is read twice, so that only those are held in memory."""
+    rejects = Rejects()
+    rows = [
+        (prompt.key, (prompt.category, *kinds_in(prompt.messages)))
+        for prompt in itertools.islice(source.read(rejects), MOST_ROWS)
+    ]
+    rejects.enforce(len(rows), options.max_broken_share)
+    known = seen.among(key for key, _ in rows)
+    groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for number, (key, group) in enumerate(rows):
+        if key not in known:
+            groups[group].append(number)
+    order = _fair_order(list(groups.values()), options.seed)
+    if not order:
+        raise StepError(
+            "bad-data",
+            f"{options.data} holds no prompt that training did not see. Give the benchmark prompts "
+            "of its own: bench_data in a recipe, or --data.",
+        )
+    wanted = set(order[:count])
+    found = {p.id: p for p in itertools.islice(source.read(), max(wanted) + 1) if p.id in wanted}
+    if len(found) < len(wanted):
+        raise StepError("bad-data", f"{options.data} became shorter while it was being read")
+    prompts = source.fetched(found[number] for number in order[:count])
+    return Selection(prompts, left_out=len(rows) - len(order))
