@@ -14,6 +14,10 @@ from torch.nn import functional
 
 from .weights import Matmul, packed
 
+# Up to so many new tokens, the heads that share keys attend as the rows of one head. Each key is
+# then read once, and the products have enough rows for the fast kernels.
+_FEW_TOKENS = 8
+
 
 class RmsNorm:
     """x / sqrt(mean(x²) + eps) · gain, computed as x / hypot(|x|, sqrt(n·eps)) · sqrt(n)·gain."""
@@ -37,11 +41,6 @@ def rotation(cos: Tensor, sin: Tensor, head_size: int) -> Tensor:
     if 2 * turns.shape[-1] < head_size:
         turns = functional.pad(turns, (0, head_size // 2 - turns.shape[-1]), value=1)
     return turns.unsqueeze(-2)
-
-
-def additive_mask(visible: Tensor) -> Tensor:
-    """Attention would otherwise convert a boolean mask once in every layer."""
-    return torch.where(visible, 0.0, -torch.inf)
 
 
 def _paired_channels(head_size: int, rotated_pairs: int) -> Tensor:
@@ -108,19 +107,33 @@ class PackedLayer:
         rotated.view(torch.complex64).mul_(turns)
         return heads.transpose(1, 2).split_with_sizes([self.heads, self.kv_heads, self.kv_heads], 1)
 
+    def mask_of(self, visible: Tensor) -> Tensor:
+        """Boolean [batch, 1, tokens, columns] -> the mask that `attend` takes, in every layer."""
+        mask = torch.where(visible, 0.0, -torch.inf)
+        if 1 < visible.shape[2] <= _FEW_TOKENS:
+            return mask.repeat(1, 1, self.heads // self.kv_heads, 1)
+        return mask
+
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None
     ) -> Tensor:
         """What attention adds to the residual stream, [batch, tokens, hidden].
 
-        `mask` is additive, [batch, 1, tokens, columns]. With none, one token sees all columns,
-        and several tokens are all of the columns and attend causally.
+        With no mask, one token sees all columns, and several tokens are all of the columns and
+        attend causally.
         """
-        is_causal = mask is None and queries.shape[2] > 1
-        attended = functional.scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=is_causal, enable_gqa=True
-        )
-        return self._output(attended.transpose(1, 2).flatten(2))
+        batch, heads, tokens, size = queries.shape
+        is_causal = mask is None and tokens > 1
+        if is_causal or tokens > _FEW_TOKENS:
+            attended = functional.scaled_dot_product_attention(
+                queries, keys, values, mask, is_causal=is_causal, enable_gqa=True
+            )
+        else:
+            grouped = queries.reshape(batch, self.kv_heads, -1, size)
+            attended = functional.scaled_dot_product_attention(grouped, keys, values, mask)
+        if tokens > 1:
+            attended = attended.reshape(batch, heads, tokens, size).transpose(1, 2)
+        return self._output(attended.reshape(batch, tokens, -1))
 
     def feed_forward(self, normed: Tensor) -> Tensor:
         """What the MLP adds to the residual stream."""

@@ -16,7 +16,6 @@ pipeline:
     engine: hf
     data: examples/prompts/train.jsonl
     bench_data: examples/prompts/bench.jsonl
-    num_samples: 384
     max_tokens: 96
     max_seq_len: 512
     learning_rate: 1e-3
@@ -24,8 +23,13 @@ pipeline:
     draft_vocab_size: 4096
     min_acceptance_length: 1.2
   task_0:
-    args: {batch-size: 64, part-size: 128}
+    args: {batch-size: 128, part-size: 128}
   task_1:
     args: {batch-tokens: 1024}
-  task_3:
-    args: {output-length: 96, concurrency: 24}
+  task_2:
+    args:
+      training.lr_scheduler_type: warmup_stable_decay
+      training.state_noise: 0.5
+      eagle.eagle_attention_init: copy
+      # Half the target's MLP: a step of the draft is bound by reading its weights.
+      eagle.eagle_architecture_config: {intermediate_size: 768, fc_norm: true, norm_output: true}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...cpu.layer import PackedLayer, RmsNorm, additive_mask, rotation
+from ...cpu.layer import PackedLayer, RmsNorm, rotation
 from ...cpu.shortlist import token_search
 from ...cpu.weights import packed
 from ...speculation import Verified
@@ -35,6 +35,7 @@ class PackedEagle3:
         self.layer = PackedLayer(layer.self_attn, layer.mlp, config.head_dim, pairs, exact=False)
         self._search = token_search(model.head)
         self._target_ids = torch.arange(len(model.d2t)) + model.d2t
+        self._turns = torch.empty(0)
 
     def fuse(self, states: dict[str, Tensor]) -> Tensor:
         """The target's states, each [batch, tokens, hidden] -> the first step's hidden state."""
@@ -43,8 +44,14 @@ class PackedEagle3:
             stacked = self._state_norm(stacked)
         return self._fc(self.model.input_norm(stacked.flatten(-2)))
 
-    def turns(self, positions: Tensor) -> Tensor:
-        return rotation(*self.model.rotary.cos_and_sin(positions), self.layer.head_size)
+    def turns(self, positions: Tensor, below: int) -> Tensor:
+        """The `rotation` of positions [batch, tokens], or [batch, tokens, 3] with M-RoPE."""
+        rotary, size = self.model.rotary, self.layer.head_size
+        if rotary.axes is not None:
+            return rotation(*rotary.cos_and_sin(positions), size)
+        if len(self._turns) < below:
+            self._turns = rotation(*rotary.cos_and_sin(torch.arange(2 * below)), size)
+        return self._turns[positions]
 
     def attention_input(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """tokens [batch, tokens] -> the input of attention, and the start of the residual."""
@@ -62,6 +69,13 @@ class PackedEagle3:
         return normed if self.model.config.norm_output else hidden, tokens
 
 
+def _at_last(columns: Tensor, last: Tensor) -> Tensor:
+    """[batch, tokens, ...] -> [batch, 1, ...]. For one request, a view spares an index operator."""
+    if len(last) == 1:
+        return columns.narrow(1, int(last), 1)
+    return columns[torch.arange(len(last))[:, None], last[:, None]]
+
+
 class PackedProposer:
     """As `ChainProposer`: its cache has the target's columns, and the target's mask serves it."""
 
@@ -75,26 +89,27 @@ class PackedProposer:
         draft, layer = self._draft, self._draft.layer
         positions = draft.model.positions(verified.positions, verified.target_positions)
         inputs, residual = draft.attention_input(verified.following, draft.fuse(verified.states))
-        queries, keys, values = layer.project(inputs, draft.turns(positions))
+        # Video may put a target's positions past the count of its tokens.
+        below = int(positions.max()) + count + 1
+        queries, keys, values = layer.project(inputs, draft.turns(positions, below))
         keys, values = self._cache.append(keys, values)
 
-        last = (torch.arange(len(inputs))[:, None], verified.last[:, None])
-        queries, residual = queries.transpose(1, 2)[last].transpose(1, 2), residual[last]
-        ahead = torch.arange(count).view(count, *[1] * (positions.dim() - 2))
-        turns = draft.turns(positions[last] + ahead).split(1, dim=1)
+        queries = _at_last(queries.transpose(1, 2), verified.last).transpose(1, 2)
+        residual, position = _at_last(residual, verified.last), _at_last(positions, verified.last)
         mask = None
         if not verified.mask.all():
-            mask = additive_mask(functional.pad(verified.mask, (0, count), value=True))
+            visible = functional.pad(verified.mask, (0, count), value=True)
+            mask = layer.mask_of(visible[:, None, None])
 
         drafted = []
         for step in range(1, count + 1):
-            visible = None if mask is None else mask[:, None, None, : keys.shape[-2]]
-            attended = layer.attend(queries, keys, values, visible)
+            so_far = None if mask is None else mask[..., : keys.shape[-2]]
+            attended = layer.attend(queries, keys, values, so_far)
             hidden, tokens = draft.finish(attended.add_(residual))
             drafted.append(tokens)
             if step < count:
                 inputs, residual = draft.attention_input(tokens, hidden)
-                queries, keys, values = layer.project(inputs, turns[step])
+                queries, keys, values = layer.project(inputs, draft.turns(position + step, below))
                 keys, values = self._cache.append_drafted(keys, values)
         proposals: list[list[int]] = torch.cat(drafted, dim=1).tolist()
         return proposals

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...cpu.layer import PackedLayer, RmsNorm, additive_mask, rotation
+from ...cpu.layer import PackedLayer, RmsNorm, rotation
 from ...cpu.weights import packed
 from ...data.names import FINAL, layer_name
 from ...products import Linear
@@ -32,13 +32,13 @@ def _norm(module: Any) -> RmsNorm:
     return RmsNorm(module.weight, module.variance_epsilon)
 
 
-def _attention_mask(real: Tensor, new: int) -> Tensor | None:
+def _attention_mask(layer: PackedLayer, real: Tensor, new: int) -> Tensor | None:
     """real [batch, columns] -> the mask for its last `new` columns, if they need one."""
     columns = real.shape[1]
     if new in (1, columns) and real.all():
         return None
     causal = torch.ones(new, columns, dtype=torch.bool).tril_(columns - new)
-    return additive_mask(real[:, None, None] & causal)
+    return layer.mask_of(real[:, None, None] & causal)
 
 
 class PackedLlama:
@@ -75,7 +75,8 @@ class PackedLlama:
         batch, new = tokens.shape
         hidden = torch.embedding(self._embedding, tokens)
         cos, sin = (each[..., : self._head_size // 2] for each in self._rope(hidden, positions))
-        turns, mask = rotation(cos, sin, self._head_size), _attention_mask(real, new)
+        turns = rotation(cos, sin, self._head_size)
+        mask = _attention_mask(self._layers[0][1], real, new)
 
         if not cache.is_initialized:
             empty = hidden.new_empty(batch, len(self._layers), self._kv_heads, 0, self._head_size)
