@@ -1,9 +1,13 @@
 """Where engines and drafts meet: what a proposer is told, and what it answers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
+
+Candidates = tuple[Tensor, Tensor]
+"""Tokens and the chances that a draft gives them, each [batch, count], best first."""
 
 
 @dataclass(frozen=True)
@@ -43,3 +47,10 @@ class Proposer(Protocol):
 
     def keep(self, rows: Tensor) -> None:
         """Forget all sequences but these."""
+
+
+class BranchingProposer(Proposer, Protocol):
+    """One that can also fill a draft tree."""
+
+    def candidates(self, verified: Verified, count: int) -> Iterator[Candidates]:
+        """In place of `propose`: its `count` best at each position, each after the best before."""

@@ -30,12 +30,22 @@ class Shortlist:
         self._reduce = packed(strongest.T, exact=False)
         self._score = packed(centred @ strongest, exact=False)
 
-    def __call__(self, normed: Tensor) -> Tensor:
-        """The head's input [..., hidden] -> the row of the best token [...]."""
+    def _scored(self, normed: Tensor) -> tuple[Tensor, Tensor]:
+        """The head's input [..., hidden] -> the shortlist's rows and their logits."""
         rough = self._score(self._reduce(normed))
-        candidates = rough.topk(_CANDIDATES, sorted=False).indices
-        logits = torch.embedding(self._head, candidates) @ normed.unsqueeze(-1)
-        return candidates.gather(-1, argmax(logits.squeeze(-1)).unsqueeze(-1)).squeeze(-1)
+        rows = rough.topk(_CANDIDATES, sorted=False).indices
+        return rows, (torch.embedding(self._head, rows) @ normed.unsqueeze(-1)).squeeze(-1)
+
+    def __call__(self, normed: Tensor) -> Tensor:
+        """The row of the best token [...]."""
+        rows, logits = self._scored(normed)
+        return rows.gather(-1, argmax(logits).unsqueeze(-1)).squeeze(-1)
+
+    def likeliest(self, normed: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The best rows [..., count], and their chances within the shortlist."""
+        rows, logits = self._scored(normed)
+        chances, places = logits.softmax(-1).topk(count)
+        return rows.gather(-1, places), chances
 
 
 class WholeHead:
@@ -46,6 +56,11 @@ class WholeHead:
 
     def __call__(self, normed: Tensor) -> Tensor:
         return argmax(self._score(normed))
+
+    def likeliest(self, normed: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        logits = self._score(normed)
+        chances, rows = logits.softmax(-1).topk(min(count, logits.shape[-1]))
+        return rows, chances
 
 
 def token_search(head: Tensor) -> Shortlist | WholeHead:

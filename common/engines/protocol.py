@@ -47,11 +47,20 @@ class Request:
 
 @dataclass(frozen=True)
 class Tree:
-    """How SGLang drafts: candidates for each step, and how many of them all it verifies."""
+    """Candidates for each step of the draft, and the tokens that are verified, with the root."""
 
     top_k: int = 1
     tokens: int | None = None
     multi_layer: bool = False
+
+    def drafted(self, length: int) -> int:
+        """The drafted tokens that one step verifies, where the draft takes `length` steps."""
+        return self.tokens - 1 if self.tokens else length * self.top_k
+
+    def in_words(self, length: int) -> str:
+        if self.top_k > 1:
+            return f"a tree of {self.drafted(length)} drafted tokens"
+        return "1 drafted token" if length == 1 else f"{length} drafted tokens"
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def _speculation(speculation: Speculation) -> dict[str, object]:
     chain = {
         "speculative-algorithm": _NAMES.get(speculation.method, speculation.method.upper()),
         "speculative-num-steps": speculation.length,
-        "speculative-num-draft-tokens": tree.tokens or speculation.length * tree.top_k + 1,
+        "speculative-num-draft-tokens": tree.drafted(speculation.length) + 1,
     }
     if speculation.method == "ngram":
         return chain | {"speculative-ngram-max-bfs-breadth": 1}

@@ -15,7 +15,7 @@ from typing import TextIO
 
 from ..data.content import Message
 from ..engines.hf import engine as hf
-from ..engines.protocol import Request, Speculation
+from ..engines.protocol import Request, Speculation, Tree
 from ..engines.table import ENGINES
 from ..errors import BrokenRowError, StepError
 from ..targets.target import Target
@@ -32,6 +32,7 @@ class ChatOptions(SamplingOptions, EngineStepOptions):
     draft: str | None
     algorithm: str
     draft_length: int
+    tree: Tree = Tree()
     output_length: int = 256
     max_seq_len: int = 8192
 
@@ -46,7 +47,9 @@ class Conversation:
         speculation = None
         if options.draft:
             proposer = DraftFolder.open(options.draft).proposer(options.algorithm, target, engine)
-            speculation = Speculation(options.algorithm, options.draft_length, proposer)
+            speculation = Speculation(
+                options.algorithm, options.draft_length, proposer, tree=options.tree
+            )
         engine.prepare(speculation)
         greeting = self._chat.prompt_ids([{"role": "user", "content": "Hello"}])
         list(engine.answer_in_steps(Request(greeting, _WARM_UP_TOKENS), self._sampling))
@@ -56,7 +59,7 @@ class Conversation:
             "hardware": engine.hardware,
             "dtype": engine.dtype,
         }
-        report("ready", **self._facts)
+        report("ready", drafted=options.tree.in_words(options.draft_length), **self._facts)
 
     def _request(self, question: str) -> Request:
         """The oldest turns are dropped where they leave no room for a whole answer."""

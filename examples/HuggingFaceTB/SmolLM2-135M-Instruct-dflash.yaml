@@ -31,4 +31,4 @@ pipeline:
   task_2:
     args: {dflash.dflash_num_anchors: 48}
   task_3:
-    args: {output-length: 96, concurrency: 24, num-requests: 24}
+    args: {concurrency: 1, num-requests: 24}

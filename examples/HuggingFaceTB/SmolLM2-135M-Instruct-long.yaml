@@ -1,4 +1,4 @@
-# The quickstart with eight times the data, most of it from prompts that the target writes itself.
+# The quickstart with five times the data, most of it from prompts that the target writes itself.
 # It takes one to three hours on two CPU cores.
 extends: eagle3
 job_name: SmolLM2-135M-Instruct_EAGLE3_long
@@ -34,6 +34,6 @@ pipeline:
       training.lr_scheduler_type: warmup_stable_decay
       training.state_noise: 0.5
       eagle.eagle_attention_init: copy
-      eagle.eagle_architecture_config: {fc_norm: true, norm_output: true}
+      eagle.eagle_architecture_config: {intermediate_size: 768, fc_norm: true, norm_output: true}
   task_3:
-    args: {output-length: 96, concurrency: 24}
+    args: {eagle-topk: 3, num-draft-tokens: 4}

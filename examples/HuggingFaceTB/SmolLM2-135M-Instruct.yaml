@@ -18,18 +18,23 @@ pipeline:
     bench_data: examples/prompts/bench.jsonl
     max_tokens: 96
     max_seq_len: 512
-    learning_rate: 1e-3
+    learning_rate: 1.5e-3
     epochs: 4
     draft_vocab_size: 4096
-    min_acceptance_length: 1.2
+    min_acceptance_length: 1.3
   task_0:
     args: {batch-size: 128, part-size: 128}
   task_1:
     args: {batch-tokens: 1024}
   task_2:
     args:
-      training.lr_scheduler_type: warmup_stable_decay
+      # Both against overfitting so little data.
+      training.weight_decay: 1
       training.state_noise: 0.5
+      eagle.eagle_ttt_steps: 2
       eagle.eagle_attention_init: copy
       # Half the target's MLP: a step of the draft is bound by reading its weights.
       eagle.eagle_architecture_config: {intermediate_size: 768, fc_norm: true, norm_output: true}
+  task_3:
+    # A CPU verifies four tokens at little more than the cost of one. A tree spends them best.
+    args: {eagle-topk: 3, num-draft-tokens: 4}

@@ -31,4 +31,4 @@ pipeline:
   task_1:
     args: {batch-tokens: 1024}
   task_3:
-    args: {output-length: 64, concurrency: 8, num-requests: 16}
+    args: {draft-length: 3, concurrency: 1, num-requests: 16}

@@ -75,7 +75,7 @@ def run(arguments: Namespace, output: Output) -> int:
         ready = worker.next_event()
         said = "{model} on {engine}, in {dtype}".format(model=serving.model, **ready)
         if not arguments.plain:
-            said += f", with {options['draft_length']} drafted tokens"
+            said += f", with {ready['drafted']}"
             if output.is_terminal:
                 said += ". Those that it accepts are green"
         output.say(f"{said}.", "dim")

@@ -9,7 +9,13 @@ from slurm_factory.errors import SiteError
 from ..runs.notes import notes_on
 from ..runs.outcome import command_to_offer, read_outcome, revisions_of
 from ..runs.report import render_report
-from ..runs.results import METHOD_NAMES, headline, sameness_in_words, speed_in_words
+from ..runs.results import (
+    METHOD_NAMES,
+    drafted_in_words,
+    headline,
+    sameness_in_words,
+    speed_in_words,
+)
 from ..runs.status import RunStatus
 from ..triage.diagnosis import diagnose
 from .output import Output, command_line
@@ -23,8 +29,8 @@ def _show_results(results: dict[str, Any], output: Output) -> None:
     if said := headline(results):
         output.say(said, "bold")
     output.say(
-        "{prompts} prompts, {draft_length} drafted tokens, concurrency {concurrency}, "
-        "{engine} on {hardware}:".format(**results)
+        f"{results['prompts']} prompts, {drafted_in_words(results)}, "
+        + "concurrency {concurrency}, {engine} on {hardware}:".format(**results)
     )
     for name, method in results["methods"].items():
         line = f"  {METHOD_NAMES.get(name, name):15}{method['tokens_per_s']:8.1f} tokens/s"
@@ -53,7 +59,7 @@ def show_ending(status: RunStatus, output: Output) -> None:
         output.say(f"{model} is at revision {commit}")
     serve = command_to_offer(outcome, has_failed=bool(status.exit_status))
     if serve:
-        if run.ssh is None:
+        if run.record.executor == "local":
             output.say(f"To try it here:\n  {command_line('chat', str(run.home))}")
         output.say(f"{outcome.serve_title}:\n  {serve}")
     verdict = []

@@ -47,7 +47,8 @@ class Worker:
 
     def ask(self, question: str) -> Iterator[dict[str, Any]]:
         """The answer's pieces of text, and then its figures or an error."""
-        print(json.dumps(question), file=self._process.stdin, flush=True)
+        text = question.encode(errors="replace").decode()
+        print(json.dumps(text), file=self._process.stdin, flush=True)
         while True:
             event = self.next_event()
             yield event
@@ -59,6 +60,8 @@ def worker_options(serving: Serving) -> dict[str, object]:
     """As the run measured, but on transformers, whatever its own engine was."""
     settings = serving.settings
     shared = {name: settings[name] for name in _SHARED_SETTINGS if name in settings}
+    if settings.get("engine") == "hf":
+        shared["tree"] = {"top_k": settings["eagle_topk"], "tokens": settings["num_draft_tokens"]}
     return shared | {
         "model": serving.model,
         "trust_remote_code": "--trust-remote-code" in serving.engine_flags,

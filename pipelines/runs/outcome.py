@@ -45,6 +45,8 @@ class Outcome:
     def serve_title(self) -> str:
         if self.results and self.results["engine"] == "vLLM":
             return "To serve it"
+        if self.results and self.results["tree"]:
+            return "To serve it with vLLM, which drafts no tree and has not been measured"
         return "To serve it with vLLM, where its speed has not been measured"
 
 

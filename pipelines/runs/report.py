@@ -8,7 +8,7 @@ from jinja2 import Environment, StrictUndefined
 from . import charts
 from .charts import Chart, Point, line_chart
 from .outcome import Outcome, command_to_offer
-from .results import METHOD_NAMES, headline, speed_in_words
+from .results import METHOD_NAMES, drafted_in_words, headline, speed_in_words
 from .status import RunStatus
 
 
@@ -50,6 +50,7 @@ def render_report(
         verdict=verdict,
         results=outcome.results,
         headline=headline,
+        drafted_in_words=drafted_in_words,
         serve=command_to_offer(outcome, has_failed=bool(status.exit_status)),
         plots=list(filter(None, _charts(outcome))),
         frame=charts,

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from common.engines.protocol import Tree
+
 METHOD_NAMES = {
     "none": "plain decoding",
     "ngram": "n-gram",
@@ -23,7 +25,7 @@ def read_results(content: bytes) -> dict[str, Any]:
             if figures["speedup"] > figures["acceptance_length"]:
                 why = "the timing gave more than the acceptance length allows"
                 figures |= {"speedup": None, "speedup_ci95": None, "speedup_withheld": why}
-    unknown = dict.fromkeys(("verdict", "failure", "revision", "top_p", "top_k"))
+    unknown = dict.fromkeys(("verdict", "failure", "revision", "top_p", "top_k", "tree"))
     return unknown | {"gates": [], "prompts_are_unseen": False} | results
 
 
@@ -35,6 +37,10 @@ def headline(results: Mapping[str, Any]) -> str:
     if draft is None:
         return ""
     return f"On {results['engine']}, the draft's speed-up is {speed_in_words(draft)}."
+
+
+def drafted_in_words(results: Mapping[str, Any]) -> str:
+    return Tree(**results["tree"] or {}).in_words(results["draft_length"])
 
 
 def speed_in_words(figures: Mapping[str, Any]) -> str:

@@ -1,12 +1,12 @@
 """Draft one token after another, with a KV cache, as a server does."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...speculation import Verified
+from ...speculation import Candidates, Verified
 from ..cache import DraftCache
 from .network import ChainNetwork
 
@@ -20,11 +20,24 @@ class ChainProposer:
 
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
         steps = self._steps(verified)
-        proposals: list[list[int]] = torch.cat([next(steps) for _ in range(count)], dim=1).tolist()
+        drafted = [self._model.best_tokens(next(steps))]
+        while len(drafted) < count:
+            drafted.append(self._model.best_tokens(steps.send(drafted[-1])))
+        proposals: list[list[int]] = torch.cat(drafted, dim=1).tolist()
         return proposals
 
-    def _steps(self, verified: Verified) -> Iterator[Tensor]:
-        """Each step's tokens [batch, 1]."""
+    def candidates(self, verified: Verified, count: int) -> Iterator[Candidates]:
+        model, steps = self._model, self._steps(verified)
+        hidden = next(steps)
+        while True:
+            logits = model.logits(hidden[:, 0]).float()
+            chances, rows = logits.softmax(-1).topk(min(count, logits.shape[-1]))
+            tokens = rows + model.d2t[rows]
+            yield tokens, chances
+            hidden = steps.send(tokens[:, :1])
+
+    def _steps(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
+        """Gives each step's hidden state, and is sent the token [batch, 1] that follows from it."""
         model = self._model
         hidden = model.fuse(verified.states)
         inputs = model.attention_input(verified.following, hidden)
@@ -38,8 +51,7 @@ class ChainProposer:
                 model.queries(inputs, positions), keys, values, mask[:, None, None], enable_gqa=True
             )
             hidden = model.finish(hidden, inputs, attended)
-            tokens = model.best_tokens(hidden)
-            yield tokens
+            tokens = yield hidden
             inputs, positions = model.attention_input(tokens, hidden), positions + 1
             keys, values = self._cache.append_drafted(*model.keys_and_values(inputs, positions))
             mask = functional.pad(mask, (0, 1), value=True)

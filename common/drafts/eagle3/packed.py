@@ -1,5 +1,7 @@
 """EAGLE3 drafting on a CPU, through a packed layer and not the modules that train."""
 
+from collections.abc import Generator, Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -7,7 +9,7 @@ from torch.nn import functional
 from ...cpu.layer import PackedLayer, RmsNorm, rotation
 from ...cpu.shortlist import token_search
 from ...cpu.weights import packed
-from ...speculation import Verified
+from ...speculation import Candidates, Verified
 from ..cache import DraftCache
 from .model import Eagle3Model
 
@@ -33,8 +35,8 @@ class PackedEagle3:
         self._mlp_norm, self._final_norm = norm(layer.post_attention_layernorm), norm(model.norm)
         pairs = len(model.rotary.frequencies)
         self.layer = PackedLayer(layer.self_attn, layer.mlp, config.head_dim, pairs, exact=False)
-        self._search = token_search(model.head)
-        self._target_ids = torch.arange(len(model.d2t)) + model.d2t
+        self.search = token_search(model.head)
+        self.target_ids = torch.arange(len(model.d2t)) + model.d2t
         self._turns = torch.empty(0)
 
     def fuse(self, states: dict[str, Tensor]) -> Tensor:
@@ -62,11 +64,10 @@ class PackedEagle3:
         return normed.flatten(-2), hidden
 
     def finish(self, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual after attention -> the next step's hidden state, and the best token."""
+        """The residual after attention -> the next step's hidden state, and the head's input."""
         hidden = self.layer.feed_forward(self._mlp_norm(residual)).add_(residual)
         normed = self._final_norm(hidden)
-        tokens = self._target_ids.take(self._search(normed))
-        return normed if self.model.config.norm_output else hidden, tokens
+        return normed if self.model.config.norm_output else hidden, normed
 
 
 def _at_last(columns: Tensor, last: Tensor) -> Tensor:
@@ -86,33 +87,45 @@ class PackedProposer:
         self.layers = tuple(draft.model.read_layers)
 
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
+        draft, steps = self._draft, self._steps(verified)
+        drafted = [draft.target_ids.take(draft.search(next(steps)))]
+        while len(drafted) < count:
+            drafted.append(draft.target_ids.take(draft.search(steps.send(drafted[-1]))))
+        proposals: list[list[int]] = torch.cat(drafted, dim=1).tolist()
+        return proposals
+
+    def candidates(self, verified: Verified, count: int) -> Iterator[Candidates]:
+        draft, steps = self._draft, self._steps(verified)
+        normed = next(steps)
+        while True:
+            rows, chances = draft.search.likeliest(normed[:, 0], count)
+            tokens = draft.target_ids.take(rows)
+            yield tokens, chances
+            normed = steps.send(tokens[:, :1])
+
+    def _steps(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
+        """Gives each step's input to the head, and is sent the token [batch, 1] that follows."""
         draft, layer = self._draft, self._draft.layer
         positions = draft.model.positions(verified.positions, verified.target_positions)
         inputs, residual = draft.attention_input(verified.following, draft.fuse(verified.states))
         # Video may put a target's positions past the count of its tokens.
-        below = int(positions.max()) + count + 1
+        below = int(positions.max()) + 1
         queries, keys, values = layer.project(inputs, draft.turns(positions, below))
         keys, values = self._cache.append(keys, values)
 
         queries = _at_last(queries.transpose(1, 2), verified.last).transpose(1, 2)
         residual, position = _at_last(residual, verified.last), _at_last(positions, verified.last)
-        mask = None
-        if not verified.mask.all():
-            visible = functional.pad(verified.mask, (0, count), value=True)
-            mask = layer.mask_of(visible[:, None, None])
-
-        drafted = []
-        for step in range(1, count + 1):
-            so_far = None if mask is None else mask[..., : keys.shape[-2]]
-            attended = layer.attend(queries, keys, values, so_far)
-            hidden, tokens = draft.finish(attended.add_(residual))
-            drafted.append(tokens)
-            if step < count:
-                inputs, residual = draft.attention_input(tokens, hidden)
-                queries, keys, values = layer.project(inputs, draft.turns(position + step, below))
-                keys, values = self._cache.append_drafted(keys, values)
-        proposals: list[list[int]] = torch.cat(drafted, dim=1).tolist()
-        return proposals
+        visible = None if verified.mask.all() else verified.mask
+        while True:
+            mask = None if visible is None else layer.mask_of(visible[:, None, None])
+            hidden, normed = draft.finish(layer.attend(queries, keys, values, mask).add_(residual))
+            tokens = yield normed
+            position, below = position + 1, below + 1
+            inputs, residual = draft.attention_input(tokens, hidden)
+            queries, keys, values = layer.project(inputs, draft.turns(position, below))
+            keys, values = self._cache.append_drafted(keys, values)
+            if visible is not None:
+                visible = functional.pad(visible, (0, 1), value=True)
 
     def keep(self, rows: Tensor) -> None:
         self._cache.keep(rows)

@@ -12,6 +12,7 @@ from torch.nn import functional
 from .layer import RoomyLayer
 from .media import MediaInputs
 from .network import Capture, Network
+from .tree import visible_columns
 
 PREFILL_COLUMNS = 1024
 """Prompts are fed in chunks of this width. The attention mask of a padded batch has an entry for
@@ -61,13 +62,26 @@ class CachedTarget:
         return Fed(fed[-1].logits, states, torch.cat([each.positions for each in fed], 1), None)
 
     def feed(
-        self, tokens: Tensor, real: Tensor, wanted: int, media: MediaInputs | None = None
+        self,
+        tokens: Tensor,
+        real: Tensor,
+        wanted: int,
+        media: MediaInputs | None = None,
+        depths: Tensor | None = None,
     ) -> Fed:
-        """tokens, real [batch, new]. The logits are those of the last `wanted` columns."""
+        """tokens, real [batch, new]. The logits are those of the last `wanted` columns.
+
+        With `depths` [batch, new], the columns are a draft tree.
+        """
         if self._replays:
             self._before = (copy.deepcopy(self._cache), tokens)
         self.mask = torch.cat([self.mask, real], dim=1)
         positions = (self.mask.cumsum(1)[:, -tokens.shape[1] :] - 1).clamp_(min=0)
+        visible = None
+        if depths is not None:
+            new, positions = tokens.shape[1], positions[:, :1] + depths
+            visible = self.mask[:, None, None].repeat(1, 1, new, 1)
+            visible[:, 0, :, -new:] &= visible_columns(depths)
         arguments = {"position_ids": positions - self._lags}
         target_positions = None
         if media:
@@ -78,9 +92,18 @@ class CachedTarget:
         elif self._has_lags:
             target_positions = arguments["position_ids"][..., None].expand(-1, -1, 3)
         logits, states = self._network.forward(
-            tokens, self.mask, arguments, self._cache, wanted, self._capture
+            tokens, self.mask, arguments, self._cache, wanted, self._capture, visible
         )
         return Fed(logits, states, positions, target_positions)
+
+    def move_column(self, fed: Fed, row: int, source: int, to: int) -> None:
+        """Put one of the columns that were just fed in the place of another of its position."""
+        new = fed.positions.shape[1]
+        for layer in self._cache.layers:
+            for tensor in (layer.keys, layer.values) if layer.is_initialized else ():
+                tensor[row, ..., to - new, :] = tensor[row, ..., source - new, :]
+        for state in fed.states.values():
+            state[row, to] = state[row, source]
 
     def prepare_roll_back(self, depth: int) -> None:
         """Have windows and recurrences remember enough to undo `depth` tokens."""

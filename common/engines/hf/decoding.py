@@ -3,17 +3,20 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from ...speculation import Verified
-from ..protocol import Answer, Request, Sampling, Speculation, logits_not_finite
+from ...errors import StepError
+from ...speculation import BranchingProposer, Verified
+from ..protocol import Answer, Request, Sampling, Speculation, Tree, logits_not_finite
 from .batches import padded
 from .cache import CachedTarget, Fed
 from .media import media_inputs
 from .network import Capture, Network
 from .sampling import NOT_FINITE, pick
+from .tree import Proposal, grow
 
 
 @dataclass
@@ -21,7 +24,7 @@ class _Sequence:
     request: Request
     sampling: Sampling
     answer: Answer = field(default_factory=Answer)
-    proposal: list[int] = field(default_factory=list)
+    proposal: Proposal = field(default_factory=Proposal)
     finished: bool = False
 
     @property
@@ -32,7 +35,7 @@ class _Sequence:
         """Take the target's tokens up to the first that was not proposed. Gives their number."""
         first = not self.answer.tokens
         gain = 0
-        for token, proposed in zip(picked, [*self.proposal, None], strict=False):
+        for token, proposed in zip(picked, [*self.proposal.chain, None], strict=False):
             if token == NOT_FINITE:
                 raise logits_not_finite(f"at token {len(self.answer.tokens) + 1} of an answer")
             self.answer.tokens.append(token)
@@ -55,6 +58,13 @@ class BatchDecoder:
     ) -> None:
         self._network = network
         self._length, self._proposer, capture = 0, None, Capture()
+        self._tree = speculation.tree if speculation else Tree()
+        if self._tree.top_k > 1 and not network.verifies_trees:
+            raise StepError(
+                "unsupported-model",
+                "on transformers, a draft tree needs full attention in every layer, with sdpa or "
+                "eager: leave out --eagle-topk",
+            )
         if speculation and speculation.proposer:
             self._length, self._proposer = speculation.length, speculation.proposer()
             capture = Capture(self._proposer.layers, self._proposer.reads_final)
@@ -91,7 +101,7 @@ class BatchDecoder:
         shown = [sequence.request.media for sequence in self._live]
         media = media_inputs(self._network.model, rows, shown, left=True)
         fed = self._target.prefill(tokens, real, media)
-        picked, gains = self._accept(fed.logits)
+        picked, gains = self._accept(self._pick(fed))
         if self._drafts_again():
             following = torch.cat([tokens[:, 1:], picked], dim=1)
             self._propose(fed, following, [tokens.shape[1]] * len(rows))
@@ -101,21 +111,43 @@ class BatchDecoder:
     @torch.inference_mode()
     def step(self) -> int:
         """Feed each row's last token and its proposal. Gives the number of new tokens."""
-        rows = [sequence.answer.tokens[-1:] + sequence.proposal for sequence in self._live]
+        rows = [each.answer.tokens[-1:] + each.proposal.tokens for each in self._live]
         tokens, real = padded(rows, self._network.device, left=False)
-        fed = self._target.feed(tokens, real, wanted=tokens.shape[1])
-        picked, gains = self._accept(fed.logits)
+        width = tokens.shape[1]
+        if any(each.proposal.leaves for each in self._live):
+            depths = [each.proposal.depths(width) for each in self._live]
+            fed = self._target.feed(tokens, real, width, depths=tokens.new_tensor(depths))
+            picked = self._straighten(fed, self._pick(fed, depths))
+        else:
+            fed = self._target.feed(tokens, real, width)
+            picked = self._pick(fed)
+        picked, gains = self._accept(picked)
         if self._drafts_again():
-            self._target.roll_back([tokens.shape[1] - gain for gain in gains])
+            self._target.roll_back([width - gain for gain in gains])
             self._propose(fed, picked, gains)
         self._drop_finished()
         return sum(gains)
 
-    def _accept(self, logits: Tensor) -> tuple[Tensor, list[int]]:
-        """The target's tokens [batch, places], and how many of them each answer took."""
+    def _pick(self, fed: Fed, depths: list[list[int]] | None = None) -> Tensor:
+        """The target's token after each column, [batch, columns]."""
         live = self._live
         samplings, seeds = [s.sampling for s in live], [s.request.seed for s in live]
-        picked = pick(logits, samplings, seeds, [len(s.answer.tokens) for s in live])
+        return pick(fed.logits, samplings, seeds, [len(s.answer.tokens) for s in live], depths)
+
+    def _straighten(self, fed: Fed, picked: Tensor) -> Tensor:
+        """Where the target took a leaf, make that the end of the chain, as if it was drafted so."""
+        for row, (sequence, tokens) in enumerate(zip(self._live, picked.tolist(), strict=True)):
+            leaf = sequence.proposal.accepted_leaf(tokens)
+            if leaf:
+                depth, column = leaf
+                self._target.move_column(fed, row, column, to=depth)
+                picked[row, depth] = tokens[column]
+                sequence.proposal = Proposal(tokens[:depth])
+        return picked
+
+    def _accept(self, picked: Tensor) -> tuple[Tensor, list[int]]:
+        """The target's tokens [batch, places], and how many of them each answer took."""
+        live = self._live
         gains = [sequence.accept(row) for sequence, row in zip(live, picked.tolist(), strict=True)]
         seconds = time.perf_counter() - self._began
         for sequence in live:
@@ -143,12 +175,17 @@ class BatchDecoder:
             tokens=[sequence.request.prompt + sequence.answer.tokens for sequence in self._live],
             target_positions=target_positions,
         )
-        proposals = self._proposer.propose(verified, self._length)
+        top_k, length = self._tree.top_k, self._length
+        if top_k > 1:
+            steps = cast(BranchingProposer, self._proposer).candidates(verified, top_k)
+            proposals = grow(steps, len(ends), length, self._tree.drafted(length))
+        else:
+            proposals = [Proposal(chain) for chain in self._proposer.propose(verified, length)]
         seconds = time.perf_counter() - began
         for sequence, proposal in zip(self._live, proposals, strict=True):
             if not sequence.finished:
                 sequence.answer.drafting_seconds += seconds
-            sequence.proposal = proposal[: max(sequence.room - 1, 0)]
+            sequence.proposal = proposal.up_to(max(sequence.room - 1, 0))
 
     def _drop_finished(self) -> None:
         """The last rows fill the holes, so that the others stay where they are."""

@@ -32,13 +32,18 @@ def _norm(module: Any) -> RmsNorm:
     return RmsNorm(module.weight, module.variance_epsilon)
 
 
-def _attention_mask(layer: PackedLayer, real: Tensor, new: int) -> Tensor | None:
+def _attention_mask(
+    layer: PackedLayer, real: Tensor, new: int, visible: Tensor | None
+) -> Tensor | None:
     """real [batch, columns] -> the mask for its last `new` columns, if they need one."""
     columns = real.shape[1]
-    if new in (1, columns) and real.all():
-        return None
-    causal = torch.ones(new, columns, dtype=torch.bool).tril_(columns - new)
-    return layer.mask_of(real[:, None, None] & causal)
+    if visible is None:
+        if new in (1, columns) and real.all():
+            return None
+        visible = real[:, None, None] & torch.ones(new, columns, dtype=torch.bool).tril_(
+            columns - new
+        )
+    return layer.mask_of(visible)
 
 
 class PackedLlama:
@@ -65,18 +70,20 @@ class PackedLlama:
         cache: RoomyLayer,
         wanted: int,
         captured: Sequence[int],
+        visible: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Logits [batch, wanted, vocabulary] of the last tokens, and states [batch, new, hidden].
 
         `tokens` and `positions` are [batch, new]. `real` [batch, columns] marks the columns that
         count, the new ones included. `cache` holds all layers, as [batch, layers, heads, columns,
         size]. The states are the inputs of the layers `captured`, and the final one.
+        `visible` [batch, 1, new, columns] takes the place of causal attention.
         """
         batch, new = tokens.shape
         hidden = torch.embedding(self._embedding, tokens)
         cos, sin = (each[..., : self._head_size // 2] for each in self._rope(hidden, positions))
         turns = rotation(cos, sin, self._head_size)
-        mask = _attention_mask(self._layers[0][1], real, new)
+        mask = _attention_mask(self._layers[0][1], real, new, visible)
 
         if not cache.is_initialized:
             empty = hidden.new_empty(batch, len(self._layers), self._kv_heads, 0, self._head_size)

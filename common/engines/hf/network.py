@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
@@ -40,6 +41,9 @@ class Network:
             pack_linear_layers(model)
         layers = DynamicCache(config=model.config).layers
         self.is_recurrent = any(hasattr(layer, "recurrent_states") for layer in layers)
+        # Other kernels take no mask of our own.
+        kernel = model.config.get_text_config()._attn_implementation
+        self.verifies_trees = allows_gaps(model) and kernel in ("sdpa", "eager")
         # transformers renamed the argument within the versions that we support.
         named = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in named else "past_key_values"
@@ -62,20 +66,27 @@ class Network:
         cache: Any,
         wanted: int,
         capture: Capture,
+        visible: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Logits [batch, wanted, vocabulary] of the last tokens, and states [batch, new, hidden].
 
         `tokens` are [batch, new]. `real` [batch, columns] marks the columns that count, the new
-        ones included. `arguments` has `position_ids`, and the tensors of any media.
+        ones included. `arguments` has `position_ids`, and the tensors of any media. `visible`
+        [batch, 1, new, columns] takes the place of causal attention.
         """
         if self._llama:
             positions = arguments["position_ids"]
             [layers] = cache.layers
-            return self._llama.forward(tokens, positions, real, layers, wanted, capture.layers)
+            return self._llama.forward(
+                tokens, positions, real, layers, wanted, capture.layers, visible
+            )
+        mask = real.long()
+        if visible is not None:
+            mask = torch.where(visible, 0.0, torch.finfo(self.model.dtype).min).to(self.model.dtype)
         with capturing(self.model, capture.layers, capture.final) as states:
             output = self.model(
                 input_ids=tokens,
-                attention_mask=real.long(),
+                attention_mask=mask,
                 use_cache=True,
                 logits_to_keep=last_logits(self.model, wanted, tokens.shape[1]),
                 **{self._cache_argument: cache},

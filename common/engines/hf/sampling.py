@@ -29,20 +29,25 @@ def _draw(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
 
 
 def pick(
-    logits: Tensor, samplings: Sequence[Sampling], seeds: Sequence[int], done: Sequence[int]
+    logits: Tensor,
+    samplings: Sequence[Sampling],
+    seeds: Sequence[int],
+    done: Sequence[int],
+    depths: Sequence[Sequence[int]] | None = None,
 ) -> Tensor:
     """logits [batch, places, vocabulary] -> tokens [batch, places].
 
     `done` counts each answer's tokens so far. Since a place always draws the same number,
-    speculation and batching leave a sampled answer as it is.
+    speculation and batching leave a sampled answer as it is. In a draft tree, `depths` gives
+    each column's place.
     """
-    picked, places = argmax(logits), range(logits.shape[1])
+    picked, places = argmax(logits), depths or [range(logits.shape[1])] * len(logits)
     # A NaN counts as the largest value, so the winner shows it.
     is_finite = logits.gather(-1, picked[..., None])[..., 0].isfinite()
     for sampling in {each for each in samplings if each.temperature}:
         rows = [row for row, each in enumerate(samplings) if each == sampling]
         draws = [
-            [random.Random(f"{seeds[r]}/{done[r] + p}").random() for p in places] for r in rows
+            [random.Random(f"{seeds[r]}/{done[r] + p}").random() for p in places[r]] for r in rows
         ]
         picked[rows] = _draw(logits[rows], sampling, torch.tensor(draws, device=logits.device))
     return picked.where(is_finite, NOT_FINITE)

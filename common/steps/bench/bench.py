@@ -46,6 +46,7 @@ class Bench:
     plain: dict[int, Measured] = field(default_factory=dict)
     """By prompt: the answers that all others are compared with."""
     _warm: set[tuple[Way, int, int, bool]] = field(default_factory=set)
+    _has_speculated: bool = False
     _drafting: dict[str, Speculation] = field(default_factory=dict)
 
     @cached_property
@@ -62,8 +63,7 @@ class Bench:
 
     def _with_draft(self, method: str) -> Speculation:
         """A server never calls a proposer, so it takes drafts that we could not load ourselves."""
-        options, algorithm = self.options, self.options.speculative_algorithm
-        tree = Tree(options.eagle_topk, options.num_draft_tokens, options.multi_layer_eagle)
+        algorithm, tree = self.options.speculative_algorithm, self.options.tree
         if method not in self.drafts:
             return Speculation(algorithm, 0, tree=tree)
         draft = self.drafts[method]
@@ -88,10 +88,12 @@ class Bench:
     def _prepare(self, each: Measurement) -> None:
         engine, concurrency = self._engine, each.round.concurrency
         setting = (each.way, concurrency, each.round.repeat, each.held_out)
+        speculation = self._speculation(each.way)
+        if speculation and each.held_out and self.options.engine == "hf":
+            # The trainer counted for a chain. A server would have to restart for one.
+            speculation = replace(speculation, tree=Tree())
         with self.job.progress.reloading():
-            has_started = engine.prepare(
-                self._speculation(each.way), afresh=setting not in self._warm
-            )
+            has_started = engine.prepare(speculation, afresh=setting not in self._warm)
             if has_started:
                 self._warm.clear()
             if setting not in self._warm and not each.held_out:
@@ -105,15 +107,19 @@ class Bench:
             self.job.progress.update(self.done + fraction * (last - first))
 
         self._prepare(each)
+        self._has_speculated |= each.way != PLAINLY
         if each.held_out:
             return self._timer.held_out(self.held_out, concurrency, advance)
         plain = None if self._is_reference(each) else self.plain
         return self._timer.conversations(self.prompts[first:last], concurrency, plain, advance)
 
     def measure(self, wanted: Sequence[Measurement]) -> Taken:
-        """Take those that the folder lacks. A job that is told to stop finishes one such call."""
-        is_new = any(each not in self.folder.stored for each in wanted)
-        if is_new and self._warm:
+        """Find them in the folder, or take them. A job that is told to stop finishes them all."""
+        stored = self.folder.find(wanted)
+        if wanted[0].is_closing and self._has_speculated:
+            # It must come after all that it is the baseline of.
+            stored = None
+        if stored is None and self._warm:
             self.job.stop_if_told()
         taken: Taken = {}
         for each in wanted:
@@ -121,15 +127,11 @@ class Bench:
             if self.done + size > self.expected:
                 self.expected = self.done + size
                 self.job.progress.plan(UNIT, self.expected, done=self.done)
-            # Plain answers must stay those that the stored measurements followed.
-            if each in self.folder.stored:
-                taken[each] = self.folder.stored[each]
-            else:
-                taken[each] = self._take(each)
+            taken[each] = stored[each] if stored else self._take(each)
             if self._is_reference(each):
                 self.plain |= {prompt.prompt: prompt for prompt in taken[each]}
             self.done += size
-        if is_new:
+        if stored is None:
             engine = self._engine
             facts = {
                 name: getattr(engine, name)

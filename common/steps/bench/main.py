@@ -97,8 +97,13 @@ def _results(bench: Bench, schedule: Schedule) -> dict[str, Any]:
         schedule.methods[-1],
         ENGINES[bench.options.engine].name,
     )
-    if not bench.plain:
-        raise StepError("bad-data", "no prompt fits --max-seq-len and the chat template")
+    asked = min(options.num_requests, len(bench.prompts))
+    if len(bench.plain) < asked / 2:
+        raise StepError(
+            "bad-data",
+            f"only {len(bench.plain)} of {asked} prompts fit --max-seq-len {options.max_seq_len} "
+            "and the chat template. The warnings above name the others.",
+        )
     answers = [answer for prompt in bench.plain.values() for answer in prompt.answers]
     empty = sum(map(bench.chat.is_empty, answers))
     require_real_answers({"answers": len(answers), "answers_empty": empty}, is_final=True)
@@ -107,7 +112,7 @@ def _results(bench: Bench, schedule: Schedule) -> dict[str, Any]:
     best = [p for p in points if p["draft_length"] == schedule.recommended_length(p["concurrency"])]
     return {
         "version": VERSION,
-        "verdict": verdict_of(best, points[0], method, engine) if best else None,
+        "verdict": verdict_of(best, points[0], method, engine, options.tree) if best else None,
         "engine": engine,
         "rehearsal": bench.target.is_twin,
         "model": options.model,
@@ -119,6 +124,7 @@ def _results(bench: Bench, schedule: Schedule) -> dict[str, Any]:
         "prompts": points[0]["methods"][method]["prompts"],
         "output_length": options.output_length,
         **{name: getattr(options, name) for name in ("temperature", "top_p", "top_k")},
+        "tree": asdict(options.tree) if options.is_tree else None,
         **points[0],
         "recommended": [
             {

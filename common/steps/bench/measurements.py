@@ -113,12 +113,22 @@ class MeasurementFolder:
             _set_aside(root, root / "version-1")
         self._folder = PartFolder.create(root, manifest)
         self._parts = self._folder.published()
-        self.stored: Taken = {}
-        for part in self._parts:
-            for entry in json.loads(self._folder.path(part).read_bytes()):
-                named = entry["measurement"]
-                named |= {"way": Way(**named["way"]), "round": Round(**named["round"])}
-                self.stored[Measurement(**named)] = [Measured(**p) for p in entry["prompts"]]
+        self._stored = [self._read(part) for part in self._parts]
+
+    def _read(self, part: int) -> Taken:
+        taken = {}
+        for entry in json.loads(self._folder.path(part).read_bytes()):
+            named = entry["measurement"]
+            named |= {"way": Way(**named["way"]), "round": Round(**named["round"])}
+            taken[Measurement(**named)] = [Measured(**prompt) for prompt in entry["prompts"]]
+        return taken
+
+    def find(self, wanted: Sequence[Measurement]) -> Taken | None:
+        """From the latest part that an earlier start left, if it holds them all."""
+        for taken in reversed(self._stored):
+            if all(each in taken for each in wanted):
+                return {each: taken[each] for each in wanted}
+        return None
 
     @property
     def engine_facts(self) -> dict[str, Any]:
@@ -134,7 +144,6 @@ class MeasurementFolder:
         with self._folder.publishing(part, {"counts": {}, **engine_facts}) as path:
             path.write_text(json.dumps(entries))
         self._parts.append(part)
-        self.stored |= taken
 
 
 def _set_aside(root: Path, below: Path) -> None:

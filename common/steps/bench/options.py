@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from ...drafts.table import ALGORITHMS
+from ...engines.protocol import Tree
 from ...engines.table import ENGINES
 from ...errors import did_you_mean
 from ...options.declaration import (
@@ -113,12 +114,14 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         "given, 1, 2 and 5 are tried too.",
     )
     eagle_topk: Annotated[int, Content(), EngineFlag(), AlsoCalled(("speculative_eagle_topk",))] = (
-        Field(1, ge=1, le=64, description="SGLang: candidates at each drafted position.")
+        Field(1, ge=1, le=64, description="A draft tree: candidates at each drafted position.")
     )
     num_draft_tokens: Annotated[
         int | None, Content(), EngineFlag(), AlsoCalled(("speculative_num_draft_tokens",))
     ] = Field(
-        None, ge=2, description="SGLang: tokens verified in a step. Default: length × top-k + 1."
+        None,
+        ge=2,
+        description="A draft tree: tokens verified in a step. Default: length × top-k + 1.",
     )
     multi_layer_eagle: Annotated[
         bool, Content(), EngineFlag(), AlsoCalled(("enable_multi_layer_eagle",))
@@ -170,7 +173,11 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
 
     @property
     def is_tree(self) -> bool:
-        return bool(self.eagle_topk > 1 or self.num_draft_tokens or self.multi_layer_eagle)
+        return self.tree != Tree()
+
+    @property
+    def tree(self) -> Tree:
+        return Tree(self.eagle_topk, self.num_draft_tokens, self.multi_layer_eagle)
 
     def searches(self, option: str) -> bool:
         """Whether the benchmark tries values of its own for this option."""
@@ -209,8 +216,14 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
 
     @model_validator(mode="after")
     def _suits_its_engine(self) -> Self:
-        if self.is_tree and self.engine != "sglang":
-            raise ValueError("draft trees and multi-layer EAGLE need --engine SGLANG")
+        if not self.is_tree or self.engine == "sglang":
+            return self
+        if self.multi_layer_eagle:
+            raise ValueError("multi-layer EAGLE needs --engine SGLANG")
+        if (self.engine, self.speculative_algorithm) != ("hf", "eagle3"):
+            raise ValueError("draft trees need --engine SGLANG, or an EAGLE3 draft on --engine HF")
+        if self.eagle_topk == 1:
+            raise ValueError("--num-draft-tokens is for a tree: set --eagle-topk to 2 or more")
         return self
 
     @model_validator(mode="after")

@@ -14,6 +14,8 @@ from .results import best_length, method_figures
 from .speed import LEAST_ROUNDS
 
 OTHER_LENGTHS, OTHER_CONCURRENCIES = (2, 1, 5), (4, 16, 64)
+# vLLM drafts past an MTP head of two or three layers only in multiples of their number.
+_OTHER_LENGTHS_OF_MTP = (2, 1, 6)
 DOUBLINGS = 3
 """How often an undecided gate doubles the evidence."""
 _SAMPLE_ROUNDS = 12
@@ -44,7 +46,9 @@ class Schedule:
         self._other_ways: list[Way] = []
         self._other_concurrencies: list[int] = []
         if self._method != PLAIN and options.searches("draft_length") and not options.is_tree:
-            self._other_ways = [Way(self._method, length) for length in OTHER_LENGTHS]
+            is_mtp = options.speculative_algorithm == "mtp"
+            lengths = _OTHER_LENGTHS_OF_MTP if is_mtp else OTHER_LENGTHS
+            self._other_ways = [Way(self._method, length) for length in lengths]
         if self._method != PLAIN and options.searches("concurrency"):
             self._other_concurrencies = [n for n in OTHER_CONCURRENCIES if 2 * n <= self._count]
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...engines.protocol import Tree
 from .measurements import BEFORE, PLAIN
 
 # Below this, a draft gains too little to pay for even a cheap step.
@@ -30,12 +31,12 @@ def _pays(figures: Mapping[str, Any]) -> bool:
     return bool(figures["speedup_ci95"]) and figures["speedup_ci95"][0] > 1
 
 
-def _in_words(point: Point, figures: Mapping[str, Any]) -> str:
+def _in_words(point: Point, figures: Mapping[str, Any], tree: Tree) -> str:
     said = f"{figures['speedup']:.2f}× plain decoding"
     if figures["speedup_ci95"]:
         said += " (95% interval {:.2f} to {:.2f})".format(*figures["speedup_ci95"])
     requests = _counted(point["concurrency"], "request")
-    return f"{said} at {requests} with {_counted(point['draft_length'], 'drafted token')}"
+    return f"{said} at {requests} with {tree.in_words(point['draft_length'])}"
 
 
 def break_even(speedups: Mapping[int, float]) -> int | None:
@@ -70,7 +71,9 @@ def _faster_rivals(first: Point, method: str, speedup: float) -> str:
     return said
 
 
-def verdict_of(best: Sequence[Point], first: Point, method: str, engine: str) -> dict[str, Any]:
+def verdict_of(
+    best: Sequence[Point], first: Point, method: str, engine: str, tree: Tree
+) -> dict[str, Any]:
     """`best` has the point of the best draft length for each concurrency."""
     timed = [point for point in best if point["methods"][method]["speedup"]]
     paying = [point for point in timed if _pays(point["methods"][method])]
@@ -84,7 +87,7 @@ def verdict_of(best: Sequence[Point], first: Point, method: str, engine: str) ->
 
     reason = crossing = None
     if paying:
-        text = f"On {engine}: {_in_words(point, figures)}"
+        text = f"On {engine}: {_in_words(point, figures, tree)}"
         crossing, most = break_even(speedups), max(speedups)
         if crossing:
             text += f"; break-even at about {_counted(crossing, 'request')}"
@@ -99,7 +102,7 @@ def verdict_of(best: Sequence[Point], first: Point, method: str, engine: str) ->
     else:
         reason, costs = _reason(figures)
         opening = "No certain speed-up" if figures["speedup"] > 1 else "No speed-up"
-        text = f"{opening} on {engine}: at best {_in_words(point, figures)}."
+        text = f"{opening} on {engine}: at best {_in_words(point, figures, tree)}."
         text += f" {_REASONS[reason]}: {costs}."
     if point["concurrency"] == first["concurrency"]:
         text += _faster_rivals(first, method, figures["speedup"] or 0)

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -125,7 +126,8 @@ def test_the_proposer_drafts_what_the_export_computes(tmp_path, rope, norms, is_
     draft = make_draft(target, eagle_architecture_config=dict.fromkeys(norms, True))
     weights, config = exported(draft, tmp_path)
     loaded, sample = eagle3.load(tmp_path, target), make_sample([1] * 12)
-    proposer = loaded.packed_for_cpu()() if is_packed else loaded.proposer()
+    new = loaded.packed_for_cpu() if is_packed else loaded.proposer
+    proposer, branching = new(), new()
     ids, mask = sample.tensors["input_ids"], []
     # Each call brings some accepted columns, and then one that was rejected.
     for start, end in [(0, 5), (5, 6), (6, 9)]:
@@ -138,13 +140,18 @@ def test_the_proposer_drafts_what_the_export_computes(tmp_path, rope, norms, is_
             last=torch.tensor([end - start - 1]),
             tokens=[],
         )
-        expected = []
+        expected, chances = [], []
         for _ in range(STEPS):
             embedding = target.tensors["embedding"]
-            best = served_logits(weights, config, embedding, sample, end - 1, expected)[-1].argmax()
+            logits = served_logits(weights, config, embedding, sample, end - 1, expected)[-1]
+            best = logits.argmax()
             expected.append(int(best + weights["d2t"][best]))
+            chances.append(logits.softmax(0).topk(2).values)
         with torch.inference_mode():
             assert proposer.propose(verified, STEPS) == [expected]
+            steps = list(itertools.islice(branching.candidates(verified, 2), STEPS))
+        assert [int(tokens[0, 0]) for tokens, _ in steps] == expected
+        torch.testing.assert_close([found[0] for _, found in steps], chances, atol=1e-3, rtol=0)
 
 
 def test_exactly_the_intended_positions_teach_and_no_gradient_reaches_the_target():

@@ -10,12 +10,13 @@ from common.engines.hf.batches import alike
 from common.engines.hf.engine import HfEngine
 from common.engines.hf.network import Network
 from common.engines.hf.sampling import pick
-from common.engines.protocol import Request, Sampling, Speculation
+from common.engines.protocol import Request, Sampling, Speculation, Tree
+from common.errors import StepError
 from tests.support.tiny import tiny_network
 
 PROMPTS = [[5, 9, 200, 31, 7, 7, 80], [44, 3], [17, 18, 19, 20]]
 REQUESTS = [Request(prompt, 20 + 3 * n, seed=n) for n, prompt in enumerate(PROMPTS)]
-GREEDY = Sampling(frozenset())
+GREEDY, CHAIN = Sampling(frozenset()), Tree()
 
 
 @pytest.fixture(scope="module")
@@ -57,12 +58,20 @@ class Oracle:
             proposals.append([token ^ (at % self.period == 0) for at, token in ahead])
         return proposals
 
+    def candidates(self, verified, count):
+        """Where it spoils a token, the right one is its second choice."""
+        proposals = self.propose(verified, 3)
+        for depth in range(3):
+            best = torch.tensor([[*row, 0, 0, 0][depth] for row in proposals])
+            chances = torch.tensor([[0.8, 0.15, 0.01]] * len(best))
+            yield torch.stack([best, best ^ 1, best ^ 2], 1), chances
+
     def keep(self, rows):
         pass
 
 
-def speculate(model, answers, period, concurrency, sampling=GREEDY):
-    speculation = Speculation("oracle", 3, lambda: Oracle(model, answers, period))
+def speculate(model, answers, period, concurrency, sampling=GREEDY, tree=CHAIN):
+    speculation = Speculation("oracle", 3, lambda: Oracle(model, answers, period), tree=tree)
     return HfEngine(model).generate(REQUESTS, sampling, concurrency, speculation)
 
 
@@ -119,6 +128,28 @@ def test_speculation_keeps_the_output_and_gains_what_was_right(model, concurrenc
     for answer in answers:
         assert set(answer.gains[1:-1]) == {gain}
         assert sum(answer.gains) == len(answer.tokens) - 1
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+@pytest.mark.parametrize("concurrency", [1, 3])
+@pytest.mark.parametrize(
+    ("period", "tokens", "gains"), [(1, 4, {1}), (1, 5, {2}), (3, 7, {3}), (1000, 7, {4})]
+)
+def test_a_tree_keeps_the_output_and_gains_the_leaf_that_was_right(
+    family, concurrency, period, tokens, gains
+):
+    model = tiny_network(family, initializer_range=0.2)
+    for sampling in (GREEDY, Sampling(frozenset(), temperature=1.0)):
+        expected = [each.tokens for each in HfEngine(model).generate(REQUESTS, sampling, 1)]
+        answers = speculate(model, expected, period, concurrency, sampling, Tree(3, tokens))
+        assert [answer.tokens for answer in answers] == expected
+        found = {gain for answer in answers for gain in answer.gains[1:-1]}
+        assert found == gains
+
+
+def test_a_tree_is_refused_behind_a_sliding_window():
+    with pytest.raises(StepError, match="leave out --eagle-topk"):
+        speculate(tiny_network("mistral", sliding_window=5), [[]] * 3, 1, 1, tree=Tree(2))
 
 
 def test_roll_back_is_exact_behind_a_sliding_window():

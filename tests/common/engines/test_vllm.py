@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.commands import (
@@ -94,10 +95,10 @@ def query(vllm, tiny_model, tmp_path):
     own += ["--max-tokens", "16", "--num-proc", "4"]
     environment = os.environ | ON_A_CPU | {"DRAFTLINE_PYTHON": str(vllm / "python")}
 
-    def query(*flags):
+    def query(*flags, model=tiny_model):
         with (tmp_path / "log").open("w") as log:
             return subprocess.Popen(
-                ["bash", ROOT / "common/vllm/query.sh", "--model", tiny_model, *flags, "--", *own],
+                ["bash", ROOT / "common/vllm/query.sh", "--model", model, *flags, "--", *own],
                 env=environment | {"OF_THIS_TEST": str(tmp_path)},
                 stdout=log,
                 stderr=log,
@@ -105,6 +106,16 @@ def query(vllm, tiny_model, tmp_path):
 
     yield query
     kill(processes_of(tmp_path))
+
+
+def test_a_nan_weight_fails_the_query_although_vllm_reports_none(query, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    weights["model.layers.2.mlp.down_proj.weight"][0, 0] = torch.nan
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    assert query(*FP32, model=model).wait(600) == 1
+    assert (tmp_path / "log").read_text().splitlines()[-1].startswith("error[logits-not-finite]")
+    assert not list(tmp_path.glob("data/part-*"))
 
 
 def test_a_server_that_dies_while_starting_fails_the_task_with_its_own_error(query, tmp_path):

@@ -72,6 +72,18 @@ def test_it_tries_draft_lengths_and_ends_with_a_verdict_that_names_its_engine(be
     assert results["verdict"]["text"] in capsys.readouterr().out
 
 
+def test_a_tree_gains_more_than_a_chain_and_is_named_as_one(bench, tmp_path):
+    chain = bench(*FIXED)
+    tree = bench(*FIXED, "--eagle-topk", 3, name="b")
+    assert tree["methods"]["draft"]["identical_to_target"] == 1
+    assert (
+        tree["methods"]["draft"]["acceptance_length"]
+        > chain["methods"]["draft"]["acceptance_length"]
+    )
+    assert tree["held_out"] == chain["held_out"]
+    assert "and a draft tree" in (tmp_path / "b/README.md").read_text()
+
+
 def test_the_prompts_that_chose_the_checkpoint_are_not_measured(bench, draft):
     facts = json.loads((draft.parent / "train/manifest.json").read_text())["facts"]
     shaping = facts["training_samples"] + facts["held_out_samples"]
@@ -104,6 +116,12 @@ def test_a_few_requests_are_sampled_across_the_categories_of_a_sorted_set(bench,
     assert sizes == dict.fromkeys("abcd", 2)
     assert first["acceptance_by_category"] == again["acceptance_by_category"]
     assert first["acceptance_by_category"] != other["acceptance_by_category"]
+
+
+def test_no_figure_stands_for_a_set_of_which_most_prompts_were_too_long(bench, tmp_path):
+    rows = ({"prompt": "Tell me more. " * (1 + 20 * bool(n))} for n in range(4))
+    with pytest.raises(StepError, match="only 1 of 4 prompts fit --max-seq-len 100"):
+        bench(*FIXED, "--max-seq-len", 100, data=write_jsonl(tmp_path / "long.jsonl", rows))
 
 
 def test_an_engine_that_delivers_far_less_than_training_measured_fails_the_run(

@@ -121,6 +121,13 @@ def test_sglang_gets_its_tree_and_its_statistics_give_the_acceptance(
     assert on_sglang["acceptance_length"] == on_vllm["acceptance_length"] > 2
 
 
+def test_lengths_that_a_later_start_adds_are_followed_by_a_plain_run_too(bench, stand_ins):
+    bench("--baselines", "false", "--concurrency", 1)
+    bench("--baselines", "false", "--concurrency", 1, "--search", "true")
+    lengths = [way.get("num_speculative_tokens") for way in ways(stand_ins)]
+    assert lengths == [None, 3, None, 2, 1, 5, None]
+
+
 def test_no_speed_up_is_given_when_the_plain_runs_before_and_after_disagree(bench, stand_ins):
     stand_ins.misbehave(first_seconds=0.1)
     results = bench("--baselines", "false")

@@ -61,7 +61,7 @@ def benchmark(machine, restarts=False, available=128, **settings):
     gates = schedule.run()
     points = sweep(schedule.taken, 3)
     best = [p for p in points if p["draft_length"] == schedule.recommended_length(p["concurrency"])]
-    return verdict_of(best, points[0], "draft", "an engine"), points, gates
+    return verdict_of(best, points[0], "draft", "an engine", options.tree), points, gates
 
 
 @pytest.mark.parametrize("restarts", [False, True])

@@ -88,7 +88,16 @@ def test_vllm_reads_the_serve_command_as_it_is_meant(run, of_a_hub_model, vllm):
 def test_a_run_with_results_of_version_1_still_opens(run, of_a_hub_model):
     folder = of_a_hub_model / "scratch/bench"
     results = json.loads((folder / "results.json").read_text())
-    for name in ("verdict", "revision", "top_p", "top_k", "prompts_are_unseen", "gates", "failure"):
+    for name in (
+        "verdict",
+        "revision",
+        "top_p",
+        "top_k",
+        "prompts_are_unseen",
+        "gates",
+        "failure",
+        "tree",
+    ):
         del results[name]
     for point in (results, *results["sweep"]):
         for name, figures in point["methods"].items():
