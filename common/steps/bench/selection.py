@@ -41,6 +41,8 @@ def select(source: PromptSet, seen: SeenPrompts, options: BenchOptions, count: i
         for prompt in itertools.islice(source.read(rejects), MOST_ROWS)
     ]
     rejects.enforce(len(rows), options.max_broken_share)
+    if not rows:
+        raise StepError("bad-data", f"{options.data} holds no rows")
     known = seen.among(key for key, _ in rows)
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for number, (key, group) in enumerate(rows):
