@@ -35,7 +35,7 @@ def train(folder, name, *options):
         f"data.offline_data_path={folder / 'states'}",
         f"training.output_dir={folder / name / 'train'}",
         f"training.export_dir={folder / name / 'export'}",
-        *("data.held_out_share=0.2", "training.training_seq_len=256", "training.lr=5e-3"),
+        *("data.held_out_share=0.4", "training.training_seq_len=256", "training.lr=5e-3"),
         *("training.ar_validate_steps=0", *options),
     )
     return folder / name / "export"

@@ -72,7 +72,7 @@ def test_accumulating_equals_one_larger_batch(train, tmp_path):
 
 def test_a_loss_that_is_not_finite_fails_the_task(train, tmp_path):
     with pytest.raises(StepError, match="nan"):
-        train("training.lr=1e30", "training.ar_validate_steps=0")
+        train("training.lr=1e30", "training.ar_validate_steps=0", "training.logging_steps=6")
     assert not (tmp_path / "a/export").exists()
 
 

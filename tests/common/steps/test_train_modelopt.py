@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from common.errors import StepError
+from common.steps.train.split import Split
 from tests.support.commands import conversations
 from tests.support.tiny import save_tiny_model
 from tests.support.training import metrics
@@ -41,7 +42,8 @@ def train_on_pt(train, folder, tiny_model):
 
 def test_their_dump_trains_as_ours_does(train, train_on_pt, tmp_path, monkeypatch):
     # The two kinds of dump have other keys, and so would hold out other samples.
-    monkeypatch.setattr("common.steps.train.main.split", lambda *_: (list(range(36)), [38, 39]))
+    same = Split(training=list(range(36)), validation=[38, 39], reserved=[])
+    monkeypatch.setattr("common.steps.train.main.split", lambda *_: same)
     train(), train_on_pt()
     ours = metrics(tmp_path / "a", "loss")
     assert metrics(tmp_path / "pt-run", "loss") == pytest.approx(ours, rel=1e-3)

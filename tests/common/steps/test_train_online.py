@@ -111,6 +111,6 @@ def test_the_online_template_makes_a_draft_from_no_data_set(launcher, tiny_model
     results = json.loads((scratch / "bench/results.json").read_text())
     answered = len(conversations(scratch / "data"))
     assert 30 < results["prompts"] + results["trained_prompts_left_out"] == answered
-    assert 5 < results["prompts"] < 10
+    assert 2 < results["prompts"] < 5
     assert results["methods"]["draft"]["acceptance_length"] > 1.2
     assert not (scratch / "offline_hidden_states").exists()

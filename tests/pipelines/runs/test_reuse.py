@@ -72,7 +72,7 @@ def test_three_rates_train_at_once_from_one_dump_are_ranked_and_cleaned(cluster,
     left = {str(path.relative_to(runs[0])) for path in files_of(runs[0])}
     assert {"report.html", "scratch/export/model.safetensors", "scratch/bench/results.json"} <= left
     assert "scratch/eagle3/checkpoints" not in left
-    assert "The draft decodes" in cluster.text("status", runs[0])
+    assert "tokens/s  acceptance length" in cluster.text("status", runs[0])
     assert f"the run {runs[2]} reads it" in cluster.text(
         "clean", first, "--yes", "--keep-conversations"
     )
