@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import products
-from ..cpu.shortlist import token_search
+from ..cpu.search import PackedHead
 from ..cpu.weights import pack_linear_layers
 from ..data.names import layer_name
 from .config import DraftConfig
@@ -102,7 +102,7 @@ class Predictor(nn.Module):
             if part is not self.lm_head:
                 pack_linear_layers(part, exact=False)
         if self.has_plain_head:
-            self._search = token_search(self.head)
+            self._search = PackedHead(self.head)
 
     @property
     def has_plain_head(self) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...cpu.layer import PackedLayer, RmsNorm, rotation
-from ...cpu.shortlist import token_search
+from ...cpu.search import PackedHead
 from ...cpu.weights import packed
 from ...speculation import Candidates, Verified
 from ..cache import DraftCache
@@ -35,7 +35,7 @@ class PackedEagle3:
         self._mlp_norm, self._final_norm = norm(layer.post_attention_layernorm), norm(model.norm)
         pairs = len(model.rotary.frequencies)
         self.layer = PackedLayer(layer.self_attn, layer.mlp, config.head_dim, pairs, exact=False)
-        self.search = token_search(model.head)
+        self.search = PackedHead(model.head)
         self.target_ids = torch.arange(len(model.d2t)) + model.d2t
         self._turns = torch.empty(0)
 

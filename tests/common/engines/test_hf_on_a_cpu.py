@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from common.cpu import weights
-from common.cpu.shortlist import Shortlist
+from common.cpu.search import PackedHead
 from common.engines.hf.engine import HfEngine
 from common.engines.hf.llama import is_llama
 from common.engines.protocol import Request, Sampling
@@ -69,10 +69,9 @@ def test_packing_rounds_no_weight_of_a_target(monkeypatch, has_fbgemm, scale):
     torch.testing.assert_close(weights.packed(weight)(inputs), expected, atol=1e-4 * scale, rtol=0)
 
 
-def test_the_shortlist_finds_the_best_token_of_a_head_with_a_falling_spectrum():
-    head = torch.randn(4000, 256) * torch.arange(1, 257) ** -0.5
-    states = torch.randn(200, 1, 256)
-    assert (Shortlist(head)(states) == (states @ head.T).argmax(-1)).float().mean() > 0.9
+def test_a_large_packed_head_finds_the_best_token():
+    head, states = torch.randn(20_000, 256).half().float(), torch.randn(200, 1, 256)
+    assert (PackedHead(head)(states) == (states @ head.T).argmax(-1)).float().mean() > 0.99
 
 
 class LargestTensor(TorchDispatchMode):
