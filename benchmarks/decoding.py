@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from benchmarks import ROOT
-from common.data.prompts import PromptSet
 from common.engines.hf.engine import HfEngine
 from common.engines.protocol import Request, Sampling
+from common.prompts.prompt_set import PromptSet
 from common.targets.chat import Chat
 from common.targets.target import Target
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from benchmarks.train_defaults import DRAFT_LENGTH, gain_interval, trained
-from common.data.held_out import acceptance_length
-from common.data.int8 import quantised
+from common.formats.held_out import acceptance_length
+from common.samples.stored import quantised
 
 STORES = ("bf16", "int8")
 

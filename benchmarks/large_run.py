@@ -14,9 +14,10 @@ import time
 from pathlib import Path
 
 from benchmarks import ROOT
-from common.data.manifest import Kind, Manifest
-from common.data.parts import PartFolder, all_parts
-from pipelines.review import destination_of, review_file
+from common.formats.manifest import Kind, Manifest
+from common.formats.parts import PartFolder, all_parts
+from pipelines.checks.review import destination_of, review_file
+from pipelines.plan.chain import chain_of
 from pipelines.runs.record import Attempt
 from pipelines.runs.submit import create_folder, new_run
 from slurm_factory.paths import JobPaths
@@ -44,7 +45,7 @@ def write_element(run: Path, paths: JobPaths, index: int, failed: bool) -> None:
     for name, text in (marks | {"progress": json.dumps(done), "saved": ""}).items():
         (run / paths.state(index, name)).write_text(text)
     (run / paths.log(index)).write_text(
-        LOG + "torch.OutOfMemoryError: CUDA out of memory\n" * failed
+        f"{LOG}torch.OutOfMemoryError: CUDA out of memory\n" if failed else LOG
     )
 
 
@@ -52,11 +53,11 @@ def write_run(overrides: list[str], name: str, failed: bool) -> Path:
     plan = review_file(RECIPE, overrides, None, lambda r: destination_of(r, "local", name)).plan
     assert plan
     run = new_run(plan)
-    for task, job in zip(run.record.tasks, plan.chain(), strict=True):
+    for task, job in zip(run.record.tasks, chain_of(plan), strict=True):
         sizes = {"array": job.config.array, "elements": str(job.elements)}
         task.attempts.append(Attempt(number=1, job_id=task.name, submitted="", **sizes))
     create_folder(run, plan)
-    for job in plan.chain()[: 2 if failed else 4]:
+    for job in chain_of(plan)[: 2 if failed else 4]:
         for index in job.elements.indices:
             write_element(run.home, job.paths, index, failed and job.name == "task_1")
     write_parts(run.home / "scratch/data", "conversations")

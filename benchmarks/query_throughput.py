@@ -25,7 +25,8 @@ def query_rate(given: argparse.Namespace, folder: Path) -> tuple[float, list[lis
     flags = ["--dtype", given.dtype, "--max-num-seqs", given.at_once]
     own = ["--data", given.data, "--save", folder / "data", "--num-samples", given.prompts]
     own += ["--max-tokens", given.max_tokens, "--max-total-length", LENGTH]
-    words = ["--model", given.model, *flags, *["--enforce-eager"] * given.eager, "--", *own]
+    eager = ["--enforce-eager"] if given.eager else []
+    words = ["--model", given.model, *flags, *eager, "--", *own]
     job = {"DRAFTLINE_PYTHON": sys.executable, "DRAFTLINE_PROGRESS_FILE": str(folder / "progress")}
     script = ["bash", str(ROOT / "common/vllm/query.sh")]
     subprocess.run([*script, *map(str, words)], env=os.environ | job, stdout=sys.stderr, check=True)

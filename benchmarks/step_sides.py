@@ -62,7 +62,7 @@ def random_draft(name: str, draft_vocab: int) -> tuple["Eagle3Draft", "TargetWei
 
 
 def ours(folder: Path, name: str, seq: int, doc_len: int, draft_vocab: int) -> Side:
-    from common.data.samples import Batch, Sample
+    from common.samples.batch import Batch, Sample
 
     draft, target = random_draft(name, draft_vocab)
     table = target.tensors["head"]
@@ -149,7 +149,7 @@ def _operations(side: Side) -> dict[str, float]:
 
 def _matmul_rate(_: Side) -> dict[str, float]:
     """That of the library which our step uses."""
-    from common.products import linear
+    from common.cpu.matmul import linear
 
     size = 8192 if ON_GPU else 2048
     matrix = torch.randn(size, size, device=DEVICE, dtype=DTYPE)

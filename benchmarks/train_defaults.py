@@ -14,7 +14,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common.data.held_out import HeldOut, acceptance_length, read_held_out
+from common.formats.held_out import HeldOut, acceptance_length, read_held_out
 
 TRAIN = Path(__file__).resolve().parents[1] / "common/eagle3/train_eagle.sh"
 DRAFT_LENGTH, DRAWS = 3, 2000

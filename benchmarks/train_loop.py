@@ -19,18 +19,18 @@ import torch
 
 from benchmarks.step_sides import LAYERS, ON_GPU, document, random_draft
 from benchmarks.targets import DEFAULT, TARGETS
-from common.data.conversations import Tokens
-from common.data.manifest import Manifest
-from common.data.names import FINAL, INPUT_IDS, LOSS_MASK, layer_name
-from common.data.parts import PartFolder
-from common.data.seen import SeenPrompts
-from common.data.states import PartWriter, StoredSamples
-from common.steps.job import Job
-from common.steps.train.feed import Feed
-from common.steps.train.options import TrainingGroup
-from common.steps.train.split import split
-from common.steps.train.team import Team
-from common.steps.train.trainer import Trainer
+from common.formats.conversations import Tokens
+from common.formats.manifest import Manifest
+from common.formats.names import FINAL, INPUT_IDS, LOSS_MASK, layer_name
+from common.formats.parts import PartFolder
+from common.formats.seen import SeenPrompts
+from common.runtime.context import JobContext
+from common.samples.stored import PartWriter, StoredSamples
+from common.training.feed import Feed
+from common.training.options import TrainingGroup
+from common.training.process_group import ProcessGroup
+from common.training.split import split
+from common.training.trainer import Trainer
 
 STATES = [*map(layer_name, LAYERS), FINAL]
 PARTS = 8
@@ -60,8 +60,8 @@ class InTurns(Trainer):
     bare_seconds = paused_seconds = 0.0
 
     def bare_step(self, row: int) -> float:
-        batch, began = self._feed.batch(self._plan.order.row(row)), now()
-        with self._team.accelerator.autocast():
+        batch, began = self._feed.batch(self._layout.order.row(row)), now()
+        with self._group.accelerator.autocast():
             loss = self._draft(batch)
         loss.backward()
         self._draft.zero_grad()
@@ -75,10 +75,10 @@ class InTurns(Trainer):
 
 
 def one_round(source: StoredSamples, options: TrainingGroup, name: str, vocab: int) -> float:
-    (draft, target), team = random_draft(name, vocab), Team(options)
-    with closing(Feed(source, target, None, team.device, team.dtype)) as feed:
+    (draft, target), group = random_draft(name, vocab), ProcessGroup(options)
+    with closing(Feed(source, target, None, group.device, group.dtype)) as feed:
         samples = split(source.index, 0.05, SeenPrompts(), reserves=False)
-        trainer = InTurns(draft, feed, samples, options, team, Job())
+        trainer = InTurns(draft, feed, samples, options, group, JobContext())
         trainer.bare_step(0)
         began = now()
         trainer.run()

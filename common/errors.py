@@ -39,3 +39,8 @@ def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 def did_you_mean(word: str, known: Iterable[str], otherwise: str = "") -> str:
     match = closest(word, known)
     return f"did you mean {match}?" if match else otherwise
+
+
+def counted(count: int, thing: str) -> str:
+    """For a message: `1 node`, or `2 nodes`."""
+    return f"{count} {thing}" if count == 1 else f"{count} {thing}s"

@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 Candidates = tuple[Tensor, Tensor]
-"""Tokens and the chances that a draft gives them, each [batch, count], best first."""
+"""Tokens and the probabilities that a draft gives them, each [batch, count], best first."""
 
 
 @dataclass(frozen=True)

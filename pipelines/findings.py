@@ -1,4 +1,4 @@
-"""Findings: what is wrong with a recipe, where, and how to mend it."""
+"""Findings: what is wrong with a recipe, where, and how to fix it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

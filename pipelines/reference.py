@@ -43,8 +43,8 @@ def _codes(codes: dict[str, str]) -> str:
 def _scripts() -> str:
     rows = []
     for name, script in SCRIPTS.items():
-        engine = ENGINES.get(script.variant)
-        rows.append([f"`{name}`", script.step, engine.name if engine else "-"])
+        engine = ENGINES.get(script.engine)
+        rows.append([f"`{name}`", script.options.step, engine.name if engine else "-"])
     return _table(["Script", "Step", "Engine"], rows)
 
 
@@ -60,7 +60,7 @@ def _tables() -> dict[str, str]:
         "reading codes": _codes(READING),
         "other codes": _codes(SILENCEABLE),
         "scripts": _scripts(),
-        **{script.step: markdown_table(script.options) for script in SCRIPTS.values()},
+        **{script.options.step: markdown_table(script.options) for script in SCRIPTS.values()},
         **{f"engine {name}": markdown_table(engine.options) for name, engine in ENGINES.items()},
     }
 

@@ -53,8 +53,8 @@ class Array:
         return found
 
     def __str__(self) -> str:
-        pieces = (
-            f"{run[0]}" + (f"-{run[-1]}" * (len(run) > 1)) + (f":{run.step}" * (run.step > 1))
-            for run in self.runs()
-        )
+        pieces = []
+        for run in self.runs():
+            piece = f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])
+            pieces.append(f"{piece}:{run.step}" if run.step > 1 else piece)
         return ",".join(pieces) + (f"%{self.limit}" if self.limit else "")

@@ -70,7 +70,7 @@ judge() {
 }
 
 # Why the failed step deserves another start, or nothing. The container is the last resort.
-passing_fault() {
+transient_failure() {
     ((max_retries)) || return 0
     # torchrun hides its ranks' exit statuses, so a step also asks for a retry by a file.
     if [[ $status == "$RETRY_STATUS" || -e $state.retry ]]; then
@@ -103,7 +103,7 @@ run_here() {
         ${container[@]+"${container[@]}"} bash "$0" --node || status=$?
         ((status < 128)) || say "$task was killed by signal $((status - 128))"
         # Run by hand, the element writes to a terminal, and its log is that of another start.
-        [[ $status == 0 || -e $state.stop || ! $log -ef /dev/fd/2 ]] || fault=$(passing_fault)
+        [[ $status == 0 || -e $state.stop || ! $log -ef /dev/fd/2 ]] || fault=$(transient_failure)
         [[ $fault ]] || end_element "$status"
         count_retry "$fault"
         note_time end
@@ -158,7 +158,7 @@ requeue() {
 
 retry_or_end() {
     local fault
-    fault=$(passing_fault)
+    fault=$(transient_failure)
     [[ $fault && ! $ended ]] || end_element "$status"
     count_retry "$fault"
     requeue "$fault"

@@ -50,4 +50,6 @@ class Job:
 
     @property
     def processes_per_node(self) -> int:
-        return self.config.ntasks_per_node if self.layout == "per-task" else 1
+        if self.layout == "per-task":
+            return self.config.ntasks_per_node
+        return 1

@@ -21,7 +21,8 @@ def quote(text: str, secrets: Collection[str] = ()) -> str:
     pieces, at = [], 0
     for match in REFERENCE.finditer(text):
         if match[1] in secrets:
-            pieces += [shlex.quote(text[at : match.start()])] * (match.start() > at)
+            if match.start() > at:
+                pieces.append(shlex.quote(text[at : match.start()]))
             pieces.append(f'"${{{match[1]}:?is not set}}"')
             at = match.end()
     return "".join(pieces) + (shlex.quote(text[at:]) if text[at:] or not pieces else "")

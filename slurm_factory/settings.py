@@ -115,11 +115,13 @@ class SlurmConfig(SiteSettings):
     segment: int | None = Field(None, ge=1, description="Nodes in one NVLink segment.")
     container_mounts: Mounts = Field([], description="Mounts beside those of the profile.")
     requeue: bool = Field(
-        True, description="Go on after a time limit, a preemption or a passing fault."
+        True, description="Go on after a time limit, a preemption or a transient failure."
     )
     max_requeues: int = Field(20, ge=0, description="How often an element may start again.")
     max_retries: int = Field(
-        3, ge=0, description="How many of these may follow a passing fault, such as a port in use."
+        3,
+        ge=0,
+        description="How many of these may follow a transient failure, such as a port in use.",
     )
     warning_seconds: int | None = Field(
         None,

@@ -47,7 +47,8 @@ def _seen(slurm_state: str, reason: str = "", time_left: str = "") -> Seen:
 def _sightings(output: str) -> Iterator[tuple[tuple[str, int], Seen]]:
     """From lines of `ID_INDICES|STATE|…`. Elements that never started may share one."""
     for line in output.splitlines():
-        if match := re.fullmatch(r"(\d+)_\[?([\d,:%-]+)\]?\|(\w.*)", line.strip()):
+        match = re.fullmatch(r"(\d+)_\[?([\d,:%-]+)\]?\|(\w.*)", line.strip())
+        if match:
             seen = _seen(*match[3].split("|")[:3])
             for index in Array.parse(match[2]).indices:
                 yield (match[1], index), seen
@@ -77,7 +78,8 @@ class SlurmExecutor:
             (job, self._site.run([*sbatch_command(job), "--test-only"], sbatch_text(job)))
             for job in jobs
         )
-        if refusals := [_refusal(job, result) for job, result in results if result.status]:
+        refusals = [_refusal(job, result) for job, result in results if result.status]
+        if refusals:
             raise type(refusals[0])("\n".join(dict.fromkeys(map(str, refusals))))
 
     def submit(

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.atomic import publishing
-from ..data.names import INPUT_IDS
-from ..data.samples import Batch
+from ..drafts.protocol import module_of
 from ..drafts.table import ALGORITHMS
 from ..errors import StepError, did_you_mean
-from ..steps.train.answers import step_counts
+from ..formats.atomic import publishing
+from ..formats.names import INPUT_IDS
+from ..samples.batch import Batch
 from ..targets.config import TargetShape
 from ..targets.shards import Shards
 from ..targets.target import Target
 from ..targets.weights import TargetWeights
+from ..training.evaluation import step_counts
 from .inputs import batch_of, live_tensors
 
 _CPU = torch.device("cpu")
@@ -68,7 +69,7 @@ class Companion(nn.Module):
         counts = torch.zeros(shape.vocab_size, dtype=torch.int64)
         if token_counts is not None:
             counts[: len(token_counts)] = token_counts
-        module, settings = entry.module(), entry.options.model_validate(given)
+        module, settings = module_of(entry), entry.options.model_validate(given)
         with self._own_randomness():
             if start_from:
                 self.draft = module.reopen(settings, weights, Target(str(start_from)).folder())
@@ -169,7 +170,8 @@ class Companion(nn.Module):
         A target's own head is part of its checkpoint, so it needs `checkpoint`: the target as it
         is now, saved.
         """
-        if (path := Path(folder)).exists() and any(path.iterdir()):
+        path = Path(folder)
+        if path.exists() and any(path.iterdir()):
             raise StepError("wrong-input", f"{path} already holds files")
         source = Target(os.path.abspath(checkpoint)) if checkpoint else None
         self.draft.follow(replace(self._weights(next(self.parameters()).device), source=source))

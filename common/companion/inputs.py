@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..data.names import FINAL, INPUT_IDS, layer_name
-from ..data.samples import Batch, send
 from ..errors import StepError
+from ..formats.names import FINAL, INPUT_IDS, layer_name
+from ..samples.batch import Batch, to_device
 from ..targets.config import TargetShape
 from ..targets.weights import by_role
 
@@ -58,9 +58,9 @@ def batch_of(
         raise StepError("bad-argument", f"{said} are: give them unshifted")
     real = torch.ones(shapes[0]) if attention_mask is None else attention_mask.cpu()
     real = real.bool()
-    rows = send(real.flatten().nonzero()[:, 0], device)
+    rows = to_device(real.flatten().nonzero()[:, 0], device)
     named = {layer_name(layer): hidden_states[layer] for layer in layers}
     named |= {FINAL: hidden_states[-1], INPUT_IDS: input_ids}
-    tensors = {name: send(x.detach(), device).flatten(0, 1)[rows] for name, x in named.items()}
+    tensors = {name: to_device(x.detach(), device).flatten(0, 1)[rows] for name, x in named.items()}
     lengths = _lengths(real, position_ids) or [0]
     return Batch(tensors, lengths, loss_mask.cpu().bool()[real], [{} for _ in lengths])

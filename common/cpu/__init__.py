@@ -1,1 +1,1 @@
-"""Fast decoding on a CPU: packed weights, and a Llama layer in few operators."""
+"""Speed on a CPU: the faster matmul library, packed weights, and a lean Llama layer."""

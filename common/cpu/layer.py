@@ -1,4 +1,4 @@
-"""A Llama decoder layer for a CPU in fp32, in about a quarter of transformers' operators.
+"""A Llama decoder layer for a CPU in fp32, in few operators.
 
 With packed weights, a small model would spend as long in the dispatch of small operators as in its
 matmuls. So this layer joins the projections that share an input, applies rope as one complex
@@ -37,10 +37,10 @@ def rotation(cos: Tensor, sin: Tensor, head_size: int) -> Tensor:
 
     Where rope leaves some channels alone, their factor is 1.
     """
-    turns = torch.complex(cos, sin)
-    if 2 * turns.shape[-1] < head_size:
-        turns = functional.pad(turns, (0, head_size // 2 - turns.shape[-1]), value=1)
-    return turns.unsqueeze(-2)
+    rotations = torch.complex(cos, sin)
+    if 2 * rotations.shape[-1] < head_size:
+        rotations = functional.pad(rotations, (0, head_size // 2 - rotations.shape[-1]), value=1)
+    return rotations.unsqueeze(-2)
 
 
 def _paired_channels(head_size: int, rotated_pairs: int) -> Tensor:
@@ -94,17 +94,17 @@ class PackedLayer:
             gains = torch.cat([of_queries, of_keys])[:, channels]
             self._head_norm = RmsNorm(gains, attention.q_norm.variance_epsilon)
 
-    def project(self, normed: Tensor, turns: Tensor) -> tuple[Tensor, ...]:
+    def project(self, normed: Tensor, rotations: Tensor) -> tuple[Tensor, ...]:
         """normed [batch, tokens, inputs] -> queries, keys, values [batch, heads, tokens, size].
 
-        `turns` is the tokens' `rotation`.
+        `rotations` is the tokens' `rotation`.
         """
         batch, tokens, _ = normed.shape
         heads = self._qkv(normed).view(batch, tokens, -1, self.head_size)
         rotated = heads.narrow(2, 0, self.heads + self.kv_heads)
         if self._head_norm:
             rotated.copy_(self._head_norm(rotated))
-        rotated.view(torch.complex64).mul_(turns)
+        rotated.view(torch.complex64).mul_(rotations)
         return heads.transpose(1, 2).split_with_sizes([self.heads, self.kv_heads, self.kv_heads], 1)
 
     def mask_of(self, visible: Tensor) -> Tensor:

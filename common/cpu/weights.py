@@ -1,7 +1,7 @@
-"""Weight matrices that are packed once for a CPU's matmul kernels.
+"""Weight matrices that are packed once for a CPU's matmul kernels, and the search in a head.
 
 Decoding a few tokens is bound by reading the weights. torch's own `linear` lays them out anew on
-each call, which makes four rows cost twice as much as one. Packed, both cost about the same.
+each call, which makes four rows cost twice as much as one. Packed, they cost a fifth more.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..products import Linear
+from .matmul import Linear
 
 Matmul = Callable[[Tensor], Tensor]
 """From [..., inputs] to [..., outputs], as a linear layer. It takes no gradient."""
@@ -93,3 +93,16 @@ def pack_linear_layers(model: nn.Module, exact: bool = True) -> None:
         if module.weight.is_cpu and module.weight.numel() >= _LEAST_WEIGHTS:
             vars(module)["matmul"] = packed(module.weight, module.bias, exact)
             module.__class__ = PackedLinear
+
+
+def argmax(logits: Tensor) -> Tensor:
+    """Over the last axis, as torch's. On a CPU NumPy's is vectorised, and ten times as fast."""
+    if logits.is_cpu and logits.dtype == torch.float32:
+        return torch.from_numpy(logits.detach().numpy().argmax(-1))
+    return logits.argmax(-1)
+
+
+def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """logits [..., vocabulary] -> the highest probabilities [..., count], and their places."""
+    probabilities, places = logits.softmax(-1).topk(min(count, logits.shape[-1]))
+    return probabilities, places

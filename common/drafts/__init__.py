@@ -1,1 +1,1 @@
-"""Draft algorithms. Each is a folder, and a line in `table`."""
+"""The algorithms. Each is a folder whose `options.py` declares it; `table.py` finds them."""

@@ -50,7 +50,8 @@ def with_sections(
         said = f"vLLM computes M-RoPE with {rope['rope_type']} scaling otherwise than we do"
         raise StepError("bad-argument", f"{said}, so draft_positions cannot be mrope")
     pairs = int(head_size * rope.get("partial_rotary_factor", 1)) // 2
-    if sum(sections := rope.get("mrope_section", ())) != pairs or len(sections) != 3:
+    sections = rope.get("mrope_section", ())
+    if sum(sections) != pairs or len(sections) != 3:
         raise StepError(
             "bad-argument",
             f"draft_positions=mrope needs three M-RoPE sections that add up to the {pairs} pairs "
@@ -88,7 +89,8 @@ def sizes_for(target: TargetShape, geometry: Geometry, positions: Positions) -> 
 def _with_defaults(stored: dict[str, Any], rope_base: float) -> dict[str, Any]:
     """What vLLM assumes for the keys that other trainers leave out."""
     defaults: dict[str, Any] = {}
-    if heads := stored.get("num_attention_heads"):
+    heads = stored.get("num_attention_heads")
+    if heads:
         size = stored.get("hidden_size", 0) // heads
         defaults |= {"num_key_value_heads": heads, "head_dim": size}
     if "vocab_size" in stored:

@@ -1,23 +1,27 @@
-"""A draft's weights on disk, in vLLM's native form."""
+"""A draft's files: its weights in vLLM's native form, and the `speculators` form beside it."""
 
+import json
+import os
+import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..data.tensors import save_tensors
 from ..errors import StepError
+from ..formats.tensors import save_tensors
 from ..targets.weights import TargetWeights
 from .config import DraftConfig
-from .network import Network
+from .network import RotaryDraftNetwork
 
 WEIGHTS = "model.safetensors"
 
-Model = TypeVar("Model", bound=Network)
+Model = TypeVar("Model", bound=RotaryDraftNetwork)
 
 
 def with_vocabulary_map(config: DraftConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -60,3 +64,40 @@ def read_network(
     except (OSError, SafetensorError, RuntimeError) as error:
         raise StepError("unsupported-draft", f"cannot load {folder / WEIGHTS}: {error}") from None
     return model
+
+
+FOLDER = "speculators"
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """The target, as that format names it."""
+
+    name_or_path: str
+    architectures: list[str]
+
+
+def _share(source: Path, link: Path) -> None:
+    """A hard link, because a symbolic one would dangle once its folder is copied or uploaded."""
+    try:
+        os.link(source, link)
+    except OSError:
+        shutil.copyfile(source, link)
+
+
+def write_speculators_form(
+    export: Path, keys: dict[str, Any], verifier: Verifier, draft_length: int
+) -> None:
+    """`keys` are the algorithm's own part of the config."""
+    folder = export / FOLDER
+    folder.mkdir()
+    for weights in export.glob("*.safetensors"):
+        _share(weights, folder / weights.name)
+    shared = {
+        "algorithm": keys["speculators_model_type"],
+        "default_proposal_method": "greedy",
+        "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_length}],
+        "verifier": vars(verifier),
+    }
+    text = json.dumps(keys | {"speculators_config": shared}, indent=2)
+    (folder / "config.json").write_text(text + "\n")

@@ -1,21 +1,20 @@
 """The parts that the networks of all drafts share, under vLLM's tensor names."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from .. import products
-from ..cpu.search import PackedHead
-from ..cpu.weights import pack_linear_layers
-from ..data.names import layer_name
+from ..cpu import matmul
+from ..cpu.weights import Matmul, argmax, pack_linear_layers, packed
+from ..formats.names import layer_name
 from .config import DraftConfig
-from .precision import product_type
+from .precision import matmul_dtype
 from .rotary import Rotary
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
-    return products.Linear(inputs, outputs, bias=False)
+    return matmul.Linear(inputs, outputs, bias=False)
 
 
 class Norm(nn.RMSNorm):
@@ -48,15 +47,15 @@ class Mlp(nn.Module):
         return output
 
 
-class Predictor(nn.Module):
-    """What it reads of the target, and its head: its own, or the target's."""
+class DraftNetwork(nn.Module):
+    """The base of every draft's network: what it reads of the target, and its head."""
 
     embedding: Tensor
     d2t: Tensor
     lm_head: nn.Module
     reads_final = False
     """Whether it also takes the state after the target's final norm."""
-    _search: Callable[[Tensor], Tensor] | None = None
+    _packed_head: Matmul | None = None
 
     def __init__(self, layers: Sequence[int], embedding: Tensor, vocabulary: int) -> None:
         super().__init__()
@@ -86,12 +85,12 @@ class Predictor(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         normed = self.normed(hidden)
-        return products.linear(normed, self.head.to(product_type(normed)))
+        return matmul.linear(normed, self.head.to(matmul_dtype(normed)))
 
     def best_tokens(self, hidden: Tensor) -> Tensor:
-        """As target ids."""
-        if self._search:
-            draft_ids = self._search(self.normed(hidden))
+        """The likeliest token after each hidden state, as an id of the target."""
+        if self._packed_head:
+            draft_ids = argmax(self._packed_head(self.normed(hidden)))
         else:
             draft_ids = self.logits(hidden).argmax(-1)
         return draft_ids + self.d2t[draft_ids]
@@ -102,7 +101,7 @@ class Predictor(nn.Module):
             if part is not self.lm_head:
                 pack_linear_layers(part, exact=False)
         if self.has_plain_head:
-            self._search = PackedHead(self.head)
+            self._packed_head = packed(self.head, exact=False)
 
     @property
     def has_plain_head(self) -> bool:
@@ -110,8 +109,8 @@ class Predictor(nn.Module):
         return True
 
 
-class Network(Predictor):
-    """With one rope, and keys of its own.
+class RotaryDraftNetwork(DraftNetwork):
+    """A draft's network that has one rope, and computes keys and values of its own.
 
     Shapes: `...` is any batch, and heads are [..., heads, tokens, head size].
     """
@@ -131,7 +130,9 @@ class Network(Predictor):
         On text alone, a target's three positions all equal the index.
         """
         if self.config.draft_positions == "mrope":
-            return indices[..., None].expand(*indices.shape, 3) if targets is None else targets
+            if targets is None:
+                return indices[..., None].expand(*indices.shape, 3)
+            return targets
         if self.config.draft_positions == "index" or targets is None:
             return indices
         return targets[..., 0]
@@ -154,7 +155,7 @@ class Network(Predictor):
         states = {name: torch.randn(8, config.hidden_size, generator=draw) for name in self.reads}
         return tokens, states, self.positions(indices, indices[:, None] // torch.arange(2, 5))
 
-    def fingerprint(self, tokens: Tensor, logits: Tensor) -> dict[str, Tensor]:
+    def export_checks(self, tokens: Tensor, logits: Tensor) -> dict[str, Tensor]:
         return {
             "its layer ids": torch.tensor(self.config.layers),
             "its vocabulary map": self.d2t,

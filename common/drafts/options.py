@@ -1,6 +1,8 @@
-"""The training options that every algorithm has."""
+"""What an algorithm declares, without torch, and the training options that all of them have."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -42,6 +44,15 @@ class Geometry(Options):
     )
 
 
+class Footprint(NamedTuple):
+    """Rough counts, from which the dry run estimates training's memory."""
+
+    trained_parameters: int
+    layer_passes: int
+    """For each token."""
+    logits_per_token: int
+
+
 class DraftOptions(Options):
     """An algorithm's group of options."""
 
@@ -57,12 +68,49 @@ class DraftOptions(Options):
         description="Share of the loss that is cross-entropy on the stored token. The rest is KL.",
     )
 
-    def footprint(self, facts: Facts, mlp: int) -> tuple[int, int, int]:
-        """Roughly: the weights that it trains, its layers' passes for each token, and the logits
-        for each token of a chunk."""
+    def footprint(self, facts: Facts, mlp: int) -> Footprint:
+        """What training it takes, for a target with these facts. `mlp` is the default MLP width."""
         raise NotImplementedError
 
 
 def sized_by_the_twin(geometry: str) -> dict[str, object]:
     sizes = ("intermediate_size", "head_dim", "num_attention_heads", "num_key_value_heads")
     return dict.fromkeys(f"{geometry}.{size}" for size in sizes)
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """All that the launcher and the steps know about an algorithm before they load its code."""
+
+    name: str
+    """That of its folder, which is how vLLM's `method` spells it."""
+    script: str
+    """The entry script that trains it."""
+    option_group: str
+    """Its group among the training options, and its name in the dump's `--aux-layers`."""
+    options: type[DraftOptions]
+    default_layers: Callable[[int], tuple[int, ...]] | None
+    """From the target's depth, the layers whose inputs it reads beside the final state. None if
+    it reads those that make the keys and values for the target's assistant."""
+    target_weights: tuple[str, ...] = ("embedding", "final_norm", "head")
+    """The roles of the target's tensors that it needs."""
+    is_part_of_target: bool = False
+    """Whether a target may ship such a draft in its own checkpoint. Only some families have one."""
+    drafts_trees: bool = False
+    """Whether the transformers engine can draft a tree with it."""
+    searched_lengths: tuple[int, ...] = (2, 1, 5)
+    """The draft lengths that the benchmark tries beside its default."""
+    name_in_sglang: str = ""
+    """Where that is not its own name in capitals."""
+
+    @property
+    def reads_aux_states(self) -> bool:
+        """Whether an engine must hand out the target's inner states while it drafts."""
+        return self.default_layers is not None
+
+    @property
+    def layers_option(self) -> str:
+        return f"{self.option_group}.{self.options.layers_option}"
+
+    def layers(self, depth: int, kv_layers: tuple[int, ...]) -> list[int]:
+        return list(self.default_layers(depth) if self.default_layers else kv_layers)

@@ -10,11 +10,15 @@ def _autocasts(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
-def product_type(tensor: Tensor) -> torch.dtype:
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which a matrix product with `tensor` would run here."""
     device = tensor.device
-    return torch.get_autocast_dtype(device.type) if _autocasts(device) else tensor.dtype
+    if _autocasts(device):
+        return torch.get_autocast_dtype(device.type)
+    return tensor.dtype
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if _autocasts(device) else nullcontext()
+    if _autocasts(device):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()

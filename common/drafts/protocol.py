@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..data.names import layer_name
-from ..data.samples import Batch
+from ..formats.names import layer_name
+from ..samples.batch import Batch
 from ..speculation import Proposer
 from ..targets.weights import TargetWeights
+from .options import Algorithm
 
 
 class Draft(nn.Module, ABC):
@@ -46,7 +48,7 @@ class Draft(nn.Module, ABC):
         are the target's greedy ones. Other tokens, and drafts past an answer's end, count none."""
 
     @abstractmethod
-    def fingerprint(self) -> dict[str, Tensor]:
+    def export_checks(self) -> dict[str, Tensor]:
         """What an export must preserve, under names fit for a message. Its logits come last."""
 
     @abstractmethod
@@ -84,3 +86,8 @@ class DraftModule(Protocol):
 
     def reopen(self, options: Any, target: TargetWeights, folder: Path) -> Draft:
         """An exported draft, ours or another's, to train further."""
+
+
+def module_of(algorithm: Algorithm) -> DraftModule:
+    """Load an algorithm's code, and with it torch."""
+    return cast(DraftModule, import_module(f".{algorithm.name}.draft", __package__))

@@ -1,1 +1,1 @@
-"""Engines run the target. Each is a module with an `Engine`, and a line in `table`."""
+"""What runs the target. Each engine has an entry in `table.py`, and an `EngineModule`."""

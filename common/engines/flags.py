@@ -57,7 +57,9 @@ class Flags:
 
     def value(self, name: str) -> str | None:
         group = next((g for g in reversed(self.groups) if _name(g) == name), None)
-        return (group[1] if group[1:] else group[0].partition("=")[2]) if group else None
+        if group:
+            return group[1] if group[1:] else group[0].partition("=")[2]
+        return None
 
     def without(self, names: Collection[str]) -> "Flags":
         return Flags(tuple(group for group in self.groups if _name(group) not in names))

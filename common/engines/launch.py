@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .flags import Flags
+from .processes.workers import WorkerNodes
 from .protocol import Speculation
-from .server.crew import Crew
 
 if TYPE_CHECKING:
     from ..targets.target import Target
@@ -24,7 +24,7 @@ class Launch:
     expert_tensor_parallel: int = 1
     measures: bool = False
     """Whether answers are timed, so that nothing may be cached between requests."""
-    crew: Crew = field(default_factory=Crew)
+    workers: WorkerNodes = field(default_factory=WorkerNodes)
     shared_folder: Path | None = None
     """One that all the job's nodes can write."""
     startup_seconds: float | None = None
@@ -45,12 +45,14 @@ class Launch:
 
     def nodes_for(self, ranks: int) -> int:
         """Every node of an engine holds the same number of its ranks."""
-        return max(n for n in range(1, self.crew.nodes + 1) if ranks % n == 0)
+        return max(n for n in range(1, self.workers.nodes + 1) if ranks % n == 0)
 
     def hardware(self, ranks: int) -> str:
         import torch
 
-        return f"{ranks} × {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "CPU"
+        if torch.cuda.is_available():
+            return f"{ranks} × {torch.cuda.get_device_name()}"
+        return "CPU"
 
     @property
     def dtype(self) -> str:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..errors import StepError
+from ..formats.results import Tree
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ..speculation import Proposer
-    from ..targets.media import Media
+    from ..targets.chat import Media
 
 Ticket = TypeVar("Ticket")
 
@@ -46,24 +47,6 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Tree:
-    """Candidates for each step of the draft, and the tokens that are verified, with the root."""
-
-    top_k: int = 1
-    tokens: int | None = None
-    multi_layer: bool = False
-
-    def drafted(self, length: int) -> int:
-        """The drafted tokens that one step verifies, where the draft takes `length` steps."""
-        return self.tokens - 1 if self.tokens else length * self.top_k
-
-    def in_words(self, length: int) -> str:
-        if self.top_k > 1:
-            return f"a tree of {self.drafted(length)} drafted tokens"
-        return "1 drafted token" if length == 1 else f"{length} drafted tokens"
-
-
-@dataclass(frozen=True)
 class Speculation:
     """A way to draft. A server reads `method` and `folder`; transformers runs `proposer`."""
 
@@ -71,9 +54,11 @@ class Speculation:
     length: int
     proposer: "Callable[[], Proposer] | None" = None
     folder: str | None = None
-    tree: Tree = Tree()
+    tree: Tree = field(default_factory=Tree)
     is_whole_model: bool = False
     """`folder` holds the target too, and a server loads it in the target's place."""
+    name_in_sglang: str = ""
+    """Where that is not `method` in capitals."""
 
 
 @dataclass

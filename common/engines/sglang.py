@@ -5,15 +5,13 @@ from typing import Any
 
 from .flags import Flags
 from .launch import Launch
-from .program import SGLANG
+from .processes.program import SGLANG
+from .processes.server import Command, free_port
 from .protocol import REFERENCE_TOKENS, Request, Sampling, Speculation
 from .server.connection import Connection, serving
 from .server.decoder import ServedDecoder
-from .server.process import Command, free_port
 from .server.replies import Dialect, Reply, Scoring, server_seed
-from .serving import PLACEMENT, SglangOptions
-
-_NAMES = {"mtp": "NEXTN"}
+from .server_options import PLACEMENT, SglangOptions
 
 
 def _body(request: Request, sampling: Sampling, _: str) -> dict[str, Any]:
@@ -32,7 +30,8 @@ def _read(event: dict[str, Any], reply: Reply) -> None:
     facts, ids = event["meta_info"], event["output_ids"]
     # An event holds all tokens so far, or with --incremental-streaming-output the new ones.
     reply.tokens = ids if len(ids) == facts["completion_tokens"] else reply.tokens + ids
-    if reason := facts.get("finish_reason"):
+    reason = facts.get("finish_reason")
+    if reason:
         reply.end(reason["type"], reason.get("matched"))
         steps = enumerate(facts.get("spec_correct_drafts_histogram") or ())
         reply.accepted = [accepted for accepted, count in steps for _ in range(count)]
@@ -52,7 +51,7 @@ def _read_scores(answer: Any) -> dict[int, float]:
 def _speculation(speculation: Speculation) -> dict[str, object]:
     tree = speculation.tree
     chain = {
-        "speculative-algorithm": _NAMES.get(speculation.method, speculation.method.upper()),
+        "speculative-algorithm": speculation.name_in_sglang or speculation.method.upper(),
         "speculative-num-steps": speculation.length,
         "speculative-num-draft-tokens": tree.drafted(speculation.length) + 1,
     }
@@ -86,7 +85,7 @@ def decoding(launch: Launch) -> ServedDecoder:
             "disable-radix-cache": launch.measures,
             **(_speculation(speculation) if speculation else {}),
         }
-        meeting = {"nnodes": nodes, "dist-init-addr": f"{launch.crew.head}:{free_port()}"}
+        meeting = {"nnodes": nodes, "dist-init-addr": f"{launch.workers.head}:{free_port()}"}
         places = [meeting | {"node-rank": n} for n in range(nodes)] if nodes > 1 else [{}]
         commands = [Command(SGLANG, (flags | Flags.of(ours | place)).words) for place in places]
         return serving(launch, commands, flags.value("api_key"))

@@ -7,13 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from ..options.declaration import Content, Options
-from . import program, serving
+from . import server_options
 from .flags import Flags
 from .hf.options import HfOptions
+from .processes import program
 
 if TYPE_CHECKING:
     from .launch import Launch
     from .protocol import Decoder, Extractor
+    from .server.connection import Connection
 
 
 class EngineModule(Protocol):
@@ -24,6 +26,11 @@ class EngineModule(Protocol):
     def extracting(
         self, launch: "Launch", layers: Sequence[int]
     ) -> "AbstractContextManager[Extractor]": ...
+
+    def serving_states(
+        self, launch: "Launch", layers: Sequence[int]
+    ) -> "AbstractContextManager[Connection]":
+        """A server that `extracting` can join by its URL, from several processes."""
 
     def baselines(self) -> list[str]:
         """The ways to draft that it offers here with no trained draft."""
@@ -69,8 +76,8 @@ ENGINES = {
     "vllm": EngineEntry(
         "vLLM",
         ".vllm.engine",
-        serving.VllmOptions,
-        serving.VLLM_FLAGS,
+        server_options.VllmOptions,
+        server_options.VLLM_FLAGS,
         layout="per-node",
         packages=("vllm", "aiohttp"),
         server=program.VLLM,
@@ -82,8 +89,8 @@ ENGINES = {
     "sglang": EngineEntry(
         "SGLang",
         ".sglang",
-        serving.SglangOptions,
-        serving.SGLANG_FLAGS,
+        server_options.SglangOptions,
+        server_options.SGLANG_FLAGS,
         layout="per-node",
         packages=("sglang", "aiohttp"),
         server=program.SGLANG,
@@ -92,8 +99,8 @@ ENGINES = {
     "trtllm": EngineEntry(
         "TensorRT-LLM",
         ".trtllm.engine",
-        serving.ServingOptions,
-        serving.TRTLLM_FLAGS,
+        server_options.ServingOptions,
+        server_options.TRTLLM_FLAGS,
         layout="mpi",
         packages=("tensorrt_llm", "aiohttp"),
         server=program.TRTLLM,
@@ -104,5 +111,9 @@ ENGINES = {
 
 # No recipe names this one: `--server-url` chooses it, and the job then needs no GPU.
 EXISTING_SERVER = EngineEntry(
-    "an existing server", ".vllm.existing", serving.VllmOptions, serving.VLLM_FLAGS, media="served"
+    "an existing server",
+    ".vllm.existing",
+    server_options.VllmOptions,
+    server_options.VLLM_FLAGS,
+    media="served",
 )

@@ -2,8 +2,7 @@
 
 import sys
 
-from .files import chunks_of
-from .verdict import read_log
+from .verdict import chunks_of, read_log
 
 if __name__ == "__main__":
     with open(sys.argv[1], "rb") as log:

@@ -33,7 +33,7 @@ class Mode:
     states: list[str] = field(default_factory=list)
     retry: Literal["never", "manual", "automatic"] = "never"
     checks: list[str] = field(default_factory=list)
-    mend: str = ""
+    proposal: str = ""
     codes: list[str] = field(default_factory=list)
     vague_codes: list[str] = field(default_factory=list)
     yields_to: list[str] = field(default_factory=list)

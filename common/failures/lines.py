@@ -103,11 +103,14 @@ class Tone(IntEnum):
 
 
 def _tone(line: str, text: str, continues: bool) -> Tone:
-    if (level := _LEVEL.search(line)) and level["quiet"]:
+    level = _LEVEL.search(line)
+    if level and level["quiet"]:
         return Tone.QUIET
     if _EXCEPTION.search(line) or _REPORTED_ERROR.search(line):
         return Tone.ERROR if _SLIP.search(line) else Tone.EXCEPTION
-    return Tone.ERROR if continues or _ERROR.search(text) else Tone.PLAIN
+    if continues or _ERROR.search(text):
+        return Tone.ERROR
+    return Tone.PLAIN
 
 
 def _states(patterns: Patterns, text: str, tone: Tone) -> bool:
@@ -143,7 +146,8 @@ def _matched(line: Line, text: str, tone: Tone) -> Clue | None:
 
     if tone > Tone.QUIET and (mode := _first_mode(text, proves)):
         return Clue(line, Weight.SIGN, mode)
-    if mode := _first_mode(text, suggests):
+    mode = _first_mode(text, suggests)
+    if mode:
         return Clue(line, Weight.HINT, mode)
     return None
 
@@ -179,7 +183,9 @@ def clue_in(line: Line, continues: bool = False) -> Clue | None:
             return Clue(line, Weight.CODE, ours)
         return _matched(line, text, tone) or Clue(line, Weight.VAGUE_CODE, ours)
     if _CODE.search(text):
-        return _guessed(line, text, lambda mode: mode.frames) if tone > Tone.QUIET else None
+        if tone > Tone.QUIET:
+            return _guessed(line, text, lambda mode: mode.frames)
+        return None
     if _SURVIVED.search(text):
         return None
     clue = _matched(line, text, tone)

@@ -52,7 +52,8 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         for start in range(0, len(chunk), _BLOCK_BYTES):
             rest += chunk[start : start + _BLOCK_BYTES]
-            if end := rest.rfind(b"\n") + 1 or rest.rfind(b"\r") + 1:
+            end = rest.rfind(b"\n") + 1 or rest.rfind(b"\r") + 1
+            if end:
                 yield rest[:end]
                 rest = rest[end:]
             elif len(rest) >= _BLOCK_BYTES:
@@ -103,7 +104,8 @@ class Sieve:
     def _by_words(self, block: bytes) -> Iterator[int]:
         """Where the lines to look at start."""
         shapes = block.translate(_BREAKS, _NO_SHAPE).split(b"\n")
-        if not (fresh := set(shapes) - self._settled):
+        fresh = set(shapes) - self._settled
+        if not fresh:
             return
         self._held += sum(map(len, fresh)) + _BYTES_OF_AN_ENTRY * len(fresh)
         lines = block.translate(_BREAKS).split(b"\n")
@@ -111,9 +113,10 @@ class Sieve:
         alarming = _alarming(dict(compress(zip(shapes, lines, strict=True), is_fresh)))
         self._settled |= fresh - alarming
         starts = _starts(lines) if alarming else []
-        for at in compress(count(), map(alarming.__contains__, shapes)) if alarming else ():
-            if self._take(shapes[at]):
-                yield starts[at]
+        if alarming:
+            for at in compress(count(), map(alarming.__contains__, shapes)):
+                if self._take(shapes[at]):
+                    yield starts[at]
 
     def _by_figures(self, block: bytes) -> Iterator[int]:
         flat = b""

@@ -1,9 +1,13 @@
 """The first cause in a log, rather than its last symptom."""
 
+import codecs
+import gzip
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from io import BufferedReader
+from itertools import chain
 
 from .catalogue import UNKNOWN, Mode
 from .lines import Clue, Weight, clue_in
@@ -132,7 +136,8 @@ def read_log(chunks: Iterable[bytes]) -> Verdict:
     """Only what follows the last start of the element counts."""
     sieve, clues = Sieve(), _Clues()
     for block in blocks(chunks):
-        if start := max((match.start() for match in _START.finditer(block)), default=None):
+        start = max((match.start() for match in _START.finditer(block)), default=None)
+        if start:
             deque(sieve.sift(block[:start]), maxlen=0)
         if start is not None:
             sieve.forget()
@@ -140,3 +145,16 @@ def read_log(chunks: Iterable[bytes]) -> Verdict:
         for line in sieve.sift(block[start:]):
             clues.read(line)
     return replace(_verdict(clues.by_weight()), last_lines=sieve.last_lines()[-_EVIDENCE_LINES:])
+
+
+_CHUNK_BYTES = 2**20
+
+
+def chunks_of(file: BufferedReader) -> Iterator[bytes]:
+    """Unpacked if it is gzip, and as UTF-8 if it is UTF-16, as PowerShell writes it."""
+    stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    first = stream.read(_CHUNK_BYTES)
+    chunks = chain([first], iter(lambda: stream.read(_CHUNK_BYTES), b""))
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return (text.encode() for text in codecs.iterdecode(chunks, "utf-16", "replace"))
+    return chunks

@@ -20,6 +20,18 @@ Mark = TypeVar("Mark")
 class Content:
     """The option decides the output: with another value, finished work must be done again."""
 
+    was_always_recorded: bool = True
+    """False if it could be set before it had this mark. A record that lacks it then says nothing
+    about its value, where otherwise that means the default."""
+
+
+@dataclass(frozen=True)
+class Elastic:
+    """The option decides the output too, but unfinished work may go on with another value.
+
+    Finished work is not reused across a change of it. A job never refuses its folder over it.
+    """
+
 
 @dataclass(frozen=True)
 class Gate:
@@ -42,6 +54,11 @@ class Reads:
     """The option names an input, of one of these kinds."""
 
     kinds: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The input is an earlier draft, to start from or to compare with. The step works without."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +88,14 @@ class EngineFlag:
 @dataclass(frozen=True)
 class Length:
     """The option limits the tokens of a sample."""
+
+
+@dataclass(frozen=True)
+class NeedsNetwork:
+    """With this option set, the job needs a network, in order to do `what`."""
+
+    what: str
+    fix: str
 
 
 @dataclass(frozen=True)
@@ -134,12 +159,27 @@ class Option:
     @property
     def spelling(self) -> str:
         """As the docs write it."""
-        return self.name if len(self.path) > 1 else "--" + self.name.replace("_", "-")
+        if len(self.path) > 1:
+            return self.name
+        return "--" + self.name.replace("_", "-")
 
     @property
     def names(self) -> tuple[str, ...]:
         others = self.mark(AlsoCalled)
         return (self.name, *(others.names if others else ()))
+
+    @property
+    def default(self) -> Any:
+        """None for an option that is required."""
+        return None if self.field.is_required() else self.field.default
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The kinds of data that its path may hold. Empty if it names no input and no output."""
+        reads, writes = self.mark(Reads), self.mark(Writes)
+        if writes:
+            return (writes.kind,)
+        return reads.kinds if reads else ()
 
     @property
     def is_switch(self) -> bool:

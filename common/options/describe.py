@@ -5,6 +5,7 @@ import textwrap
 
 from .declaration import (
     Content,
+    Elastic,
     EngineFlag,
     FromEnvironment,
     Inherits,
@@ -27,14 +28,17 @@ def _default(option: Option) -> str:
 
 def _meaning(option: Option, model: type[Options]) -> str:
     notes = [option.field.description or ""]
-    if others := option.names[1:]:
+    others = option.names[1:]
+    if others:
         spelt = (name if "." in name else "--" + name.replace("_", "-") for name in others)
         notes.append(f"Also `{'`, `'.join(spelt)}`.")
-    if variable := option.mark(FromEnvironment):
+    variable = option.mark(FromEnvironment)
+    if variable:
         notes.append(f"Or set `{variable.name}`.")
     if option.mark(EngineFlag) and model.separator == "required":
         notes.append("Stands before `--`.")
-    if (inherits := option.mark(Inherits)) and model.follows_the_query:
+    inherits = option.mark(Inherits)
+    if inherits and model.follows_the_query:
         name = (inherits.name or option.name).replace("_", "-")
         notes.append(f"In a recipe it follows the query's `--{name}`.")
     if option.mark(Planned) == Planned():
@@ -56,7 +60,8 @@ def help_text(model: type[Options]) -> str:
 def markdown_table(model: type[Options]) -> str:
     lines = ["| Option | Default | Meaning |", "| --- | --- | --- |"]
     for option in options_of(model):
-        star = " †" if option.mark(Content) or option.mark(Reads) else ""
+        decides_output = option.mark(Content) or option.mark(Elastic) or option.mark(Reads)
+        star = " †" if decides_output else ""
         cells = (f"`{option.spelling}`{star}", _default(option) or "none", _meaning(option, model))
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -238,6 +238,7 @@ def parse_or_fail(
     if parsed.options is None:
         lines = (": ".join(filter(None, (p.message, p.fix))) for p in parsed.problems)
         raise UsageError("bad-argument", "\n".join(lines))
-    if unsupported := model.unsupported(parsed.settled):
+    unsupported = model.unsupported(parsed.settled)
+    if unsupported:
         raise UsageError("not-supported", "\n".join(map(cannot_run, unsupported.values())))
     return parsed.options

@@ -1,1 +1,1 @@
-"""The four steps. Each has a torch-free `options` and a `main`."""
+"""Where a job enters `common`: from an entry script and its arguments to the work."""

@@ -13,17 +13,18 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import TextIO
 
-from ..data.content import Message
+from ..drafts.folder import DraftFolder
 from ..engines.hf import engine as hf
-from ..engines.protocol import Request, Speculation, Tree
+from ..engines.protocol import Request, Speculation
 from ..engines.table import ENGINES
 from ..errors import BrokenRowError, StepError
+from ..formats.results import Tree
+from ..generation.turns import chat_of, sampling_of
+from ..options.step import EngineStepOptions, SamplingOptions
+from ..prompts.content import Message
+from ..runtime.context import JobContext
+from ..runtime.engine import launch_of
 from ..targets.target import Target
-from .bench.draft import DraftFolder
-from .declaration import EngineStepOptions, SamplingOptions
-from .engine import launch_of
-from .job import Job
-from .turns import chat_of, sampling_of
 
 _WARM_UP_TOKENS = 8
 
@@ -37,16 +38,19 @@ class ChatOptions(SamplingOptions, EngineStepOptions):
     max_seq_len: int = 8192
 
 
-class Conversation:
+class ChatSession:
     def __init__(self, options: ChatOptions, report: Callable[..., None]) -> None:
         target = Target(options.model, options.trust_remote_code)
         self._options, self._report = options, report
         self._chat = chat_of(options, target, ENGINES["hf"])
         self._sampling = sampling_of(options, self._chat)
-        self._engine = engine = hf.loaded(launch_of(options, Job(), target, options.max_seq_len))
+        self._engine = engine = hf.loaded(
+            launch_of(options, JobContext(), target, options.max_seq_len)
+        )
         speculation = None
         if options.draft:
-            proposer = DraftFolder.open(options.draft).proposer(options.algorithm, target, engine)
+            draft = DraftFolder.open(options.draft, options.algorithm)
+            proposer = draft.proposer(target, engine.device, engine.dtype)
             speculation = Speculation(
                 options.algorithm, options.draft_length, proposer, tree=options.tree
             )
@@ -72,8 +76,8 @@ class Conversation:
         if len(ids) >= most:
             raise BrokenRowError(f"its {len(ids)} tokens leave no room for an answer within {most}")
         self._messages.append(asked)
-        room = min(self._options.output_length, most - len(ids))
-        return Request(ids, room, seed=random.getrandbits(31))
+        max_tokens = min(self._options.output_length, most - len(ids))
+        return Request(ids, max_tokens, seed=random.getrandbits(31))
 
     def answer(self, question: str) -> None:
         steps = self._engine.answer_in_steps(self._request(question), self._sampling)
@@ -114,7 +118,7 @@ def main() -> int:
     report = partial(_report, sys.stdout)
     try:
         with redirect_stdout(sys.stderr):
-            conversation = Conversation(ChatOptions.model_validate_json(sys.argv[1]), report)
+            conversation = ChatSession(ChatOptions.model_validate_json(sys.argv[1]), report)
             for line in sys.stdin:
                 try:
                     conversation.answer(json.loads(line))

@@ -3,25 +3,63 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from ..data.content import Message, kind_of, media_in, parts_of, plain_text
-from ..data.media import inlined, with_media
-from ..data.text import open_text
-from ..data.tools import Call, for_a_server
 from ..errors import BrokenRowError, StepError
+from ..prompts.content import Message, kind_of, media_in, parts_of, plain_text
+from ..prompts.media import inlined, with_media
+from ..prompts.text import open_text
+from ..prompts.tools import Call, for_a_server
 from .config import text_config
-from .media import Media, shared_length
-from .processor import Processor
+from .processor import Processed, Processor
 from .target import Target
 from .tool_calls import find_calls
 
 Encoder = Callable[[dict[str, Any]], list[int]]
 _PROBE = "Any words"
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+@dataclass(frozen=True)
+class Media:
+    """`messages` end where an answer begins. Pixels are large, so it holds none."""
+
+    messages: Sequence[Message]
+    chat: "Chat"
+
+    def processed(self) -> Processed:
+        return self.chat.processor(self.chat.text_of(self.messages, True), media_in(self.messages))
+
+    def chat_request(self) -> dict[str, Any]:
+        return self.chat.request(self.messages, open_turn=True)
+
+    def sources(self) -> list[dict[str, Any]]:
+        parts = media_in(with_media(self.messages, inlined))
+        return [{"type": part["type"], **part[part["type"]]} for part in parts]
+
+    @cached_property
+    def rendered(self) -> list[int]:
+        """As the engine at hand would number it."""
+        return self.chat.prompt_ids(self.messages)
+
+    def collapsed(self, ids: list[int]) -> list[int]:
+        """With one placeholder for each file: what a server must get, to arrive at `ids`."""
+        short = self.chat.encode(self.chat.text_of(self.messages, True))
+        shared = shared_length(self.rendered, ids)
+        tail = self.rendered[shared:]
+        kept = len(short) - len(tail)
+        if short[kept:] != tail or self.chat.placeholders.intersection(tail):
+            raise BrokenRowError("a server cannot be given other ids than its own before the media")
+        return short[:kept] + ids[shared:]
 
 
 class Chat:
@@ -99,7 +137,8 @@ class Chat:
     def text_of(self, messages: Sequence[Message], open_turn: bool) -> str:
         """With one placeholder for each file."""
         template = self._template or self._target.chat_template
-        if has_media := bool(media_in(messages)):
+        has_media = bool(media_in(messages))
+        if has_media:
             template = self._template or self._target.processor.chat_template or template
         if has_media or (self.placeholders and self._takes_only_parts):
             listed = [message | {"content": parts_of(message)} for message in messages]
@@ -137,7 +176,9 @@ class Chat:
         if self.encoder and (self._encoder_name or (media and self.is_served)):
             return self.encoder(self.request(messages, open_turn))
         text = self.text_of(messages, open_turn)
-        return self.processor(text, media).ids if media else self.encode(text)
+        if media:
+            return self.processor(text, media).ids
+        return self.encode(text)
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         return self._render(messages, open_turn=True)
@@ -181,7 +222,9 @@ class Chat:
 
 
 def _tools(messages: Sequence[Message]) -> dict[str, Any]:
-    return {"tools": messages[0]["tools"]} if messages and "tools" in messages[0] else {}
+    if messages and "tools" in messages[0]:
+        return {"tools": messages[0]["tools"]}
+    return {}
 
 
 def vocabulary_digest(target: Target) -> str:
@@ -197,5 +240,5 @@ def _read_template(file: str) -> str:
     try:
         with open_text(Path(file)) as stream:
             return stream.read()
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         raise StepError("missing-input", f"cannot read the chat template: {error}") from None

@@ -22,7 +22,8 @@ def auto_classes(config: Any, remote: bool) -> list[str]:
     native = [
         n for n, table in _AUTO_CLASSES.items() if type(config) in getattr(transformers, table)
     ]
-    if found := native or [name for name in _AUTO_CLASSES if name in own]:
+    found = native or [name for name in _AUTO_CLASSES if name in own]
+    if found:
         return found
     raise StepError(
         "unsupported-model",
@@ -45,7 +46,9 @@ def text_generator(model: Any) -> Any:
 def decoder(model: Any) -> Any:
     """The stack of layers without the head. Some classes answer `get_decoder` with themselves."""
     found = model.get_decoder()
-    return dict(model.named_children()).get("model", found) if found is model else found
+    if found is model:
+        return dict(model.named_children()).get("model", found)
+    return found
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:

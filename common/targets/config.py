@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..data.content import KINDS
 from ..errors import StepError
+from ..prompts.content import KINDS
 from .families import Family, family_of
 from .mtp import kv_sources
 
@@ -47,10 +47,12 @@ def nested_values(config: Mapping[str, Any], key: str) -> Iterator[Any]:
 def _placeholders(config: Mapping[str, Any]) -> dict[str, int]:
     found = {}
     for kind in KINDS:
-        shared = ["media_placeholder_token_id"] * (kind != "audio")
-        keys = (f"{kind}_token_id", f"{kind}_token_index", *shared)
+        keys = [f"{kind}_token_id", f"{kind}_token_index"]
+        if kind != "audio":
+            keys.append("media_placeholder_token_id")
         ids = (value for key in keys for value in nested_values(config, key))
-        if isinstance(token := next(ids, None), int):
+        token = next(ids, None)
+        if isinstance(token, int):
             found[kind] = token
     return found
 

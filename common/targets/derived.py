@@ -9,9 +9,9 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from ..data import manifest, seen
-from ..data.tensors import save_tensors
 from ..errors import StepError
+from ..formats import manifest, seen
+from ..formats.tensors import save_tensors
 from .config import text_config
 from .mtp import HEAD_PREFIX
 from .shards import INDEX, SINGLE_FILE, Shards
@@ -68,7 +68,8 @@ def write_with_head(
     index = {"metadata": {"total_size": size}, "weight_map": files}
     config = json.loads((origin / "config.json").read_bytes()) | keys
     config.get("text_config", config)["mtp_num_hidden_layers"] = 1
-    if rope := config.get("rope_parameters"):
+    rope = config.get("rope_parameters")
+    if rope:
         # A text-only checkpoint has no use for sections, and vLLM 0.32 crashes on them with MTP.
         config["rope_parameters"] = {k: v for k, v in rope.items() if not k.startswith("mrope_")}
     for name, content in ((INDEX, index), ("config.json", config)):

@@ -5,7 +5,18 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from .families import OTHER_FORMS
+# What a repository holds beside the checkpoint that we load.
+IGNORE_PATTERNS = [
+    "*.pth",
+    "*.gguf",
+    "*.onnx",
+    "*.msgpack",
+    "*.h5",
+    "original/*",
+    "metal/*",
+    "onnx/*",
+    "runs/*",
+]
 
 
 def download(
@@ -20,7 +31,7 @@ def download(
         snapshot_download(
             hub_id,
             revision=revision,
-            ignore_patterns=OTHER_FORMS,
+            ignore_patterns=IGNORE_PATTERNS,
             cache_dir=cache_dir,
             local_dir=local_dir,
         )

@@ -81,12 +81,15 @@ def _has_chat_template(folder: Path, complete: bool) -> bool | None:
     if tokenizer.get("chat_template") or any(folder.glob("*chat_template*")):
         return True
     # Mistral's tokenizer formats chats in code.
-    return False if tokenizer and complete and not (folder / "tekken.json").exists() else None
+    if tokenizer and complete and not (folder / "tekken.json").exists():
+        return False
+    return None
 
 
 def _read(folder: Path, complete: bool) -> Facts:
     config = _json(folder / "config.json")
-    if scheme := _json(folder / "hf_quant_config.json").get("quantization"):
+    scheme = _json(folder / "hf_quant_config.json").get("quantization")
+    if scheme:
         config.setdefault("quantization_config", scheme)
     shape, text, stored_as = TargetShape.of(config), text_config(config), weight_format(config)
     return Facts(
@@ -128,4 +131,6 @@ def cached_snapshot(hub_id: str, environment: Mapping[str, str]) -> Path | None:
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except (OSError, ValueError):
         return None
-    return folder if os.path.isfile(folder / "config.json") else None
+    if os.path.isfile(folder / "config.json"):
+        return folder
+    return None

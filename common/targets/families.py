@@ -1,19 +1,26 @@
-"""What a model family needs, beyond what its `config.json` says."""
+"""What is particular to each model family, beyond what its `config.json` says.
+
+To add a family, add one entry to `FAMILIES`. A family with no entry works too, if transformers
+runs it. The dry run then reports what it could not check.
+"""
 
 import os
 import re
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Family:
+    """The facts about one `model_type`. None means that a fact is not known."""
+
     named: str = ""
     """A pattern for its checkpoints' names, to guess the family where nothing states it."""
     eagle3_in_vllm: bool | None = None
-    """Whether vLLM hands out its inner states, which dumps and drafts need. None is unknown."""
+    """Whether vLLM hands out its inner states, which dumps and drafts need."""
     remote_code: bool | None = None
-    """Whether it loads only with its own code. None is unknown."""
+    """Whether it loads only with its own code."""
     latent_size: int | None = None
     """Values that latent attention caches for a token in a layer, in place of keys and values."""
     tokenizer_mode: str | None = None
@@ -22,50 +29,108 @@ class Family:
     """A serving engine downloads a vocabulary as it starts, unless one of these is set."""
     mtp: Literal["native", "assistant"] | None = None
     """The kind of multi-token prediction that we can train for it."""
+    named_with_other_mtp: str = ""
+    """A pattern for the names of its checkpoints whose MTP heads we cannot train."""
+    llama_class: str = ""
+    """Its class in transformers, if `engines/hf/llama.py` repeats that class's forward pass."""
+    nearest_native: str = ""
+    """For a twin, where its class ships with the checkpoint: the nearest type in transformers."""
+    published_config: Mapping[str, Any] = field(default_factory=dict)
+    """For a twin: the keys in which its published checkpoints differ from its class's defaults."""
 
 
-_PLAIN = Family(eagle3_in_vllm=True, remote_code=False)
-_LATENT = 512 + 64
+def _qwen_rope(sections: list[int]) -> dict[str, Any]:
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True}
+    return {"rope_parameters": rope | {"mrope_section": sections}}
+
+
+_USUAL = Family(eagle3_in_vllm=True, remote_code=False)
+_LATENT = replace(_USUAL, latent_size=512 + 64)
+_HUNYUAN = Family(published_config={"head_dim": 128})
+_QWEN3_5 = replace(
+    _USUAL,
+    mtp="native",
+    published_config={
+        "text_config": _qwen_rope([11, 11, 10]),
+        "vision_config": {"out_hidden_size": 2048},
+    },
+)
 
 FAMILIES = {
-    **dict.fromkeys(("llama", "qwen3"), _PLAIN),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), replace(_PLAIN, mtp="native")),
-    "gemma4": replace(_PLAIN, mtp="assistant"),
-    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_omni_moe"), _PLAIN),
-    **dict.fromkeys(("mistral3", "minimax_m2"), _PLAIN),
-    **dict.fromkeys(
-        ("deepseek_v3", "glm_moe_dsa", "kimi_k25"),
-        Family(eagle3_in_vllm=True, remote_code=False, latent_size=_LATENT),
+    "deepseek_v3": replace(_LATENT, named_with_other_mtp=r"^deepseek-(v[3-9]|r1(?!-distill))"),
+    "deepseek_v32": replace(
+        _LATENT, named=r"deepseek-v3\.2(?!-exp)", tokenizer_mode="deepseek_v32"
     ),
-    **dict.fromkeys(("idefics3", "smolvlm"), Family(eagle3_in_vllm=False, remote_code=False)),
-    "deepseek_v32": Family(
-        r"deepseek-v3\.2(?!-exp)",
-        eagle3_in_vllm=True,
-        remote_code=False,
-        latent_size=_LATENT,
-        tokenizer_mode="deepseek_v32",
-    ),
-    "gpt_oss": Family(
-        "gpt-oss",
-        eagle3_in_vllm=True,
-        remote_code=False,
+    "gemma4": replace(_USUAL, mtp="assistant"),
+    "glm_moe_dsa": replace(_LATENT, named_with_other_mtp="^glm-"),
+    "gpt_oss": replace(
+        _USUAL,
+        named="gpt-oss",
         offline_variables=("TIKTOKEN_RS_CACHE_DIR", "TIKTOKEN_ENCODINGS_BASE"),
     ),
-    "step3p5": Family(r"step-3\.5", eagle3_in_vllm=False, remote_code=True),
+    "granitemoehybrid": Family(
+        published_config={"num_hidden_layers": 6, "layer_types": [*["mamba"] * 5, "attention"]}
+    ),
+    "hunyuan_v1_dense": _HUNYUAN,
+    "hunyuan_v1_moe": _HUNYUAN,
+    "idefics3": Family(
+        eagle3_in_vllm=False,
+        remote_code=False,
+        published_config={
+            "scale_factor": 4,
+            "vision_config": {"image_size": 512, "patch_size": 16},
+        },
+    ),
+    "kimi_k2": Family(nearest_native="deepseek_v3"),
+    "kimi_k25": _LATENT,
+    "llama": replace(_USUAL, llama_class="LlamaForCausalLM"),
+    "minimax_m2": _USUAL,
+    "mistral": Family(llama_class="MistralForCausalLM"),
+    "mistral3": replace(
+        _USUAL,
+        published_config={
+            "text_config": {"model_type": "ministral3"},
+            "tie_word_embeddings": False,
+        },
+    ),
+    "qwen2": Family(llama_class="Qwen2ForCausalLM"),
+    "qwen2_5_vl": replace(
+        _USUAL,
+        published_config={"text_config": {"rope_parameters": {"mrope_section": [16, 24, 24]}}},
+    ),
+    "qwen3": replace(_USUAL, llama_class="Qwen3ForCausalLM"),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_omni_moe": replace(
+        _USUAL,
+        published_config={
+            "thinker_config": {
+                "vision_start_token_id": 151652,
+                "text_config": {"head_dim": 128, **_qwen_rope([24, 20, 20])},
+            }
+        },
+    ),
+    "qwen3_vl": replace(_USUAL, published_config={"text_config": _qwen_rope([24, 20, 20])}),
+    "smolvlm": Family(eagle3_in_vllm=False, remote_code=False),
+    "step3p5": Family(
+        named=r"step-3\.5",
+        eagle3_in_vllm=False,
+        remote_code=True,
+        nearest_native="step3p7",
+        published_config={
+            "text_config": {
+                "sliding_window": 512,
+                "num_hidden_layers": 8,
+                "layer_types": ["full_attention", *["sliding_attention"] * 3] * 2,
+            }
+        },
+    ),
 }
+OTHER_MTP_HEADS = (
+    "We train the MTP heads of Qwen3.5 and 3.6, and assistants for Gemma 4. The enorm/hnorm heads "
+    "of DeepSeek and GLM cannot be trained yet"
+)
 
-# What a repository holds beside the checkpoint that we load.
-OTHER_FORMS = [
-    "*.pth",
-    "*.gguf",
-    "*.onnx",
-    "*.msgpack",
-    "*.h5",
-    "original/*",
-    "metal/*",
-    "onnx/*",
-    "runs/*",
-]
 
 _FORMAT_SUFFIX = re.compile(
     r"([-_.](bf16|fp16|(nv|mx)?fp[48]|int[48]|[48]bit|w[48]a(4|8|16)|awq|gptq|bnb"
@@ -78,6 +143,12 @@ def family_of(model_type: str | None, name: str) -> Family:
         return FAMILIES.get(model_type.removesuffix("_text"), Family())
     guesses = (f for f in FAMILIES.values() if f.named and re.search(f.named, short_name(name)))
     return next(guesses, Family())
+
+
+def has_other_mtp_head(name: str) -> bool:
+    """Whether a checkpoint's name tells that we cannot train its MTP head."""
+    patterns = (family.named_with_other_mtp for family in FAMILIES.values())
+    return any(pattern and re.search(pattern, short_name(name)) for pattern in patterns)
 
 
 def short_name(name: str) -> str:

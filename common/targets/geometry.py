@@ -42,9 +42,9 @@ def mrope_keys(target: TargetShape) -> dict[str, Any]:
 
 def draft_width(hidden: int, target_width: object) -> int:
     """In a mixture of experts, the config's width may be that of one small expert, or missing."""
-    return (
-        target_width if type(target_width) is int and target_width >= 1.5 * hidden else 3 * hidden
-    )
+    if type(target_width) is int and target_width >= 1.5 * hidden:
+        return target_width
+    return 3 * hidden
 
 
 def draft_geometry(target: TargetShape) -> DraftGeometry:

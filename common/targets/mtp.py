@@ -1,6 +1,8 @@
-"""What multi-token prediction takes from a target. No heavy import: the dry run uses it."""
+"""Gemma 4's attention layers and their K and V tensors, as an assistant needs them.
 
-import re
+It also has the prefix of a native MTP head. The dry run uses it, so it imports no torch.
+"""
+
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +17,6 @@ KV_TENSORS = {
     "k_norm": "self_attn.k_norm.weight",
     "v_proj": "self_attn.v_proj.weight",
 }
-OTHER_FAMILIES = (
-    "We train the MTP heads of Qwen3.5 and 3.6, and assistants for Gemma 4. The enorm/hnorm heads "
-    "of DeepSeek and GLM cannot be trained yet"
-)
-NAMES_WITH_OTHER_HEADS = re.compile(r"^(deepseek-(v[3-9]|r1(?!-distill))|glm-)")
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,8 @@ def attention_of(text: Mapping[str, Any], layer: int) -> Attention:
     """Published configs have `global_*` keys, and transformers saves them as `per_layer_config`."""
     kind = text["layer_types"][layer]
     own, shared = dict(text), kind == GLOBAL and bool(text.get("attention_k_eq_v"))
-    if (listed := text.get("per_layer_config")) is not None:
+    listed = text.get("per_layer_config")
+    if listed is not None:
         own |= next((keys for number, keys in listed.items() if int(number) == layer), {})
     elif kind == GLOBAL:
         own["head_dim"] = text.get("global_head_dim", 512)
@@ -71,7 +69,8 @@ def kv_names(text: Mapping[str, Any], stored: Collection[str], embedding: str) -
         for name, ending in KV_TENSORS.items():
             if name != "v_proj" or not source.keys_are_values:
                 names[kv_role(kind, name)] = f"{decoder}layers.{source.layer}.{ending}"
-    if missing := [name for name in names.values() if name not in stored]:
+    missing = [name for name in names.values() if name not in stored]
+    if missing:
         raise StepError("unsupported-model", f"an assistant needs the target's {missing[0]}")
     if text.get("attention_bias"):
         raise StepError("unsupported-model", "we cannot derive keys and values that have a bias")

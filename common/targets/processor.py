@@ -1,6 +1,7 @@
 """A target's processor: from a chat's text and media to token ids and its encoders' inputs."""
 
 import copy
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,10 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..data import decoding
-from ..data.content import Part, kind_of
 from ..errors import BrokenRowError, StepError
+from ..prompts import decoding
+from ..prompts.content import Part, kind_of
+from .classes import text_generator
 from .target import Target
 
 # As vLLM takes them, where the processor does not choose.
@@ -59,7 +61,8 @@ class Processor:
 
     def _part(self, *names: str) -> Any:
         found = (getattr(self._processor, name, None) for name in names)
-        if (part := next((each for each in found if each is not None), None)) is None:
+        part = next((each for each in found if each is not None), None)
+        if part is None:
             raise StepError(
                 "unsupported-model", f"{self._name} has no {names[0].replace('_', ' ')}"
             )
@@ -83,9 +86,11 @@ class Processor:
             return [part for part in media if kind_of(part) == kind]
 
         inputs: dict[str, Any] = {}
-        if images := of("image"):
+        images = of("image")
+        if images:
             inputs["images"] = list(map(decoding.image, images))
-        if videos := [decoding.video(part, self._choose_frames) for part in of("video")]:
+        videos = [decoding.video(part, self._choose_frames) for part in of("video")]
+        if videos:
             inputs["videos"], inputs["do_sample_frames"] = [each.frames for each in videos], False
             inputs["video_metadata"] = [
                 {"total_num_frames": each.total, "fps": each.fps, "frames_indices": each.chosen}
@@ -94,7 +99,8 @@ class Processor:
             if self._is_twin:
                 # Some classes put a size of their own over the saved one.
                 inputs["videos_kwargs"] = {"size": dict(self._part("video_processor").size)}
-        if sounds := of("audio"):
+        sounds = of("audio")
+        if sounds:
             rate = self._part("feature_extractor", "audio_processor").sampling_rate
             inputs["audio"] = [decoding.audio(part, rate) for part in sounds]
         return inputs
@@ -111,3 +117,25 @@ class Processor:
         tensors = {name: value for name, value in output.items() if isinstance(value, Tensor)}
         per_token = {k: tensors.pop(k)[0] for k in list(tensors) if k.endswith("type_ids")}
         return Processed(ids[0].tolist(), per_token, tensors)
+
+
+def text_positions(length: int) -> Tensor:
+    return torch.arange(length)[:, None].expand(length, 3)
+
+
+def position_rule(model: Any) -> Any:
+    """None for a model that numbers its tokens one by one."""
+    owners = (part for part in text_generator(model).modules() if hasattr(part, "get_rope_index"))
+    return next((owner.get_rope_index for owner in owners), None)
+
+
+def media_positions(rule: Any, ids: Sequence[int], processed: Processed) -> Tensor:
+    """[tokens, 3]: time, height and width. In whole numbers, as vLLM has them."""
+    tokens = torch.tensor([ids])
+    known = processed.metadata | {k: v[None] for k, v in processed.per_token_of(ids).items()}
+    known |= {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    if "video_second_per_grid" in known:
+        known["second_per_grids"] = known["video_second_per_grid"]
+    wanted = inspect.signature(rule).parameters
+    positions: Tensor = rule(**{name: known[name] for name in wanted if name in known})[0]
+    return positions[-3:, 0].T.long()

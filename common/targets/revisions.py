@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..data.atomic import write_once
+from ..formats.atomic import write_once
 from ..options.declaration import SCRATCH_VARIABLE
 
 FOLDER = "revisions"
@@ -19,7 +19,8 @@ def file_name(hub_id: str) -> str:
 
 def pinned(hub_id: str, resolve: Callable[[str | None], str | None]) -> str | None:
     """`resolve` gives the commit of a branch or tag. A step that is run by hand pins nothing."""
-    if not (scratch := os.environ.get(SCRATCH_VARIABLE)):
+    scratch = os.environ.get(SCRATCH_VARIABLE)
+    if not scratch:
         return None
     file, asked = Path(scratch, file_name(hub_id)), None
     if not file.exists():

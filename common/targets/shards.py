@@ -23,7 +23,8 @@ class Shards:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        if index := target.file(INDEX):
+        index = target.file(INDEX)
+        if index:
             self.files: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
         elif single := target.file(SINGLE_FILE):
             with safe_open(single, framework="pt") as file:

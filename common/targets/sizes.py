@@ -21,7 +21,8 @@ _EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_n
 
 def _attention(text: Mapping[str, Any], shape: TargetShape) -> int:
     hidden, heads = shape.hidden_size, shape.attention_heads
-    if not (latent := text.get("kv_lora_rank")):
+    latent = text.get("kv_lora_rank")
+    if not latent:
         return 2 * hidden * shape.head_size * (heads + shape.kv_heads)
     plain, rotated = text.get("qk_nope_head_dim", 0), text.get("qk_rope_head_dim", 0)
     value, query = text.get("v_head_dim", 0), text.get("q_lora_rank") or hidden
@@ -52,6 +53,7 @@ def cache_values(text: Mapping[str, Any], shape: TargetShape) -> int:
     """Linear and sliding layers keep a state that stops growing, so they do not count."""
     kinds = text.get("layer_types") or ["full"] * min(shape.layers, 10_000)
     growing = sum(not any(w in kind for w in ("linear", "sliding", "mamba")) for kind in kinds)
-    if latent := text.get("kv_lora_rank"):
+    latent = text.get("kv_lora_rank")
+    if latent:
         return int(growing * (latent + text.get("qk_rope_head_dim", 0)))
     return int(growing * 2 * shape.kv_heads * shape.head_size)

@@ -13,12 +13,13 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
-from ..data.decoding import MEDIA_EXTRA
 from ..errors import StepError
+from ..formats.fingerprints import checkpoint_fingerprint
+from ..prompts.decoding import MEDIA_EXTRA
 from .classes import auto_classes, text_generator, without_speech
 from .config import TargetShape
 from .download import download
-from .revisions import pinned
+from .revisions import COMMIT, pinned
 
 TWIN_MARK = "draftline_twin"
 
@@ -63,6 +64,19 @@ class Target:
 
         return pinned(self.name, commit_of)
 
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """What identifies its weights, as a manifest holds it. Empty if that is not known.
+
+        A model on the Hub counts by its commit, since a step may download only some of its files.
+        """
+        with self._loading("the config"):
+            revision = self.revision
+        if revision and COMMIT.fullmatch(revision):
+            return {"model": f"commit:{revision}"}
+        fingerprint = checkpoint_fingerprint(Path(self.name))
+        return {"model": fingerprint} if fingerprint else {}
+
     def _from_pretrained(self, auto_class: str, what: str, **settings: Any) -> Any:
         with self._loading(what):
             return getattr(transformers, auto_class).from_pretrained(
@@ -99,7 +113,9 @@ class Target:
         if self.tokenizer.chat_template or not self.shape.placeholders:
             return self.tokenizer.chat_template
         file = self.file("chat_template.json")
-        return json.loads(file.read_bytes()).get("chat_template") if file else None
+        if file:
+            return json.loads(file.read_bytes()).get("chat_template")
+        return None
 
     def file(self, name: str) -> Path | None:
         """One file of the checkpoint, fetched alone if it is on the Hub."""
@@ -155,7 +171,8 @@ class Target:
             auto_class, "the weights", output_loading_info=True, **settings
         )
         # transformers fills these with random numbers, and only warns.
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise StepError(
                 "model-not-loaded",
                 f"{self.name} lacks {len(missing)} tensors of its model, such as {missing[0]}",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..products import linear, multiply_into
+from ..cpu.matmul import linear, multiply_into
 from .weights import TargetWeights
 
 # The Qwen3.5, Step and older Gemma families store a gain of 1 + weight.
@@ -38,16 +38,20 @@ class TargetHead(nn.Module):
             chosen = tensor if tensor is None or rows is None else tensor[rows]
             self.register_buffer(name, chosen, persistent=False)
 
-    def forward(self, final: Tensor, room: Tensor | None = None) -> Tensor:
+    def forward(self, final: Tensor, buffer: Tensor | None = None) -> Tensor:
         """final [tokens, hidden], after the final norm -> fp32 [tokens, rows].
 
-        `room` has that shape and the type of `final`, and takes the product.
+        `buffer` has that shape and the type of `final`, and takes the product.
         """
         weight = self.weight.to(final.dtype)
-        product = linear(final, weight) if room is None else multiply_into(room, final, weight.T)
+        product = (
+            linear(final, weight) if buffer is None else multiply_into(buffer, final, weight.T)
+        )
         logits = product.float()
         if self.bias is not None:
             logits.add_(self.bias)
         if self._scale != 1:
             logits.mul_(self._scale)
-        return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
+        if self._cap:
+            return logits.div_(self._cap).tanh_().mul_(self._cap)
+        return logits

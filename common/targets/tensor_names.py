@@ -24,7 +24,8 @@ def tensor_names(stored: Collection[str], tied_head: bool) -> dict[str, str]:
         "final_norm": [".".join([*decoder, name, "weight"]) for name in NORM_NAMES],
         "head": [".".join([*scope, name, "weight"]) for scope in scopes for name in _HEADS],
     }
-    candidates["head"] += [embedding[0]] * tied_head
+    if tied_head:
+        candidates["head"].append(embedding[0])
     found = {role: [name for name in names if name in stored] for role, names in candidates.items()}
     names = {role: present[0] for role, present in found.items() if present}
     biases = {f"{role}_bias": name.removesuffix("weight") + "bias" for role, name in names.items()}

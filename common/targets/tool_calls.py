@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..data.tools import Call, call_of
+from ..prompts.tools import Call, call_of
 
 Found = Iterator[tuple[int, Call]]
 
@@ -43,7 +43,8 @@ def _object_at(text: str, at: int) -> tuple[dict[str, Any], int] | None:
 
 def _named_json(text: str) -> Found:
     for match in _BEFORE_JSON.finditer(text):
-        if found := _object_at(text, match.end()):
+        found = _object_at(text, match.end())
+        if found:
             yield match.start(), call_of(match["a"] or match["b"] or match["c"], found[0])
 
 
@@ -59,7 +60,8 @@ def _gemma(text: str) -> Found:
         as_json = (
             json.dumps(p) if n % 2 else re.sub(r"([\w.-]+):", r'"\1":', p) for n, p in pieces
         )
-        if found := _object_at("".join(as_json), 0):
+        found = _object_at("".join(as_json), 0)
+        if found:
             yield match.start(), call_of(match[1], found[0])
 
 
@@ -78,7 +80,8 @@ def find_calls(text: str) -> tuple[str, list[Call]]:
     """The text before the first call, and the calls. One that is only thought of is none."""
     start = max((match.end() for match in _END_OF_REASONING.finditer(text)), default=0)
     for notation in (_named_json, _tagged, _gemma, _plain_json):
-        if found := list(notation(text[start:])):
+        found = list(notation(text[start:]))
+        if found:
             before = text[: start + found[0][0]]
             while opening := _OPENING.search(before, max(len(before) - 200, 0)):
                 before = before[: opening.start()]

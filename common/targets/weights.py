@@ -43,7 +43,8 @@ def by_role(
 ) -> dict[str, Tensor]:
     """A role brings its bias. A final norm may have no weight, and is then left out."""
     names = tensor_names(stored, shape.tied_head)
-    if missing := sorted(set(roles) - set(names) - {"final_norm", "mtp"}):
+    missing = sorted(set(roles) - set(names) - {"final_norm", "mtp"})
+    if missing:
         raise StepError("unsupported-model", f"found no {missing[0]} among {owner}'s tensors")
     wanted = {role: name for role, name in names.items() if role.removesuffix("_bias") in roles}
     if "mtp" in roles and shape.family.mtp == "assistant":

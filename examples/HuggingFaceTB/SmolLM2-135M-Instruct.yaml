@@ -16,10 +16,11 @@ pipeline:
     engine: hf
     data: examples/prompts/train.jsonl
     bench_data: examples/prompts/bench.jsonl
+    num_samples: 576
     max_tokens: 96
     max_seq_len: 512
     learning_rate: 1.5e-3
-    epochs: 4
+    epochs: 3
     draft_vocab_size: 4096
     min_acceptance_length: 1.3
   task_0:
@@ -33,8 +34,16 @@ pipeline:
       training.state_noise: 0.5
       eagle.eagle_ttt_steps: 2
       eagle.eagle_attention_init: copy
-      # Half the target's MLP: a step of the draft is bound by reading its weights.
-      eagle.eagle_architecture_config: {intermediate_size: 768, fc_norm: true, norm_output: true}
+      eagle.eagle_architecture_config:
+        # Half the target's MLP: a step of the draft is bound by reading its weights.
+        intermediate_size: 768
+        # Wide heads, most of whose channels rope hardly turns, find a repeated phrase far back.
+        num_attention_heads: 3
+        num_key_value_heads: 1
+        head_dim: 192
+        rope_theta: 1e10
+        fc_norm: true
+        norm_output: true
   task_3:
     # A CPU verifies four tokens at little more than the cost of one. A tree spends them best.
     args: {eagle-topk: 3, num-draft-tokens: 4}

@@ -1,30 +1,34 @@
 """Settings on which tasks must agree: model, algorithm, layers, lengths and remote code."""
 
 import os
-import re
 from collections.abc import Iterator
 
 from common.drafts.table import ALGORITHMS
+from common.formats.names import as_input_ids, as_output_ids
 from common.options.declaration import SCRATCH
-from common.steps.dump.options import stored_layers
-from common.steps.train.options import TrainOptions
+from common.states.options import stored_layers
 from common.targets.families import base_name, short_name
+from common.training.options import TrainOptions
 
 from ..findings import Finding, Result, Unchecked
-from ..recipe.target import SHAPE, Target
-from ..runs.destination import MIRROR, is_under
-from ..runs.plan import Plan
-from ..runs.tasks import LENGTH, MODEL, REMOTE_CODE, PlannedTask
+from ..plan.destination import MIRROR, is_under
+from ..plan.plan import Plan
+from ..plan.targets import SHAPE, PlannedTarget
+from ..plan.tasks import LENGTH, MODEL, REMOTE_CODE, PlannedTask
 
 
 def _source(task: PlannedTask, plan: Plan) -> PlannedTask | None:
     """The task whose output ties this one to a model. Prompts tie it to none."""
-    step = {"dump": "query", "train": "dump", "bench": "train"}.get(task.step_name)
-    step = "query" if task.live_engine else step
-    return plan.feeder(task, step) if step else None
+    if task.engine and task.takes("draft"):
+        return plan.producer(task, "draft")
+    if task.makes("conversations"):
+        return None
+    if task.makes("draft") and not task.live_engine:
+        return plan.producer(task, "hidden-states")
+    return plan.producer(task, "conversations")
 
 
-def _relation(one: Target, other: Target) -> str:
+def _relation(one: PlannedTarget, other: PlannedTarget) -> str:
     """`same`, `variant` (quantised), `alike` (they may be the same) or `different`."""
     if one.name == other.name or (
         one.folder and other.folder and one.folder.samefile(other.folder)
@@ -43,7 +47,9 @@ def _relation_by_name(one: str, other: str, same_shape: bool) -> str:
     if short_name(one) == short_name(other):
         # A folder that is named after a Hub model is its copy. Two owners may share a name.
         is_copy = os.path.isabs(ids[0]) != os.path.isabs(ids[1])
-        return "same" if is_copy or ids[0].lower() == ids[1].lower() else "alike"
+        if is_copy or ids[0].lower() == ids[1].lower():
+            return "same"
+        return "alike"
     if base_name(one) == base_name(other):
         return "variant"
     made_by_the_run = is_under(one, SCRATCH) or is_under(other, SCRATCH)
@@ -57,7 +63,7 @@ def same_model(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         return
     relation = _relation(ours, theirs)
     # Training rebuilds the target's logits from the states, so it needs the very same head.
-    if relation != "same" and (relation != "variant" or source.step_name == "dump"):
+    if relation != "same" and (relation != "variant" or source.makes("hidden-states")):
         yield Finding.of(
             relation == "different",
             "model-mismatch",
@@ -95,7 +101,9 @@ def options_suit_algorithm(task: PlannedTask, _: Plan) -> Iterator[Finding]:
 
 
 def _depth(task: PlannedTask, plan: Plan) -> int | None:
-    return plan.targets[task.name].facts.layers if task.name in plan.targets else None
+    if task.name in plan.targets:
+        return plan.targets[task.name].facts.layers
+    return None
 
 
 def layers_exist(task: PlannedTask, plan: Plan) -> Iterator[Result]:
@@ -113,11 +121,11 @@ def layers_exist(task: PlannedTask, plan: Plan) -> Iterator[Result]:
 
 def same_layers(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     option = ALGORITHMS[task.algorithm].layers_option if task.algorithm in ALGORITHMS else ""
-    dump, asked = plan.feeder(task, "dump"), task.value(option)
+    dump, asked = plan.producer(task, "hidden-states"), task.value(option)
     stored = stored_layers(dump.value("aux_layers") or "", _depth(dump, plan)) if dump else None
     if dump and asked and stored:
-        outputs = [layer - 1 for layer in stored]
-        if sorted(map(int, re.findall(r"[0-9]{1,9}", asked))) != outputs:
+        outputs = as_output_ids(stored)
+        if as_input_ids(asked) != stored:
             yield Finding.error(
                 "bad-layers",
                 f"{task.name} trains on the layers {asked}, but {dump.name} stores {outputs}",
@@ -129,13 +137,13 @@ def same_layers(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
 def same_length(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     """A default is no statement of intent, so only a limit that the earlier task gives counts."""
     source = _source(task, plan)
-    if source is None or task.step_name == "bench" or not source.gives(source.option_with(LENGTH)):
+    if source is None or task.makes("benchmark") or not source.gives(source.option_with(LENGTH)):
         return
     option = task.option_with(LENGTH)
     ours, theirs = task.value(option), source.value(source.option_with(LENGTH))
     if ours and theirs and ours < theirs:
         message = f"{task.name} cuts samples at {ours} tokens, but {source.name} keeps {theirs}"
-    elif ours and theirs and ours > theirs and task.step_name == "train" and task.gives(option):
+    elif ours and theirs and ours > theirs and task.makes("training") and task.gives(option):
         message = (
             f"{task.name} has rows of {ours} tokens, but {source.name} cuts samples at {theirs}, "
             "so the draft never sees a longer context"

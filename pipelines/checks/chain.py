@@ -7,17 +7,18 @@ from common.errors import did_you_mean
 from common.options.declaration import SCRATCH, Option, Reads, Writes, options_of
 
 from ..findings import Finding, Result, Unchecked
+from ..plan.destination import is_under
+from ..plan.plan import Plan
+from ..plan.tasks import PlannedTask
 from ..recipe.variables import REFERENCE
-from ..runs.destination import is_under
-from ..runs.plan import Plan
-from ..runs.tasks import PlannedTask
 
 
 def _outputs(tasks: list[PlannedTask]) -> Iterator[tuple[PlannedTask, str, str]]:
     """Each with the task that writes it, and its kind."""
     for task in tasks:
         for option, path in task.paths(Writes):
-            if writes := option.mark(Writes):
+            writes = option.mark(Writes)
+            if writes:
                 yield task, os.path.normpath(path), writes.kind
 
 
@@ -26,12 +27,8 @@ def _outputs_are_known(task: PlannedTask) -> bool:
     return bool(declared) and all(task.value(o.name) for o in declared if o.mark(Writes))
 
 
-def _kinds(option: Option) -> tuple[str, ...]:
-    return (option.mark(Reads) or Reads(())).kinds
-
-
 def _suggestion(option: Option, path: str, earlier: list[PlannedTask]) -> str:
-    fitting = [folder for _, folder, kind in _outputs(earlier) if kind in _kinds(option)]
+    fitting = [folder for _, folder, kind in _outputs(earlier) if kind in option.kinds]
     otherwise = f"read {fitting[-1]}" if fitting else "add a task that writes it"
     return did_you_mean(path, fitting, otherwise)
 
@@ -59,7 +56,8 @@ def scratch_inputs_are_written(task: PlannedTask, plan: Plan) -> Iterator[Result
     for option, path in task.needs:
         if not is_under(path, SCRATCH) or any(is_under(path, folder) for folder in made):
             continue
-        if unknown := [other.name for other in earlier if not _outputs_are_known(other)]:
+        unknown = [other.name for other in earlier if not _outputs_are_known(other)]
+        if unknown:
             yield Unchecked(f"whether {' or '.join(unknown)} writes {path}")
         elif not REFERENCE.search(path):
             yield from _unwritten(task, option, path, plan)
@@ -69,10 +67,10 @@ def inputs_are_of_their_kind(task: PlannedTask, plan: Plan) -> Iterator[Finding]
     held = {folder: (writer, kind) for writer, folder, kind in _outputs(plan.before(task))}
     for option, path in task.paths(Reads):
         writer, kind = held.get(os.path.normpath(path), (None, ""))
-        if writer and kind not in _kinds(option):
+        if writer and kind not in option.kinds:
             yield Finding.error(
                 "wrong-input-kind",
-                f"{option.spelling} of {task.name} takes {' or '.join(_kinds(option))}, "
+                f"{option.spelling} of {task.name} takes {' or '.join(option.kinds)}, "
                 f"but {path} is the {kind} folder of {writer.name}",
                 task.source_of(option.name),
                 _suggestion(option, path, plan.before(task)),
@@ -83,14 +81,19 @@ def earlier_output_is_used(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     """A task that looks elsewhere, or at a mistyped `/scratchspace`, wastes the one before it."""
     earlier = plan.before(task)
     read = [path for other in plan.active for _, path in other.paths(Reads)]
-    for option, path in task.paths(Reads) if all(other.step for other in plan.active) else ():
-        if is_under(path, SCRATCH) or plan.writer_of(path, task):
-            continue
-        for writer, folder, kind in _outputs(earlier):
-            if kind == _kinds(option)[0] and not any(is_under(each, folder) for each in read):
-                message = f"{task.name} reads {path}, and nothing reads what {writer.name} writes"
-                fix = f"read {folder}, or skip {writer.name}"
-                yield Finding.warning("unused-output", message, task.source_of(option.name), fix)
+    if all(other.step for other in plan.active):
+        for option, path in task.paths(Reads):
+            if is_under(path, SCRATCH) or plan.writer_of(path, task):
+                continue
+            for writer, folder, kind in _outputs(earlier):
+                if kind == option.kinds[0] and not any(is_under(each, folder) for each in read):
+                    message = (
+                        f"{task.name} reads {path}, and nothing reads what {writer.name} writes"
+                    )
+                    fix = f"read {folder}, or skip {writer.name}"
+                    yield Finding.warning(
+                        "unused-output", message, task.source_of(option.name), fix
+                    )
 
 
 def outputs_are_apart(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
@@ -100,7 +103,8 @@ def outputs_are_apart(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         folder: f"{other.name} writes too" for other, folder, _ in _outputs(plan.before(task))
     }
     for option, path in task.paths(Writes):
-        if (folder := os.path.normpath(path)) in taken:
+        folder = os.path.normpath(path)
+        if folder in taken:
             yield Finding.error(
                 "output-clash",
                 f"{task.name} writes {folder}, which {taken[folder]}",

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from common.engines.table import ENGINES, EngineEntry
 
 from ..findings import Finding, Result, Unchecked
+from ..plan.plan import Plan
+from ..plan.tasks import PlannedTask
 from ..recipe.image import Image
-from ..runs.plan import Plan
-from ..runs.tasks import PlannedTask
 
 
 def _installs(task: PlannedTask, engine: EngineEntry) -> bool:

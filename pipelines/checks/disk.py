@@ -1,20 +1,20 @@
-"""An estimate of the dump's size, held against the space that is free."""
+"""An estimate of the dump's size, compared with the space that is free."""
 
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from common.data.names import INT8_BLOCK
-from common.data.parts import default_part_size
-from common.steps.dump.options import stored_layers
+from common.formats.names import INT8_BLOCK
+from common.formats.parts import default_part_size
+from common.states.options import stored_layers
 from slurm_factory.arrays import Array
 
 from ..findings import Estimate, Finding, Result, Unchecked
-from ..recipe.target import Target
-from ..runs.plan import Plan
-from ..runs.staging import requirements_of
-from ..runs.tasks import PlannedTask
+from ..plan.plan import Plan
+from ..plan.staging import requirements_of
+from ..plan.targets import PlannedTarget
+from ..plan.tasks import PlannedTask
 
 _PROMPT_TOKENS = 256
 _SAMPLED_BYTES = 2**20
@@ -63,10 +63,12 @@ def _tokens(task: PlannedTask, query: PlannedTask | None) -> int:
     return int(min(filter(None, limits)))
 
 
-def dump_fits_disk(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
-    if task.step_name != "dump" or not (task.value("output_dir") and task.value("max_seq_len")):
+def dump_fits_disk(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Result]:
+    if not task.makes("hidden-states") or not (
+        task.value("output_dir") and task.value("max_seq_len")
+    ):
         return
-    query, hidden = plan.feeder(task, "query"), target.facts.hidden_size
+    query, hidden = plan.producer(task, "conversations"), target.facts.hidden_size
     # Only their number counts here.
     kv_layers = (0, 1) if target.family.mtp == "assistant" else ()
     layers = stored_layers(task.value("aux_layers") or "", target.facts.layers, kv_layers)
@@ -84,24 +86,27 @@ def dump_fits_disk(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Re
     assumptions = (
         f"{'' if samples else 'for every '}{counted:,} samples, if each has {tokens} tokens; "
         f"a token has {len(layers) + 1} states of {hidden} values in {bits:g} bits"
-    ) + f"; --max-gb stops it at {budget}" * bool(budget)
+    )
+    if budget:
+        assumptions += f"; --max-gb stops it at {budget}"
     yield Estimate(task.name, "disk", needed, free, assumptions)
     if samples is None and not budget:
         yield Unchecked("disk for the dump: the number of samples is not known; set num_samples")
     elif free is None:
         yield Unchecked("disk for the dump: the free space on the cluster is not known here")
     elif needed > free:
-        room = (
+        available = (
             f"the quota is {quota:,g} GB" if free == quota else f"the disk has {free:,.0f} GB free"
         )
+        halve = "halve it with --store int8, " if bits == 16 else ""
         limited = query is not None and query.gives("num_samples")
         yield Finding.warning(
             "disk-space",
-            f"{task.name} may write {needed:,.0f} GB, and {room}",
+            f"{task.name} may write {needed:,.0f} GB, and {available}",
             query.source_of("num_samples") if query and limited else task.source_of("output_dir"),
             f"choose another job_dir, use at most {int(counted * free / whole):,} samples, "
             "set --max-gb, "
-            f"{'halve it with --store int8, ' * (bits == 16)}or extend eagle3-online",
+            f"{halve}or extend eagle3-online",
         )
 
 
@@ -109,17 +114,21 @@ def _files(task: PlannedTask, plan: Plan) -> int:
     """A part comes with its receipt, and each element installs its own `reqs`."""
     settings, elements = task.source.settings, len(Array.parse(task.source.slurm.array).indices)
     installs = bool(requirements_of(plan, task) or settings.reqs_file)
-    query = task if task.step_name == "query" else plan.feeder(task, "query")
-    rows = (_samples(task, query, plan) or 0) if task.step_name in ("query", "dump") else 0
+    query = task if task.makes("conversations") else plan.producer(task, "conversations")
+    rows = (
+        (_samples(task, query, plan) or 0) if task.declaration and task.declaration.shardable else 0
+    )
     size = (query and query.value("part_size")) or default_part_size(rows)
     return elements * (_ELEMENT_FILES + installs * _PACKAGE_FILES) + 2 * math.ceil(rows / size)
 
 
 def files_fit_quota(plan: Plan) -> Iterator[Finding]:
-    if not (quota := plan.recipe.profile.quota_files) or not plan.active:
+    quota = plan.recipe.profile.quota_files
+    if not quota or not plan.active:
         return
     files = {task.name: _files(task, plan) for task in plan.active}
-    if (total := _RUN_FILES + sum(files.values())) > quota:
+    total = _RUN_FILES + sum(files.values())
+    if total > quota:
         most = max(plan.active, key=lambda task: files[task.name])
         yield Finding.warning(
             "disk-space",

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from common.engines.table import ENGINES
 from slurm_factory.settings import Profile
 
-from ..runs.plan import Plan
-from ..runs.tasks import PlannedTask
+from ..plan.plan import Plan
+from ..plan.tasks import PlannedTask
 
 # Compute capability, and the most memory that the type is sold with, in GB.
 _TYPES: dict[str, tuple[float | None, float]] = {

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from common.engines.table import ENGINES
+from common.errors import counted
 
 from ..findings import Finding, Result, Unchecked
-from ..recipe.target import Target
-from ..runs.plan import Plan
-from ..runs.tasks import MODEL, PlannedTask
+from ..plan.plan import Plan
+from ..plan.targets import PlannedTarget
+from ..plan.tasks import MODEL, PlannedTask
 from .gpus import Gpu, Ranks
 
 # The compute capability that a format needs, its name, and whether older GPUs fail without it.
@@ -32,7 +33,7 @@ def ranks_fit_gpus(task: PlannedTask, plan: Plan) -> Iterator[Result]:
     more = f"gpus_per_node={ranks.count}"
     if each > 1 and ranks.is_server:
         more = f"nodes={-(-ranks.count // each)}"
-    nodes = f"{ranks.nodes} node{'s' * (ranks.nodes > 1)}"
+    nodes = counted(ranks.nodes, "node")
     verb = "asks for" if ranks.nodes == task.source.slurm.nodes else "can use only"
     sizes = (_TENSOR, "pipeline_parallel_size", "data_parallel_size")
     yield Finding.error(
@@ -61,7 +62,9 @@ def node_has_the_gpus(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
             "gpus-too-few",
             f"{task.name} asks for {asked} GPUs in a node, but the cluster's nodes have {there}",
             task.source.place_of("slurm_config", "gpus_per_node"),
-            f"set gpus_per_node to {there or 'null'}" + ", and raise nodes" * bool(there),
+            f"set gpus_per_node to {there}, and raise nodes"
+            if there
+            else "set gpus_per_node to null",
         )
 
 
@@ -103,7 +106,7 @@ def _splits(size: int, heads: int, kv_heads: int | None) -> bool:
     return heads % size == 0 and (not kv_heads or kv_heads % size == 0 or size % kv_heads == 0)
 
 
-def heads_divide(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Finding]:
+def heads_divide(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Finding]:
     ranks, heads = Ranks.of(task, plan), target.facts.attention_heads
     kv_heads = target.facts.kv_heads
     if ranks and ranks.is_server and heads and not _splits(ranks.tensor, heads, kv_heads):
@@ -117,7 +120,7 @@ def heads_divide(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Find
         )
 
 
-def gpu_has_the_format(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
+def gpu_has_the_format(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Result]:
     stored_as, profile = target.facts.format, plan.recipe.profile
     on_cluster = plan.destination.executor == "slurm" and task.source.slurm.gpus_per_node != 0
     if not (task.engine and on_cluster and stored_as in _FORMATS):

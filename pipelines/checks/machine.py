@@ -3,15 +3,15 @@
 import os
 from collections.abc import Iterator
 
-from common.data.sources import is_hub_name
 from common.engines.table import ENGINES
 from common.options.declaration import SCRATCH, Reads, Writes
+from common.prompts.sources import is_hub_name
 
 from ..findings import Finding, Result, Unchecked
-from ..recipe.target import Target
-from ..runs.destination import is_under
-from ..runs.plan import Plan
-from ..runs.tasks import MODEL, PlannedTask
+from ..plan.destination import is_under
+from ..plan.plan import Plan
+from ..plan.targets import PlannedTarget
+from ..plan.tasks import MODEL, PlannedTask
 
 _ELSEWHERE = "try it here with --rehearse, or run it on a cluster with --cluster NAME"
 
@@ -60,7 +60,7 @@ def engine_is_here(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         yield Finding.error("not-supported", message, task.source_of("engine"), fix)
 
 
-def weights_fit_here(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Finding]:
+def weights_fit_here(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Finding]:
     size = target.facts.gb or target.facts.counted_gb
     if plan.destination.executor != "local" or not (size and (task.engine or task.live_engine)):
         return
@@ -69,10 +69,12 @@ def weights_fit_here(task: PlannedTask, target: Target, plan: Plan) -> Iterator[
     gpu_gb, host_gb = memory_gb()
     # A CPU computes in float32, twice the size of a 16-bit checkpoint.
     on_cpu = size if target.facts.format == "fp32" else 2 * size
-    needed, room = (size, gpu_gb) if gpu_gb else (on_cpu, host_gb)
-    if needed > room:
+    needed, available = (size, gpu_gb) if gpu_gb else (on_cpu, host_gb)
+    if needed > available:
         where = "GPU memory" if gpu_gb else "memory, and no GPU"
-        message = f"the weights need {needed:.0f} GB, and this machine has {room:.0f} GB of {where}"
+        message = (
+            f"the weights need {needed:.0f} GB, and this machine has {available:.0f} GB of {where}"
+        )
         stated = plan.recipe.resolved.get("model", "weights", "gb")
         at = stated.at if stated else task.source_of(task.option_with(MODEL))
         yield Finding.error("too-large-for-here", message, at, _ELSEWHERE)

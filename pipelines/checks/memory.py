@@ -1,15 +1,15 @@
-"""Estimates of GPU memory, held against what the profile says a GPU has."""
+"""Estimates of GPU memory, compared with what the profile says a GPU has."""
 
 import math
 from collections.abc import Iterator
 
-from common.steps.train.options import TrainOptions
 from common.targets.geometry import draft_width
+from common.training.options import TrainOptions
 
 from ..findings import Estimate, Finding, Result, Unchecked
-from ..recipe.target import Target
-from ..runs.plan import Plan
-from ..runs.tasks import LENGTH, MODEL, PlannedTask
+from ..plan.plan import Plan
+from ..plan.targets import PlannedTarget
+from ..plan.tasks import LENGTH, MODEL, PlannedTask
 from .gpus import Gpu, Ranks
 
 # Makers write GB and mean GiB.
@@ -22,10 +22,12 @@ _NO_MEMORY = "GPU memory: no cluster profile gives gpu_memory_gb or a known gpu_
 
 def _gpu_gb(plan: Plan) -> float | None:
     stated = Gpu.of(plan.recipe.profile).gb
-    return stated * _GIB if stated and plan.destination.executor == "slurm" else None
+    if stated and plan.destination.executor == "slurm":
+        return stated * _GIB
+    return None
 
 
-def _cache_gb(target: Target, ranks: Ranks, tokens: int) -> float:
+def _cache_gb(target: PlannedTarget, ranks: Ranks, tokens: int) -> float:
     """Of one sequence in 16 bits, on one GPU. A latent cache is copied to every tensor rank."""
     facts, latent = target.facts, target.family.latent_size
     heads = facts.kv_heads or facts.attention_heads or 1
@@ -36,8 +38,10 @@ def _cache_gb(target: Target, ranks: Ranks, tokens: int) -> float:
     return 2 * values * tokens / shares / 1e9
 
 
-def _too_small(task: PlannedTask, ranks: Ranks, needed: float, room: float, sure: bool) -> Finding:
-    wanted = math.ceil(min(ranks.holders * needed / room, 1e6))
+def _too_small(
+    task: PlannedTask, ranks: Ranks, needed: float, available: float, sure: bool
+) -> Finding:
+    wanted = math.ceil(min(ranks.holders * needed / available, 1e6))
     fix = f"raise the tensor parallel size, and the GPUs with it, to at least {wanted}"
     if not ranks.is_server:
         fix = f"give it at least {wanted} GPUs in one node, or use a serving engine on several"
@@ -46,13 +50,13 @@ def _too_small(task: PlannedTask, ranks: Ranks, needed: float, room: float, sure
         sure,
         "gpu-memory",
         f"weights and KV cache need {needed:.0f} GB on each of {ranks.holders} GPUs, "
-        f"but {task.name} can use {room:.0f} GB of one",
+        f"but {task.name} can use {available:.0f} GB of one",
         task.source_of("tensor_parallel_size" if sized else task.option_with(MODEL)),
         f"{fix}, or use a quantised checkpoint",
     )
 
 
-def weights_fit_gpus(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
+def weights_fit_gpus(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Result]:
     ranks, facts = Ranks.of(task, plan), target.facts
     if ranks is None:
         return
@@ -65,24 +69,24 @@ def weights_fit_gpus(task: PlannedTask, target: Target, plan: Plan) -> Iterator[
     weights = max(size / ranks.holders - (task.value("cpu_offload_gb") or 0), 0)
     cache, gpu = _cache_gb(target, ranks, min(tokens, 2**31)), _gpu_gb(plan)
     share = task.value("gpu_memory_utilization") or 1
-    room = gpu * share if gpu else None
+    available = gpu * share if gpu else None
     assumptions = (
         f"each GPU holds 1/{ranks.holders} of {size:.4g} GB of weights"
         f"{'' if facts.gb else ' (counted from the config)'}, and {cache:.2g} GB of 16-bit "
         f"KV cache for one sequence of {tokens} tokens; activations are left out"
     )
-    yield Estimate(task.name, "GPU memory", weights + cache, room, assumptions)
-    if room is None:
+    yield Estimate(task.name, "GPU memory", weights + cache, available, assumptions)
+    if available is None:
         yield Unchecked(_NO_MEMORY)
-    elif weights + cache > room:
+    elif weights + cache > available:
         # Only a config tells which layers cache, and the engine may be told to quantise.
         exact_cache = facts.cache_values and "kv_cache_dtype" not in task.engine_flags.passed_on
         least = weights / (1 if facts.gb else _ROUGHNESS) + (cache if exact_cache else 0)
-        sure = least > room and not task.value("quantization")
-        yield _too_small(task, ranks, weights + cache, room, sure)
+        sure = least > available and not task.value("quantization")
+        yield _too_small(task, ranks, weights + cache, available, sure)
 
 
-def draft_fits_gpu(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
+def draft_fits_gpu(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Result]:
     hidden, vocabulary = target.facts.hidden_size, target.facts.vocab_size
     names = ["training.training_seq_len", "training.per_device_train_batch_size"]
     length, rows = (min(task.value(name) or 0, 2**31) for name in names)
@@ -97,16 +101,22 @@ def draft_fits_gpu(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Re
     activations = 4 * min(tokens, _CHUNK_TOKENS) * logits + 4 * tokens * steps * (
         2 * mlp + 10 * hidden
     )
-    live = (target.facts.gb or target.facts.counted_gb or 0) * (task.live_engine == "hf")
-    needed, room = live + (state + frozen + activations) / 1e9, _gpu_gb(plan)
+    live = 0.0
+    if task.live_engine == "hf":
+        live = target.facts.gb or target.facts.counted_gb or 0
+    needed, available = live + (state + frozen + activations) / 1e9, _gpu_gb(plan)
     assumptions = (
         f"a draft of {trained / 1e6:.0f}M parameters with AdamW, the target's embeddings and head, "
         f"and {steps} passes of a layer over {tokens} tokens, all in 32 bits"
-    ) + f"; the whole target, {live:.4g} GB, beside it" * bool(live)
-    yield Estimate(task.name, "GPU memory", needed, room, assumptions)
-    if room is None:
+    )
+    if live:
+        assumptions += f"; the whole target, {live:.4g} GB, beside it"
+    yield Estimate(task.name, "GPU memory", needed, available, assumptions)
+    if available is None:
         yield Unchecked(_NO_MEMORY)
-    elif needed > room and task.source.slurm.gpus_per_node != 0:
-        message = f"{task.name} may need {needed:.0f} GB on each GPU, and one has {room:.0f} GB"
+    elif needed > available and task.source.slurm.gpus_per_node != 0:
+        message = (
+            f"{task.name} may need {needed:.0f} GB on each GPU, and one has {available:.0f} GB"
+        )
         fix = "set data.engine=vllm, or dump first" if live else f"lower {names[1]} or {names[0]}"
         yield Finding.warning("gpu-memory", message, task.source_of(names[rows > 1]), fix)

@@ -8,10 +8,10 @@ from common.engines.table import ENGINES
 from common.targets.families import base_name
 
 from ..findings import Finding, Place, Result, Unchecked
-from ..recipe.target import Target
-from ..runs.destination import MIRROR, is_under
-from ..runs.plan import Plan
-from ..runs.tasks import MODEL, PlannedTask
+from ..plan.destination import MIRROR, is_under
+from ..plan.plan import Plan
+from ..plan.targets import PlannedTarget
+from ..plan.tasks import MODEL, PlannedTask
 
 # Checkpoints are measured in GB or GiB, with or without their MTP layers.
 _SIZE_TOLERANCE = 0.25
@@ -21,7 +21,9 @@ def _named_at(task: PlannedTask) -> Place:
     return task.source_of(task.option_with(MODEL))
 
 
-def checkpoint_is_readable(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
+def checkpoint_is_readable(
+    task: PlannedTask, target: PlannedTarget, plan: Plan
+) -> Iterator[Result]:
     path = plan.host_path(target.name)
     here = plan.destination.ssh is None and all(other.step for other in plan.before(task))
     if target.fault and target.fault.code == "bad-checkpoint":
@@ -40,14 +42,14 @@ def checkpoint_is_readable(task: PlannedTask, target: Target, plan: Plan) -> Ite
         )
 
 
-def block_agrees(_: PlannedTask, target: Target, plan: Plan) -> Iterator[Finding]:
+def block_agrees(_: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Finding]:
     """Checks go on with the checkpoint's facts, so the run itself is not wrong."""
     stated, measured = target.stated.gb, target.read.gb if target.read else None
     keys = target.disagreements
     if not keys and stated and measured and abs(stated / measured - 1) > _SIZE_TOLERANCE:
         keys = ["gb"]
     for key in keys:
-        path = ["model", *["weights"] * (key in ("format", "gb")), key]
+        path = ["model", "weights", key] if key in ("format", "gb") else ["model", key]
         said, real = getattr(target.stated, key), getattr(target.read, key)
         real = float(f"{real:.3g}") if key == "gb" else real
         yield Finding.warning(
@@ -68,18 +70,25 @@ def block_names_a_target(plan: Plan) -> Iterator[Finding]:
         yield Finding.warning("model-facts-differ", message, at, "describe that model in the block")
 
 
-def chats_can_be_rendered(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
+def chats_can_be_rendered(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Result]:
     """A dump of our own query reads token ids, and renders nothing."""
     engine, known = plan.engine(task), target.facts.has_chat_template
     encoder = task.value("tokenizer_mode") not in (None, "auto")
-    if not engine or known or task.gives("chat_template") or encoder or plan.feeder(task, "query"):
+    if (
+        not engine
+        or known
+        or task.gives("chat_template")
+        or encoder
+        or plan.producer(task, "conversations")
+    ):
         return
     mode = target.family.tokenizer_mode
     if known is None and not mode:
         yield Unchecked(f"whether {target.name} has a chat template")
         return
     fix = "give a Jinja file with --chat-template FILE, or the template's variable chat_template"
-    if built_in := bool(mode and engine == "vllm"):
+    built_in = bool(mode and engine == "vllm")
+    if built_in:
         fix = f"set pipeline.engine_args.tokenizer-mode={mode}"
     # A serving engine may pick its own encoder for such a family without being told.
     certain = bool(target.facts.type) and not built_in and not (mode and engine != "hf")
@@ -87,10 +96,10 @@ def chats_can_be_rendered(task: PlannedTask, target: Target, plan: Plan) -> Iter
     yield Finding.of(certain, "no-chat-template", message, _named_at(task), fix)
 
 
-def engine_gives_states(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
+def engine_gives_states(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Result]:
     engine = plan.engine(task) or task.live_engine
-    dumps = task.step_name == "dump" or task.live_engine
-    reads_layers = task.algorithm in ALGORITHMS and ALGORITHMS[task.algorithm].default_layers
+    dumps = task.makes("hidden-states") or task.live_engine
+    reads_layers = task.algorithm in ALGORITHMS and ALGORITHMS[task.algorithm].reads_aux_states
     if engine in (None, "hf") or not (dumps or reads_layers):
         return
     supported = target.family.eagle3_in_vllm if engine == "vllm" else None
@@ -108,7 +117,9 @@ def engine_gives_states(task: PlannedTask, target: Target, plan: Plan) -> Iterat
         )
 
 
-def vocabulary_is_offline(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Finding]:
+def vocabulary_is_offline(
+    task: PlannedTask, target: PlannedTarget, plan: Plan
+) -> Iterator[Finding]:
     engine, names = plan.engine(task), target.family.offline_variables
     if plan.recipe.profile.offline:
         return

@@ -3,36 +3,37 @@
 from collections.abc import Iterator
 
 from common.drafts.mtp.options import MtpOptions
-from common.steps.train.options import TrainOptions
-from common.targets.families import short_name
-from common.targets.mtp import NAMES_WITH_OTHER_HEADS, OTHER_FAMILIES
+from common.drafts.table import ALGORITHMS
+from common.targets.families import OTHER_MTP_HEADS, has_other_mtp_head
+from common.training.options import TrainOptions
 
 from ..findings import Finding, Result, Unchecked
-from ..recipe.target import Target
-from ..runs.plan import Plan
-from ..runs.tasks import MODEL, PlannedTask
+from ..plan.plan import Plan
+from ..plan.targets import PlannedTarget
+from ..plan.tasks import MODEL, PlannedTask
 
 _PLAIN_FORMATS = (None, "bf16", "fp16", "fp32")
 _GEOMETRY = "mtp.mtp_architecture_config"
 
 
-def family_is_supported(task: PlannedTask, target: Target, plan: Plan) -> Iterator[Result]:
+def family_is_supported(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Result]:
     """A serving engine measures any head that it knows. Training and transformers need ours."""
-    is_ours = task.step_name == "train" or (task.step_name, plan.engine(task)) == ("bench", "hf")
-    if task.algorithm != "mtp" or not is_ours or target.family.mtp:
+    is_ours = task.makes("draft") or (task.makes("benchmark") and plan.engine(task) == "hf")
+    algorithm = ALGORITHMS.get(task.algorithm or "")
+    if not (algorithm and algorithm.is_part_of_target and is_ours) or target.family.mtp:
         return
-    if not (target.facts.type or NAMES_WITH_OTHER_HEADS.search(short_name(target.name))):
+    if not (target.facts.type or has_other_mtp_head(target.name)):
         yield Unchecked(f"whether we can train MTP for {target.name}: its type is not known")
         return
     yield Finding.error(
         "target-not-supported",
-        f"{task.name} needs MTP for {target.facts.type or target.name}. {OTHER_FAMILIES}",
+        f"{task.name} needs MTP for {target.facts.type or target.name}. {OTHER_MTP_HEADS}",
         task.source_of(task.option_with(MODEL)),
         "extend eagle3 or dflash",
     )
 
 
-def options_suit_target(task: PlannedTask, target: Target, _: Plan) -> Iterator[Finding]:
+def options_suit_target(task: PlannedTask, target: PlannedTarget, _: Plan) -> Iterator[Finding]:
     own = task.options.draft if isinstance(task.options, TrainOptions) else None
     if not isinstance(own, MtpOptions):
         return

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Iterator
 
+from common.options.declaration import NeedsNetwork, options_of
 from slurm_factory.errors import SiteError
 from slurm_factory.sites import LocalSite
 
 from ..findings import Finding, Result, Unchecked
-from ..runs.destination import MIRROR, is_under
-from ..runs.plan import Plan
-from ..runs.staging import needs_of, requirements_of, staging_folder
-from ..runs.tasks import PlannedTask
+from ..plan.destination import MIRROR, is_under
+from ..plan.plan import Plan
+from ..plan.staging import needs_of, requirements_of
+from ..plan.tasks import PlannedTask
 
 _LOCAL_INDEX = {"PIP_NO_INDEX", "PIP_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX_URL"}
 _FETCH = "run `fetch` on the login node, with this recipe, profile and overrides"
@@ -20,7 +21,7 @@ def downloads_are_staged(plan: Plan) -> Iterator[Result]:
     if not plan.recipe.profile.offline:
         return
     wanted = [(task, *pair) for task in plan.active for pair in needs_of(plan, task)]
-    site, folder = plan.destination.ssh or LocalSite(), staging_folder(plan)
+    site, folder = plan.destination.ssh or LocalSite(), plan.staging_folder
     try:
         found = (
             site.sizes(".", {f"{folder}/{need.mark}" for _, need, _ in wanted}) if wanted else {}
@@ -36,10 +37,11 @@ def downloads_are_staged(plan: Plan) -> Iterator[Result]:
 
 def _wishes(task: PlannedTask, plan: Plan) -> Iterator[tuple[str, str, str]]:
     """An option, what it needs the network for, and the fix."""
-    if task.value("fetch_media"):
-        yield "fetch_media", "fetch media", "download them first, and name the files in the rows"
-    if task.value("upload_to"):
-        yield "upload_to", "upload the draft", "remove it, and upload from the login node"
+    declared = options_of(task.declaration) if task.declaration else ()
+    for option in declared:
+        need = option.mark(NeedsNetwork)
+        if need and task.value(option.name):
+            yield option.name, need.what, need.fix
     mode = plan.environment(task).get("WANDB_MODE")
     is_local = mode in ("offline", "disabled") or "WANDB_BASE_URL" in task.environment
     if task.value("training.report_to") == "wandb" and not is_local:
@@ -62,11 +64,12 @@ def task_works_offline(task: PlannedTask, plan: Plan) -> Iterator[Result]:
             "put them in the image, or bring their wheels and add --no-index --find-links=FOLDER",
         )
     mirror = plan.destination.mirror
-    for option, path in task.needs if mirror and os.path.isdir(mirror) else ():
-        if is_under(path, MIRROR) and not (
-            plan.destination.ssh or os.path.exists(plan.host_path(path))
-        ):
-            message = f"{task.name} reads {path}, which the mirror {mirror} lacks"
-            yield Finding.error("needs-network", message, task.source_of(option.name), _FETCH)
+    if mirror and os.path.isdir(mirror):
+        for option, path in task.needs:
+            if is_under(path, MIRROR) and not (
+                plan.destination.ssh or os.path.exists(plan.host_path(path))
+            ):
+                message = f"{task.name} reads {path}, which the mirror {mirror} lacks"
+                yield Finding.error("needs-network", message, task.source_of(option.name), _FETCH)
     if task.step is None:
         yield Unchecked("whether your own script needs the network")

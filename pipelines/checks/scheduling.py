@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from slurm_factory.arrays import Array
 
 from ..findings import Finding, Place, Unchecked
-from ..runs.plan import Plan
-from ..runs.tasks import PlannedTask
+from ..plan.plan import Plan
+from ..plan.tasks import PlannedTask
 
 
 def array_is_allowed(task: PlannedTask, _: Plan) -> Iterator[Finding]:
@@ -16,7 +16,7 @@ def array_is_allowed(task: PlannedTask, _: Plan) -> Iterator[Finding]:
     if task.step and not task.step.options.shardable and count > 1:
         yield Finding.error(
             "array-not-allowed",
-            f"{task.name} has an array of {count} elements, but {task.step.step} runs as one job",
+            f"{task.name} has an array of {count} elements, but {task.step_name} runs as one job",
             task.source.place_of("slurm_config", "array"),
             "remove the array; to use more GPUs, raise nodes or gpus_per_node",
         )
@@ -32,7 +32,8 @@ def segment_divides_nodes(task: PlannedTask, _: Plan) -> Iterator[Finding]:
 
 def units_are_meant(task: PlannedTask, _: Plan) -> Iterator[Finding]:
     slurm, at = task.source.slurm, task.source.place_of
-    if minutes := re.fullmatch(r"0?([2-9]|1[0-9]|2[0-4]):00", slurm.time):
+    minutes = re.fullmatch(r"0?([2-9]|1[0-9]|2[0-4]):00", slurm.time)
+    if minutes:
         message = f"Slurm reads the time {slurm.time} as {minutes[1]} minutes"
         fix = f"write {slurm.time}:00 for hours, or {minutes[1]} for minutes"
         yield Finding.warning("suspicious-value", message, at("slurm_config", "time"), fix)
@@ -52,21 +53,23 @@ def _origin_of(mount: str, task: PlannedTask, plan: Plan) -> Place:
 
 def mounts_can_be_written(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     container = plan.container(task)
-    for mount in container.mounts if container else ():
-        if "," in mount or mount.count(":") > 2:
-            yield Finding.error(
-                "bad-value",
-                f"{mount} cannot be mounted: a container runtime splits paths at , and :",
-                _origin_of(mount, task, plan),
-                "use a path without them",
-            )
-            return
+    if container:
+        for mount in container.mounts:
+            if "," in mount or mount.count(":") > 2:
+                yield Finding.error(
+                    "bad-value",
+                    f"{mount} cannot be mounted: a container runtime splits paths at , and :",
+                    _origin_of(mount, task, plan),
+                    "use a path without them",
+                )
+                return
 
 
 def folder_can_be_carried(plan: Plan) -> Iterator[Finding]:
     """A colon would split PYTHONPATH. The others cannot stand in an sbatch directive."""
     slurm = plan.destination.executor == "slurm"
-    if bad := re.search(r"[:\\\x00-\x1f]" if slurm else ":", plan.destination.folder):
+    bad = re.search(r"[:\\\x00-\x1f]" if slurm else ":", plan.destination.folder)
+    if bad:
         recipe = plan.recipe
         node = recipe.resolved.get("job_dir") or recipe.site.get("job_dir") or recipe.resolved
         message = f"the run folder {plan.destination.folder!r} cannot hold {bad[0]!r}"

@@ -17,9 +17,9 @@ from common.options.parser import Problem, cannot_run
 from common.steps.table import SCRIPTS
 
 from ..findings import Finding, Result, Unchecked
+from ..plan.plan import Plan
+from ..plan.tasks import PlannedTask
 from ..recipe.inline import inline_faults
-from ..runs.plan import Plan
-from ..runs.tasks import PlannedTask
 
 # Close enough for a slip of the finger, and not for another word.
 _NEARLY = 0.85
@@ -129,7 +129,8 @@ def variables_are_meant(task: PlannedTask, _: Plan) -> Iterator[Finding]:
     marks = (o.mark(FromEnvironment) for o in (options_of(task.step.options) if task.step else ()))
     unset = [mark.name for mark in marks if mark and mark.name not in task.environment]
     for name, node in task.source.environment.items():
-        if match := closest(name, unset, _NEARLY):
+        match = closest(name, unset, _NEARLY)
+        if match:
             message, at = f"no step reads the variable {name}", node.named_at
             yield Finding.warning("suspicious-variable", message, at, f"did you mean {match}?")
 

@@ -1,11 +1,11 @@
-"""Every check, in the order in which it runs."""
+"""The dry run's checks, in their order. Those for a launch alone are in `review.obstacles`."""
 
 from collections.abc import Callable, Iterable, Iterator
 
 from ..findings import Result
-from ..recipe.target import Target
-from ..runs.plan import Plan
-from ..runs.tasks import PlannedTask
+from ..plan.plan import Plan
+from ..plan.targets import PlannedTarget
+from ..plan.tasks import PlannedTask
 from . import (
     agreement,
     chain,
@@ -61,7 +61,7 @@ TASK_CHECKS: tuple[Callable[[PlannedTask, Plan], Iterable[Result]], ...] = (
     machine.one_node_suffices,
 )
 # For each task whose model is known.
-TARGET_CHECKS: tuple[Callable[[PlannedTask, Target, Plan], Iterable[Result]], ...] = (
+TARGET_CHECKS: tuple[Callable[[PlannedTask, PlannedTarget, Plan], Iterable[Result]], ...] = (
     model.checkpoint_is_readable,
     model.block_agrees,
     model.chats_can_be_rendered,
@@ -94,7 +94,8 @@ def run_checks(plan: Plan) -> Iterator[tuple[str | None, Result]]:
     """Each result, with the name of the task that it is about."""
     for task in plan.active:
         results = [result for check in TASK_CHECKS for result in check(task, plan)]
-        if target := plan.targets.get(task.name):
+        target = plan.targets.get(task.name)
+        if target:
             results += [result for check in TARGET_CHECKS for result in check(task, target, plan)]
         yield from ((task.name, result) for result in results)
     yield from ((None, result) for check in PLAN_CHECKS for result in check(plan))

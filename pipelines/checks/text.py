@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from common.errors import did_you_mean
 
 from ..findings import Finding, Unchecked
+from ..plan.plan import Plan
 from ..recipe.secrets import Secret
 from ..recipe.variables import REFERENCE
-from ..runs.plan import Plan
 from .codes import READING, SILENCEABLE
 
 
@@ -41,7 +41,7 @@ def silenced_codes_exist(plan: Plan) -> Iterator[Finding]:
     for number, code in enumerate(plan.recipe.top.silence):
         at = plan.recipe.resolved.nearest(["silence", number]).at
         if code in READING:
-            yield Finding.error("bad-value", f"{code} cannot be silenced", at, "mend its cause")
+            yield Finding.error("bad-value", f"{code} cannot be silenced", at, "fix its cause")
         elif code not in SILENCEABLE:
             fix = did_you_mean(code, SILENCEABLE, "docs/checks.md lists the codes")
             yield Finding.error("bad-value", f"no finding has the code {code}", at, fix)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from common.errors import StepError
 from slurm_factory.errors import RefusedError, SiteError
 
 from ..findings import CommandError
@@ -26,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(stop, signal.default_int_handler)
     try:
         name, arguments = parse_command(words)
-        status: int = import_module(f".{name}", __package__).run(arguments, output)
-    except (CommandError, RefusedError) as error:
+        status: int = import_module(f".commands.{name}", __package__).run(arguments, output)
+    except (CommandError, RefusedError, StepError) as error:
         output.error(str(error))
         return 2
     except BrokenPipeError:

@@ -10,13 +10,13 @@ import sys
 from pathlib import Path
 
 from ..bundled import CODE_ROOT
-from ..runs.notes import status_json
+from ..report.notes import status_json
 from ..runs.run import open_run
 from ..triage.diagnosis import diagnose
-from .ending import show_ending
-from .follow import looks
 from .output import Output
-from .verdict import verdict_json, verdict_lines
+from .render.ending import show_ending
+from .render.follow import looks
+from .render.verdict import verdict_json, verdict_lines
 
 
 def main(command: str, folder: str, attempt: str) -> int:

@@ -35,7 +35,8 @@ class Output:
         self.secrets: set[str] = set()
         self.stream: TextIO = sys.stderr if as_json else sys.stdout
         for stream in (sys.stdout, sys.stderr):
-            if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure = getattr(stream, "reconfigure", None)
+            if reconfigure:
                 reconfigure(errors="backslashreplace")
 
     @cached_property

@@ -1,9 +1,12 @@
 """The grammar of the command line."""
 
 import argparse
+import math
 import os
 import re
-from typing import Any, NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
 
 from common.errors import closest
 
@@ -11,24 +14,6 @@ from .. import __version__
 from ..findings import CommandError
 
 _OVERRIDE = re.compile(r"[A-Za-z_][\w.\[\]-]*=")
-_COMMANDS = {
-    "status": "show the state of a run's tasks",
-    "chat": "talk to the model with a run's draft, on this machine",
-    "logs": "print a run's logs",
-    "resume": "submit what a run has not finished",
-    "cancel": "end all of a run's jobs",
-    "triage": "name the cause of a failed run, or of any log, and its fix",
-    "runs": "list runs, with their owner, state and GPU hours",
-    "compare": "rank runs, beside the settings in which they differ",
-    "clean": "free a run's bulky output",
-    "fetch": "download what a recipe's jobs need, for nodes with no network",
-    "new": "write a recipe for a model",
-}
-_OTHER_WORDS: dict[str, dict[str, Any]] = {
-    "runs": {"metavar": "FOLDER", "help": "default: the profile's job_dir, or runs"},
-    "compare": {"metavar": "RUN", "help": "run folders, or folders above runs"},
-    "fetch": {"metavar": "RECIPE [KEY=VALUE]", "help": "the recipe, and its overrides"},
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,8 +49,127 @@ def _add_cluster(parser: _Parser) -> None:
     )
 
 
+def _add_run(parser: _Parser, usage: str = "[RUN]") -> None:
+    parser.usage = f"%(prog)s {usage} [options]"
+    parser.add_argument(
+        "words", nargs="*", metavar="RUN", help="a run folder (default: the latest)"
+    )
+
+
+def _add_yes(parser: _Parser) -> None:
+    parser.flag("-y", "--yes", help="ask nothing")
+
+
+def _status(parser: _Parser) -> None:
+    _add_run(parser)
+    parser.flag("--watch", help="follow the run to its end")
+
+
+def _chat(parser: _Parser) -> None:
+    _add_run(parser)
+    parser.add_argument("--prompt", metavar="TEXT", help="answer this and end; default: ask")
+    parser.flag("--plain", help="decode without the draft, to compare")
+    for flag, text in (
+        ("--draft-length", "tokens drafted in a row"),
+        ("--max-tokens", "the longest answer"),
+    ):
+        parser.add_argument(
+            flag, type=_count, metavar="N", help=f"{text} (default: the benchmark's)"
+        )
+
+
+def _logs(parser: _Parser) -> None:
+    _add_run(parser, "[RUN] [TASK]")
+    parser.flag("-f", "--follow", help="keep printing until the run ends")
+    parser.flag("--all", help="include earlier attempts")
+
+
+def _resume(parser: _Parser) -> None:
+    _add_run(parser, "[RUN] [KEY=VALUE ...]")
+    _add_cluster(parser)
+    parser.flag("--update-code", help="replace the run's code with this draftline's")
+    parser.flag("--force", help="submit in spite of errors in the recipe")
+    parser.flag("--complete", help="finish a partial task, and redo what used it")
+    _add_yes(parser)
+
+
+def _cancel(parser: _Parser) -> None:
+    _add_run(parser)
+    _add_yes(parser)
+
+
+def _triage(parser: _Parser) -> None:
+    _add_run(parser, "[RUN | LOG_FILE]")
+    parser.flag("--record", help="add the run's outcome to TRIAGE.md")
+    parser.add_argument(
+        "--into", metavar="FOLDER", help="where that is (default: draftline's checkout)"
+    )
+
+
+def _runs(parser: _Parser) -> None:
+    parser.add_argument(
+        "words", nargs="*", metavar="FOLDER", help="default: the profile's job_dir, or runs"
+    )
+    _add_cluster(parser)
+
+
+def _compare(parser: _Parser) -> None:
+    parser.add_argument(
+        "words", nargs="*", metavar="RUN", help="run folders, or folders above runs"
+    )
+
+
+def _clean(parser: _Parser) -> None:
+    _add_run(parser)
+    parser.flag("--keep-conversations", help="spare them too: they are small, and cost most")
+    _add_yes(parser)
+
+
+def _fetch(parser: _Parser) -> None:
+    parser.add_argument(
+        "words", nargs="*", metavar="RECIPE [KEY=VALUE]", help="the recipe, and its overrides"
+    )
+    _add_cluster(parser)
+
+
+def _new(parser: _Parser) -> None:
+    parser.add_argument("words", nargs="*", metavar="MODEL", help="a Hub id or a folder")
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: under examples/")
+    _add_cluster(parser)
+
+
+@dataclass(frozen=True)
+class _Command:
+    """The grammar of one command. Its code is the module of its name in `commands/`."""
+
+    summary: str
+    add_arguments: Callable[[_Parser], None]
+    most_words: float = 1
+    """Arguments that are neither flags nor overrides."""
+    takes_overrides: bool = False
+
+
+_COMMANDS = {
+    "status": _Command("show the state of a run's tasks", _status),
+    "chat": _Command("talk to the model with a run's draft, on this machine", _chat),
+    "logs": _Command("print a run's logs", _logs, most_words=2),
+    "resume": _Command("submit what a run has not finished", _resume, takes_overrides=True),
+    "cancel": _Command("end all of a run's jobs", _cancel),
+    "triage": _Command("name the cause of a failed run, or of any log, and its fix", _triage),
+    "runs": _Command("list runs, with their owner, state and GPU hours", _runs),
+    "compare": _Command("rank runs, beside the settings in which they differ", _compare, math.inf),
+    "clean": _Command("free a run's bulky output", _clean),
+    "fetch": _Command(
+        "download what a recipe's jobs need, for nodes with no network",
+        _fetch,
+        takes_overrides=True,
+    ),
+    "new": _Command("write a recipe for a model", _new),
+}
+
+
 def _launch_parser() -> _Parser:
-    commands = "\n".join(f"  {name:9}{text}" for name, text in _COMMANDS.items())
+    commands = "\n".join(f"  {name:9}{command.summary}" for name, command in _COMMANDS.items())
     parser = _Parser(
         "draftline",
         "Turn a recipe into a trained and measured speculative-decoding draft.",
@@ -105,51 +209,8 @@ def _launch_parser() -> _Parser:
 
 
 def _command_parser(name: str) -> _Parser:
-    parser = _Parser(f"draftline {name}", _COMMANDS[name].capitalize() + ".")
-    if name == "new":
-        parser.add_argument("words", nargs="*", metavar="MODEL", help="a Hub id or a folder")
-        parser.add_argument("-o", "--output", metavar="FILE", help="default: under examples/")
-        _add_cluster(parser)
-        return parser
-    if name in _OTHER_WORDS:
-        parser.add_argument("words", nargs="*", **_OTHER_WORDS[name])
-        if name != "compare":
-            _add_cluster(parser)
-        return parser
-    extra = {"logs": " [TASK]", "resume": " [KEY=VALUE ...]"}.get(name, "")
-    parser.usage = f"%(prog)s [RUN{' | LOG_FILE' * (name == 'triage')}]{extra} [options]"
-    parser.add_argument(
-        "words", nargs="*", metavar="RUN", help="a run folder (default: the latest)"
-    )
-    if name == "status":
-        parser.flag("--watch", help="follow the run to its end")
-    if name == "chat":
-        parser.add_argument("--prompt", metavar="TEXT", help="answer this and end; default: ask")
-        parser.flag("--plain", help="decode without the draft, to compare")
-        for flag, text in (
-            ("--draft-length", "tokens drafted in a row"),
-            ("--max-tokens", "the longest answer"),
-        ):
-            parser.add_argument(
-                flag, type=_count, metavar="N", help=f"{text} (default: the benchmark's)"
-            )
-    if name == "logs":
-        parser.flag("-f", "--follow", help="keep printing until the run ends")
-        parser.flag("--all", help="include earlier attempts")
-    if name == "clean":
-        parser.flag("--keep-conversations", help="spare them too: they are small, and cost most")
-    if name == "resume":
-        _add_cluster(parser)
-        parser.flag("--update-code", help="replace the run's code with this draftline's")
-        parser.flag("--force", help="submit in spite of errors in the recipe")
-        parser.flag("--complete", help="finish a partial task, and redo what used it")
-    if name == "triage":
-        parser.flag("--record", help="add the run's outcome to TRIAGE.md")
-        parser.add_argument(
-            "--into", metavar="FOLDER", help="where that is (default: draftline's checkout)"
-        )
-    if name in ("resume", "cancel", "clean"):
-        parser.flag("-y", "--yes", help="ask nothing")
+    parser = _Parser(f"draftline {name}", _COMMANDS[name].summary.capitalize() + ".")
+    _COMMANDS[name].add_arguments(parser)
     return parser
 
 
@@ -171,11 +232,12 @@ def parse_command(words: list[str]) -> tuple[str, argparse.Namespace]:
         name, parser = "launch", _launch_parser()
     arguments = parser.parse_intermixed_args(words)
     given = [*getattr(arguments, "yaml", ()), *arguments.words]
-    takes_overrides = name in ("launch", "resume", "fetch")
+    command = _COMMANDS.get(name)
+    takes_overrides = command is None or command.takes_overrides
     arguments.overrides = [
         word for word in words if word in given and takes_overrides and _is_override(word)
     ]
     arguments.words = [word for word in given if word not in arguments.overrides]
-    if len(arguments.words) > {"launch": len(given), "compare": len(given), "logs": 2}.get(name, 1):
+    if command and len(arguments.words) > command.most_words:
         parser.error(f"unexpected argument {arguments.words[-1]}")
     return name, arguments

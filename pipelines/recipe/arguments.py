@@ -40,7 +40,7 @@ class _Arguments:
         self._model = model
         self._dotted = bool(model and any(len(option.path) > 1 for option in options_of(model)))
         self.own = [
-            Word(node.text or json.dumps(node.plain()) * (not node.is_scalar), node.at)
+            Word(node.text if node.text or node.is_scalar else json.dumps(node.plain()), node.at)
             for node in listed
         ]
         self.engine: list[Word] = []
@@ -61,7 +61,9 @@ class _Arguments:
     def _identity(self, name: str) -> str:
         option = self._option(name)
         whole = option is not None and canonical(name) in option.names
-        return option.name if option and whole else canonical(name).removeprefix("no_")
+        if option and whole:
+            return option.name
+        return canonical(name).removeprefix("no_")
 
     def _remove(self, words: list[Word], name: str) -> bool:
         """Take out every mention of an option, with its value."""
@@ -95,11 +97,16 @@ class _Arguments:
             return [f"{name}={value}"]
         flag = name if name.startswith("-") else f"--{name}"
         if isinstance(node.value, bool) and (option is None or option.is_switch):
-            off = [flag, "false"] if option else [f"--no-{flag.lstrip('-')}"] * engine
-            return [flag] if node.value else off
+            if node.value:
+                return [flag]
+            if option:
+                return [flag, "false"]
+            return [f"--no-{flag.lstrip('-')}"] if engine else []
         if isinstance(node.value, list) and option is None:
             return [flag, *(item.text or json.dumps(item.plain()) for item in node.value)]
-        return [f"{flag}={value}"] if self._model and value.startswith("-") else [flag, value]
+        if self._model and value.startswith("-"):
+            return [f"{flag}={value}"]
+        return [flag, value]
 
     def edit(self, mapping: Node, engine: bool) -> None:
         for name, node in self._settings(merge_arguments({}, mapping.entries), engine):

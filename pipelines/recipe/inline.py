@@ -49,7 +49,9 @@ class _Quotes:
         if self.inside in _CONSTRUCTS:
             return _CONSTRUCTS[self.inside][0]
         end = rf"(?<=\n)\t*{self._documents[0][1]}(?=\n)"
-        return f"{end}|{_SUBSTITUTIONS}" if self.inside == _DOCUMENT else end
+        if self.inside == _DOCUMENT:
+            return f"{end}|{_SUBSTITUTIONS}"
+        return end
 
     def _take(self, match: re.Match[str]) -> None:
         token, in_document = match[0], self.inside not in _CONSTRUCTS
@@ -70,7 +72,9 @@ class _Quotes:
         if self.inside in ('"', _DOCUMENT, *_ARITHMETIC):
             return f"${{{name}}}"
         quoted = f'"${{{name}}}"'
-        return f"'{quoted}{self.inside}" if self.inside in ("'", "$'") else quoted
+        if self.inside in ("'", "$'"):
+            return f"'{quoted}{self.inside}"
+        return quoted
 
 
 def _walk(pieces: list[str]) -> Iterator[tuple[str, str | None, _Quotes]]:

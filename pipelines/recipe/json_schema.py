@@ -8,6 +8,7 @@ from common.options.declaration import Options, options_of
 from common.steps.table import SCRIPTS
 from slurm_factory.settings import SlurmConfig
 
+from ..bundled import TEMPLATES
 from .schema import TASK_KEY, ModelFacts, Pipeline, Task, Top, Weights
 
 Schema = dict[str, Any]
@@ -64,8 +65,8 @@ def _arguments(model: type[Options]) -> Schema:
 
 def json_schema() -> Schema:
     scripts = {
-        step: [name for name, script in SCRIPTS.items() if script.step == step]
-        for step in dict.fromkeys(script.step for script in SCRIPTS.values())
+        step: [name for name, script in SCRIPTS.items() if script.options.step == step]
+        for step in dict.fromkeys(script.options.step for script in SCRIPTS.values())
     }
     by_script = [
         {
@@ -79,7 +80,7 @@ def json_schema() -> Schema:
     top["properties"]["extends"] = {
         "description": "A built-in template, or a file.",
         "type": ["string", "null"],
-        "examples": ["eagle3"],
+        "examples": sorted(file.stem for file in TEMPLATES.glob("*.yaml")),
     }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",

@@ -1,9 +1,11 @@
 """A recipe as a tree whose every value remembers where it was written."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
+
+import yaml
 
 from ..findings import Place
 
@@ -51,7 +53,9 @@ class Node:
             return cls({key: cls.of(item, at) for key, item in value.items()}, at)
         if isinstance(value, list):
             return cls([cls.of(item, at) for item in value], at)
-        return cls(None, at) if value is None else cls.string(str(value), at)
+        if value is None:
+            return cls(None, at)
+        return cls.string(str(value), at)
 
     def moved(self, at: Place) -> "Node":
         return replace(self, at=at)
@@ -90,4 +94,30 @@ class Node:
             return {key: node.plain(as_text) for key, node in self.value.items()}
         if isinstance(self.value, list):
             return [node.plain(as_text) for node in self.value]
-        return self.text if as_text and self.value is not None else self.value
+        if as_text and self.value is not None:
+            return self.text
+        return self.value
+
+
+def _events(node: Node) -> Iterator[yaml.Event]:
+    if isinstance(node.value, dict):
+        yield yaml.MappingStartEvent(None, None, True)
+        for key, child in node.value.items():
+            yield yaml.ScalarEvent(None, None, (key != "<<", True), key)
+            yield from _events(child)
+        yield yaml.MappingEndEvent()
+    elif isinstance(node.value, list):
+        yield yaml.SequenceStartEvent(None, None, True)
+        for child in node.value:
+            yield from _events(child)
+        yield yaml.SequenceEndEvent()
+    else:
+        text = "null" if node.value is None else node.text
+        unambiguous = type(typed(text)) is type(node.value)
+        yield yaml.ScalarEvent(None, None, (unambiguous, True), text)
+
+
+def to_yaml(root: Node) -> str:
+    opening = (yaml.StreamStartEvent(), yaml.DocumentStartEvent())
+    closing = (yaml.DocumentEndEvent(), yaml.StreamEndEvent())
+    return str(yaml.emit([*opening, *_events(root), *closing], width=10_000))

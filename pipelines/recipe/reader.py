@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from common.data.text import open_text, undecodable_at
+from common.prompts.text import open_text, undecodable_at
 
 from ..findings import Finding, Place, RecipeError
 from .nodes import Node, typed
@@ -75,7 +75,8 @@ class _Builder:
             node, nodes, characters, height = self._anchors[anchor]
             self._count(nodes, characters, depth + height, at)
             return node
-        if (tag := getattr(event, "tag", None)) and not _CORE_TAGS.fullmatch(tag):
+        tag = getattr(event, "tag", None)
+        if tag and not _CORE_TAGS.fullmatch(tag):
             raise self._syntax(
                 f"the tag {tag} is not supported", at, "quote text that starts with !"
             )
@@ -131,7 +132,8 @@ def parse_yaml(text: str, origin: Place, findings: list[Finding]) -> Node:
     """Faults that leave the rest readable go to `findings`. An `origin` with a source is kept."""
     builder = _Builder(text, origin, findings)
     unprintable = _UNPRINTABLE.search(text)
-    if (bad := unprintable.start() if unprintable else undecodable_at(text)) is not None:
+    bad = unprintable.start() if unprintable else undecodable_at(text)
+    if bad is not None:
         at = builder.place(text.count("\n", 0, bad))
         message = "the file holds bytes that are not text"
         raise RecipeError(Finding.error("syntax", message, at, "save it as UTF-8"))
@@ -162,6 +164,11 @@ def read_mapping(path: Path, shown: str, findings: list[Finding]) -> Node:
     try:
         with open_text(path) as stream:
             text = stream.read(MAX_CHARACTERS + 1)
+    except UnicodeError as error:
+        message = f"it is not text: {error}"
+        raise RecipeError(
+            Finding.error("syntax", message, Place(shown), "save it as UTF-8")
+        ) from None
     except (OSError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
         raise RecipeError(

@@ -14,12 +14,12 @@ _SHARE_FOR_WEIGHTS = 0.75
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeSize:
     gpus: int
     gpu_gb: float
 
 
-def parallel_sizes(facts: Facts, node: Node) -> tuple[int, int]:
+def parallel_sizes(facts: Facts, node: NodeSize) -> tuple[int, int]:
     """Tensor and pipeline sizes. Pipeline stages come in where the heads allow no more ranks."""
     needed = math.ceil((facts.gb or facts.counted_gb or 0) / (node.gpu_gb * _SHARE_FOR_WEIGHTS))
     heads, kv_heads = facts.attention_heads or 2**10, facts.kv_heads or 1
@@ -34,7 +34,9 @@ def parallel_sizes(facts: Facts, node: Node) -> tuple[int, int]:
 
 def _text(value: object) -> str:
     plain = re.fullmatch(r"[A-Za-z/][\w./:-]*[\w/]", str(value))
-    return str(value) if plain or not isinstance(value, str) else json.dumps(value)
+    if plain or not isinstance(value, str):
+        return str(value)
+    return json.dumps(value)
 
 
 def _lines(values: dict[str, object], indent: int) -> list[str]:
@@ -52,7 +54,8 @@ def _model_block(hub_id: str | None, facts: Facts) -> list[str]:
         "vocab_size",
     )
     lines = ["model:", *_lines({"id": hub_id} | {key: getattr(facts, key) for key in keys}, 2)]
-    if size := facts.gb or facts.counted_gb:
+    size = facts.gb or facts.counted_gb
+    if size:
         rough = "" if facts.gb else " # Counted from the config; put in the real size."
         stored_as = _text(facts.format or "bf16")
         lines.append(f"  weights: {{format: {stored_as}, gb: {float(f'{size:.3g}'):g}}}{rough}")
@@ -60,7 +63,7 @@ def _model_block(hub_id: str | None, facts: Facts) -> list[str]:
 
 
 def starter_recipe(
-    name: str, model: str, hub_id: str | None, facts: Facts, family: Family, node: Node
+    name: str, model: str, hub_id: str | None, facts: Facts, family: Family, node: NodeSize
 ) -> str:
     tensor, pipeline = parallel_sizes(facts, node)
     gpus = tensor * pipeline

@@ -112,14 +112,19 @@ class Variables:
             self._fail("unresolved-variable", f"{written} has no value", at, "give it one")
         if found is None or found.value is None:
             return written
-        return found.text if found.is_scalar else json.dumps(found.plain())
+        if found.is_scalar:
+            return found.text
+        return json.dumps(found.plain())
 
     def _scalar(self, node: Node, keep: bool = False) -> Node:
         if not isinstance(node.value, str):
             return node
-        if whole := REFERENCE.fullmatch(node.value):
+        whole = REFERENCE.fullmatch(node.value)
+        if whole:
             found = self._lookup(whole[1], node.at, keep)
-            return node if found is None else found.moved(node.at) if found.at.built_in else found
+            if found is None:
+                return node
+            return found.moved(node.at) if found.at.built_in else found
         text = _ATTEMPT.sub(lambda match: self._as_text(match[0], node.at, keep), node.value)
         return Node.string(text, self._origin(node))
 

@@ -1,1 +1,1 @@
-"""From a recipe to a plan, from a plan to a run, and what became of it."""
+"""Runs: start, watch, resume, reuse and clean them."""

@@ -3,12 +3,11 @@
 import os
 from dataclasses import dataclass
 
-from common.data.manifest import FILE
+from common.formats.manifest import FILE
 from slurm_factory import paths
 from slurm_factory.errors import SiteError
 
-from .destination import is_under
-from .readers import read_by_others
+from ..plan.destination import is_under
 from .run import Run
 
 _BULKY = {
@@ -65,9 +64,12 @@ def _reason_to_spare(run: Run, folder: str, read: dict[str, str]) -> str:
 def plan_cleaning(run: Run, keep_conversations: bool) -> list[Item]:
     read, items = read_by_others(run), []
     for folder, what in _folders(run).items():
-        if (gb := _gb(run, folder)) is not None:
-            asked = "as asked" * (keep_conversations and what == "conversations")
-            items.append(Item(folder, what, gb, asked or _reason_to_spare(run, folder, read)))
+        gb = _gb(run, folder)
+        if gb is not None:
+            if keep_conversations and what == "conversations":
+                items.append(Item(folder, what, gb, "as asked"))
+            else:
+                items.append(Item(folder, what, gb, _reason_to_spare(run, folder, read)))
     return items
 
 
@@ -87,3 +89,47 @@ def free(run: Run, items: list[Item]) -> None:
         if result.status:
             raise SiteError(f"cannot free {item.folder}: {result.errors}")
     run.save()
+
+
+_NOTES = ".readers"
+
+
+def _note(folder: str) -> str:
+    """Beside the run and not in it, since reading a run must leave it as it is."""
+    parent, name = os.path.split(folder)
+    return f"{parent}/{_NOTES}/{name}"
+
+
+def announce(reader: Run) -> list[str]:
+    """Tell the runs that it reuses, since it may lie in another `job_dir`. Gives those untold."""
+    untold = []
+    for folder in {reused.run for reused in reader.record.reused.values()}:
+        name = f"{_note(folder)}.{os.path.basename(reader.folder)}"
+        try:
+            reader.site.write("/", {name: os.fsencode(reader.folder)})
+        except (OSError, SiteError):
+            untold.append(folder)
+    return untold
+
+
+def run_folders(run: Run) -> list[str]:
+    """All in its `job_dir`."""
+    job_dir = os.path.dirname(os.path.dirname(run.folder))
+    depth = ["-mindepth", "3", "-maxdepth", "3"]
+    listed = run.site.run(["find", f"{job_dir}/", *depth, "-name", paths.RECORD, "-print0"]).output
+    return [os.path.normpath(os.path.dirname(name)) for name in listed.split("\0") if name]
+
+
+def read_by_others(run: Run) -> dict[str, str]:
+    """Each path that another run reads, with that run. One that was cleaned reads no more."""
+    noted = map(os.fsdecode, run.site.read("/", [f"{_note(run.folder)}.*"]).values())
+    others = (run.other(folder) for folder in {*run_folders(run), *noted} - {run.folder})
+    read: dict[str, str] = {}
+    for other in others:
+        if other is None or other.record.is_cleaned:
+            continue
+        inputs = [path for task in other.record.tasks if not task.skipped for path in task.reads]
+        if other.record.has_own_steps:
+            inputs += [out.path for each in other.record.reused.values() for out in each.writes]
+        read |= dict.fromkeys(inputs, other.folder)
+    return read

@@ -32,7 +32,9 @@ def _ending(exit_file: bytes | None, started: bool, seen: Seen | None) -> Seen:
         return Seen("failed", "killed") if seen else Seen("cancelled")
     if status:
         return Seen("failed", reason or f"exit status {status}")
-    return Seen("failed", "killed") if started else Seen("cancelled")
+    if started:
+        return Seen("failed", "killed")
+    return Seen("cancelled")
 
 
 def element_of(

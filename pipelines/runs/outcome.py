@@ -4,13 +4,15 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from common.data.manifest import FILE
 from common.engines.flags import Flags
 from common.engines.vllm.hint import ServedDraft, measured_flags, serve_command
+from common.formats.export import Export
+from common.formats.manifest import FILE, manifest_of
+from common.formats.results import FILE as RESULTS
+from common.formats.results import Results, parse_results
 from common.targets import revisions
 from slurm_factory import paths
 
-from .results import read_results
 from .run import Run
 
 _USUAL_DRAFT_LENGTH = 3
@@ -35,7 +37,7 @@ class Serving:
 
 @dataclass(frozen=True)
 class Outcome:
-    results: dict[str, Any] | None
+    results: Results | None
     history: list[dict[str, Any]]
     training: dict[str, Any]
     """The facts of training's manifest."""
@@ -43,9 +45,9 @@ class Outcome:
 
     @property
     def serve_title(self) -> str:
-        if self.results and self.results["engine"] == "vLLM":
+        if self.results and self.results.engine == "vLLM":
             return "To serve it"
-        if self.results and self.results["tree"]:
+        if self.results and self.results.tree:
             return "To serve it with vLLM, which drafts no tree and has not been measured"
         return "To serve it with vLLM, where its speed has not been measured"
 
@@ -59,30 +61,27 @@ def revisions_of(run: Run) -> dict[str, str]:
     }
 
 
-def _draft_length(results: dict[str, Any] | None) -> int:
-    if results and results["verdict"]:
-        return int(results["verdict"]["draft_length"])
-    if results and results["recommended"]:
-        return int(results["recommended"][0]["draft_length"])
+def _draft_length(results: Results | None) -> int:
+    if results and results.verdict:
+        return results.verdict.draft_length
+    if results and results.recommended:
+        return results.recommended[0].draft_length
     return _USUAL_DRAFT_LENGTH
 
 
-def _serving(
-    run: Run, folder: str, manifest: dict[str, Any], results: dict[str, Any] | None
-) -> Serving:
-    tasks, settings = run.record.tasks, manifest["settings"]
+def _serving(run: Run, folder: str, export: Export, results: Results | None) -> Serving:
+    tasks = run.record.tasks
     benches = [task for task in tasks if task.output("benchmark")]
     trainers = [task for task in tasks if task.output("draft")]
     queries = [task for task in tasks if task.output("conversations")]
     # A job in a container knew the model by another path.
     models = [path for task in benches[-1:] + trainers for path in task.models]
-    model = next(iter(models), settings["model"])
-    is_whole = manifest["facts"].get("is_whole_model", False)
+    model = next(iter(models), export.model)
     deciding = (queries + benches)[-1:]
     return Serving(
         model,
-        (results and results["revision"]) or revisions_of(run).get(model),
-        ServedDraft(settings["algorithm"], folder, _draft_length(results), is_whole),
+        (results.revision if results else None) or revisions_of(run).get(model),
+        ServedDraft(export.algorithm, folder, _draft_length(results), export.is_whole_model),
         {name: value for task in deciding for name, value in task.content.items()},
         [flag for task in deciding for flag in task.serve_flags],
     )
@@ -95,22 +94,21 @@ def read_outcome(run: Run) -> Outcome:
         return next((o.path for each in reversed(list(writes)) for o in each if o.kind == kind), "")
 
     wanted = {
-        "results": ("benchmark", "results.json"),
+        "results": ("benchmark", RESULTS),
         "history": ("training", "metrics.jsonl"),
         "training": ("training", FILE),
         "draft": ("draft", FILE),
     }
     names = {
-        key: f"{folder}/{name}"
-        for key, (kind, name) in wanted.items()
-        if (folder := folder_of(kind))
+        key: f"{folder_of(kind)}/{name}" for key, (kind, name) in wanted.items() if folder_of(kind)
     }
     files = run.site.read("/", names.values())
     found = {key: files[name] for key, name in names.items() if name in files}
-    results = read_results(found["results"]) if "results" in found else None
+    results = parse_results(found["results"], names["results"]) if "results" in found else None
     serving = None
     if "draft" in found and run.record.mode == "run":
-        serving = _serving(run, folder_of("draft"), json.loads(found["draft"]), results)
+        export = Export.of(manifest_of(json.loads(found["draft"])))
+        serving = _serving(run, folder_of("draft"), export, results)
     return Outcome(
         results,
         [json.loads(line) for line in found.get("history", b"").splitlines()],
@@ -121,6 +119,6 @@ def read_outcome(run: Run) -> Outcome:
 
 def command_to_offer(outcome: Outcome, has_failed: bool) -> str | None:
     """A draft that failed its benchmark, or whose run broke off, is not offered for serving."""
-    if has_failed or outcome.serving is None or (outcome.results or {}).get("failure"):
+    if has_failed or outcome.serving is None or (outcome.results and outcome.results.failure):
         return None
     return outcome.serving.command

@@ -5,12 +5,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError, model_validator
 
+from common.options.step import StepOptions
+from common.steps.table import SCRIPTS
 from slurm_factory.arrays import Array
 from slurm_factory.executors import Submitted
 from slurm_factory.paths import JobPaths
 
 from ..findings import CommandError
-from .destination import ExecutorName
+from ..plan.destination import ExecutorName
 
 VERSION = 1
 
@@ -28,7 +30,7 @@ class Attempt(BaseModel):
     """Of each element."""
 
 
-class Output(BaseModel):
+class OutputFolder(BaseModel):
     path: str
     kind: str
 
@@ -38,7 +40,7 @@ class Reused(BaseModel):
 
     run: str
     task: str
-    writes: list[Output]
+    writes: list[OutputFolder]
 
 
 class TaskRecord(BaseModel):
@@ -49,14 +51,14 @@ class TaskRecord(BaseModel):
     shardable: bool = False
     min_share: float | None = None
     gates: dict[str, Any] = {}
-    """The options that are marked `Gate`, where they differ from their defaults."""
+    """The options that are marked `Gate`. One that is absent had its default."""
     content: dict[str, Any] = {}
     """The settings that decide its output."""
     digests: dict[str, str] = {}
-    """Of those that name a file which the launcher could read."""
+    """For those that name an input which the launcher could read: its fingerprint."""
     environment: dict[str, str] = {}
     reads: list[str] = []
-    writes: list[Output] = []
+    writes: list[OutputFolder] = []
     models: list[str] = []
     serve_flags: list[str] = []
     """What `vllm serve` needs, beyond `content`, to load the target as this task did."""
@@ -69,9 +71,15 @@ class TaskRecord(BaseModel):
     def _names_its_gate(cls, stored: Any) -> Any:
         """Earlier records have one `gate`, whose meaning follows from the step."""
         if isinstance(stored, dict) and stored.get("gate") is not None:
-            name = "max_gb" if stored.get("step") == "dump" else "min_acceptance_length"
+            name = "max_gb" if stored.get("shardable") else "min_acceptance_length"
             return stored | {"gates": {name: stored["gate"]}}
         return stored
+
+    @property
+    def declaration(self) -> type[StepOptions] | None:
+        """What its step declares. None for a user's own script."""
+        script = SCRIPTS.get(self.script or "")
+        return script.options if script else None
 
     def feeds(self, other: "TaskRecord") -> bool:
         return any(output.path in other.reads for output in self.writes)
@@ -115,6 +123,7 @@ class RunRecord(BaseModel):
     """The environment variables that the recipe read. Secrets are never among them."""
     tasks: list[TaskRecord]
     preflight: list[TaskRecord] = []
+    """The helper tasks that run before the recipe's."""
     on_end: TaskRecord | None = None
     reused: dict[str, Reused] = {}
     """By task of this run."""
@@ -122,6 +131,11 @@ class RunRecord(BaseModel):
     is_cleaned: bool = False
     cleaned: list[str] = []
     """The folders that `clean` emptied."""
+
+    @property
+    def has_own_steps(self) -> bool:
+        """Whether it runs a user's own script, which may read any output of the run."""
+        return any(task.step is None and not task.skipped for task in self.tasks)
 
     @property
     def last_user(self) -> str:
@@ -135,7 +149,8 @@ class RunRecord(BaseModel):
     def from_bytes(cls, content: bytes, path: str) -> "RunRecord":
         try:
             stored = json.loads(content)
-            if (version := stored["version"]) != VERSION:
+            version = stored["version"]
+            if version != VERSION:
                 raise CommandError(
                     f"{path} has format version {version}, and this draftline reads version "
                     f"{VERSION}. Upgrade draftline; the run is untouched."

@@ -1,18 +1,23 @@
 """Decide what a resume submits, and which finished work new settings make obsolete."""
 
-import json
 from dataclasses import dataclass, field
 
-from common.data.manifest import FILE
+from common.formats.manifest import FILE
+from common.formats.work import Difference
 from slurm_factory.arrays import Array
 
 from ..findings import CommandError
+from ..plan.plan import Plan
+from ..plan.tasks import MODEL, PlannedTask
+from .cleaning import read_by_others
 from .elements import state_of
-from .plan import Plan
 from .record import RunRecord, TaskRecord
+from .reuse import unlink_reused
 from .run import Run
+from .snapshot import code_files, input_files, task_files
 from .status import RunStatus, TaskStatus, has_begun
 from .submit import run_record
+from .work import RANKS, REVISION, changes, elastic_settings, gate_changes, planned_settings
 
 
 @dataclass
@@ -24,27 +29,16 @@ class Resumption:
     """By task: why its finished work must be done again."""
     stale_folders: list[str] = field(default_factory=list)
     left_partial: list[str] = field(default_factory=list)
+    kept: dict[str, str] = field(default_factory=dict)
+    """By task: a change that its finished work does not reflect."""
 
 
 def _was_moved(run: Run, old: object, new: object) -> bool:
     """Whether the folder `new` holds what `old` held. The step still checks its settings."""
-    if not all(isinstance(path, str) and path.startswith("/") for path in (old, new)):
+    if old == new or not all(isinstance(path, str) and path.startswith("/") for path in (old, new)):
         return False
     found = run.site.read("/", [f"{old}/{FILE}", f"{new}/{FILE}"])
     return f"{new}/{FILE}" in found and len(set(found.values())) == 1
-
-
-def _changes(run: Run, old: TaskStatus, new: TaskRecord) -> str:
-    if old.record.step != new.step:
-        return "it runs another script"
-    # Of an unfinished script, other variables are taken for a repair, not for other work.
-    if new.step is None and _has_succeeded(old) and old.record.environment != new.environment:
-        return "its environment changes"
-    return "; ".join(
-        f"{name} changes from {json.dumps(value)} to {json.dumps(new.content[name])}"
-        for name, value in old.record.content.items()
-        if new.content.get(name, value) != value and not _was_moved(run, value, new.content[name])
-    )
 
 
 def _has_succeeded(status: TaskStatus) -> bool:
@@ -73,8 +67,8 @@ def _stale_input(task: TaskRecord, rerun: list[TaskRecord], redone: set[str]) ->
 class _Planner:
     """Goes through the tasks in order, since what is done again makes later work stale."""
 
-    def __init__(self, run: Run, record: RunRecord, complete: bool) -> None:
-        self._run, self._complete = run, complete
+    def __init__(self, run: Run, plan: Plan, record: RunRecord, complete: bool) -> None:
+        self._run, self._plan, self._complete = run, plan, complete
         self.resumption = Resumption(record)
         self._rerun: list[TaskRecord] = []
         self._redone: set[str] = set()
@@ -89,22 +83,80 @@ class _Planner:
             self.resumption.obsolete[task.name] = reason
             self.resumption.stale_folders += [output.path for output in kept]
 
-    def _elements(self, task: TaskRecord, old: TaskStatus, array: Array) -> Array:
-        task.attempts, task.redo_from = old.record.attempts, old.record.redo_from
-        if _has_succeeded(old) and not _changes(self._run, old, task):
-            # Of the files as it read them.
-            task.digests = old.record.digests
+    def _may_be_unintended(self, change: Difference, task: PlannedTask) -> bool:
+        """Whether an input may have changed in place without making the work so far useless.
+
+        A folder of logged prompts grows, and a user's own script may write any input. But states
+        and drafts of other weights than the model now has are of no use.
+        """
+        follows_own_script = any(not other.step for other in self._plan.before(task))
+        is_model = change.name == task.option_with(MODEL)
+        return change.is_in_place and (follows_own_script or not is_model)
+
+    def _is_incidental(self, change: Difference, task: PlannedTask) -> bool:
+        """Whether a change may have come about without the wish to redo finished work.
+
+        More GPUs may be meant for a later task, and an earlier release handed less of the query on
+        to the benchmark.
+        """
+        if change.name in task.inherited and not change.is_in_place:
+            as_launched = planned_settings(self._run).get(task.name, {})
+            return bool(as_launched.get(change.name) == change.after)
+        return change.name == RANKS or self._may_be_unintended(change, task)
+
+    def _changes(self, planned: PlannedTask, task: TaskRecord, old: TaskStatus) -> str:
+        """Why the task's work so far is not the work that is wanted now, if it is not."""
+        done = old.record
+        if done.step != task.step:
+            return "it runs another script"
+        # Of an unfinished script, other variables are taken for a repair, not for other work.
+        if task.step is None and _has_succeeded(old) and done.environment != task.environment:
+            return "its environment changes"
+        found = changes(self._run, done, task, planned)
+        found = [each for each in found if not _was_moved(self._run, each.before, each.after)]
+        if any(each.name == REVISION for each in found):
+            raise CommandError("a run keeps to one revision of its model. Launch a new run instead")
         is_reused = task.skipped and task.name in self._run.record.reused
-        if is_reused and (change := _changes(self._run, old, task)):
-            said = f"{task.name} is reused from another run, and {change}"
-            raise CommandError(f"{said}. Start a new run instead, with --from")
+        if not (_has_succeeded(old) or is_reused or (old.used and not self._complete)):
+            # The job compares the rows that it really uses, and refuses to mix two sets of them.
+            for_the_job = {each.name for each in found if self._may_be_unintended(each, planned)}
+            task.digests = task.digests | {name: done.digests[name] for name in for_the_job}
+            allowed = elastic_settings(planned) | for_the_job
+            return "; ".join(str(each) for each in found if each.name not in allowed)
+
+        decisive = [each for each in found if not self._is_incidental(each, planned)]
+        if not decisive:
+            # The record goes on describing the work as it was done.
+            task.digests = done.digests
+            task.content |= {each.name: each.before for each in found}
+            if found:
+                self.resumption.kept[task.name] = "; ".join(map(str, found))
+        return "; ".join(map(str, decisive))
+
+    def _elements(self, planned: PlannedTask, task: TaskRecord, old: TaskStatus) -> Array:
+        array = Array.parse(planned.source.slurm.array)
+        task.attempts, task.redo_from = old.record.attempts, old.record.redo_from
+        if task.skipped and task.name in self._run.record.reused:
+            change = self._changes(planned, task, old)
+            if change:
+                said = f"{task.name} is reused from another run, and {change}"
+                raise CommandError(f"{said}. Start a new run instead, with --from")
+            return array.only(())
         if task.skipped:
-            task.content, task.environment = old.record.content, old.record.environment
-        reason = _changes(self._run, old, task) or _stale_input(task, self._rerun, self._redone)
+            reason = ""
+            task.content, task.digests = old.record.content, old.record.digests
+            task.environment = old.record.environment
+        else:
+            reason = self._changes(planned, task, old)
+        has_other_gates = bool(gate_changes(self._run, old.record, task, planned))
+        reason = reason or _stale_input(task, self._rerun, self._redone)
+        if has_other_gates and not reason:
+            # It runs again with today's settings, which its folder would refuse.
+            reason = self.resumption.kept.get(task.name, "")
         if reason:
             self._redo(task, old, reason)
         fed = any(earlier.feeds(task) for earlier in self._rerun)
-        if reason or fed or task.gates != old.record.gates:
+        if reason or fed or has_other_gates:
             return array
         if old.used and not self._complete:
             self.resumption.left_partial.append(task.name)
@@ -112,31 +164,55 @@ class _Planner:
             return _unfinished(old, array)
         return array.only(())
 
-    def add(self, task: TaskRecord, old: TaskStatus | None, array: Array) -> None:
-        elements = self._elements(task, old, array) if old else array
+    def add(self, planned: PlannedTask, task: TaskRecord, old: TaskStatus | None) -> None:
+        elements = Array.parse(planned.source.slurm.array)
+        if old:
+            as_wanted = task.content.copy(), task.digests
+            elements = self._elements(planned, task, old)
+            if task.name in self._redone and not task.skipped:
+                task.content, task.digests = as_wanted
+                self.resumption.kept.pop(task.name, None)
         if elements.indices and not task.skipped:
             self.resumption.elements[task.name] = elements
         if task.name in self.resumption.elements or task.name in self._redone:
             self._rerun.append(task)
 
 
+def _require_inputs(run: Run, resumption: Resumption) -> None:
+    record = resumption.record
+    sources = filter(None, (run.other(reused.run) for reused in record.reused.values()))
+    cleaned = {path for each in (run, *sources) for path in each.record.cleaned}
+    for task in record.tasks:
+        gone = [path for path in task.reads if path in cleaned]
+        if gone and task.name in resumption.elements:
+            raise CommandError(f"{task.name} reads {gone[0]}, which was cleaned away; launch anew")
+
+
+def _spare_readers(run: Run, resumption: Resumption) -> None:
+    read = read_by_others(run) if resumption.stale_folders else {}
+    shared = [folder for folder in resumption.stale_folders if folder in read]
+    if shared:
+        raise CommandError(
+            f"this would replace {shared[0]}, which the run {read[shared[0]]} reads. "
+            f"Start a new run instead, with --from {run.home} KEY=VALUE"
+        )
+
+
 def plan_resume(status: RunStatus, plan: Plan, complete: bool) -> Resumption:
+    """Decide what to submit and what to set aside. `complete` also finishes partial tasks."""
     run, before = status.run, {task.record.name: task for task in status.tasks}
     kept = {"created", "versions", "recipe_file", "job_name", "mode", "target", "full_run"}
     kept |= {"owner", "reused", "is_cleaned", "cleaned"}
     record = run_record(plan).model_copy(update={key: getattr(run.record, key) for key in kept})
-    planner = _Planner(run, record, complete)
-    for task, planned in zip(record.tasks, plan.tasks, strict=True):
-        planner.add(task, before.get(task.name), Array.parse(planned.source.slurm.array))
-    sources = filter(None, (run.other(reused.run) for reused in record.reused.values()))
-    cleaned = {path for each in (run, *sources) for path in each.record.cleaned}
-    for task in (task for task in record.tasks if task.name in planner.resumption.elements):
-        if gone := [path for path in task.reads if path in cleaned]:
-            raise CommandError(f"{task.name} reads {gone[0]}, which was cleaned away; launch anew")
+    planner = _Planner(run, plan, record, complete)
+    for planned, task in zip(plan.tasks, record.tasks, strict=True):
+        planner.add(planned, task, before.get(task.name))
+    _require_inputs(run, planner.resumption)
+    _spare_readers(run, planner.resumption)
     return planner.resumption
 
 
-def set_aside(run: Run, resumption: Resumption) -> list[str]:
+def _set_aside(run: Run, resumption: Resumption) -> list[str]:
     """Rename obsolete outputs. Deleting them is left to the user. Gives their new names."""
     moved = []
     # Later stages first: if this is cut short, no output is left whose input is gone.
@@ -144,4 +220,20 @@ def set_aside(run: Run, resumption: Resumption) -> list[str]:
         if run.site.sizes("/", [f"{folder}/{FILE}"]):
             moved.append(f"{folder}.before-attempt-{resumption.record.attempt}")
             run.site.move(folder, moved[-1])
+    return moved
+
+
+def prepare_resume(run: Run, plan: Plan, resumption: Resumption, update_code: bool) -> list[str]:
+    """Bring the run's folder and its record up to date. Gives the folders that were set aside."""
+    if update_code:
+        files = code_files(plan)
+    else:
+        kept = plan.destination.kept
+        files = {name: text for name, text in task_files(plan).items() if name not in kept}
+    run.site.write(run.folder, files | input_files(plan))
+    for task in resumption.record.tasks:
+        if not task.skipped:
+            unlink_reused(run, task)
+    moved = _set_aside(run, resumption)
+    run.record = resumption.record
     return moved

@@ -2,26 +2,28 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from common.data.manifest import FILE, VERSIONS
+from common.formats.manifest import FILE, VERSIONS
 from common.options.declaration import Reads, Writes
+from slurm_factory.errors import SiteError
 from slurm_factory.executors import ALIVE
 
 from ..findings import CommandError
+from ..plan.destination import is_under
+from ..plan.plan import Plan, Relocation
+from ..plan.tasks import PlannedTask
 from ..recipe.layers import Layers
 from ..recipe.merge import merge
 from ..recipe.nodes import Node
-from .plan import Plan
 from .record import Reused, TaskRecord
-from .relocation import Relocation
 from .run import Run
 from .status import TaskStatus, read_status
-from .submit import task_record
-from .tasks import PlannedTask
+from .work import changes, gate_changes, task_records
 
 _USABLE = ("succeeded", "partial")
+_MOST_REASONS = 3
 
 
 @dataclass
@@ -32,33 +34,33 @@ class Reuse:
     """The same: why it runs."""
     moved: dict[str, str] = field(default_factory=dict)
     """From where the new run would have written, to the folder that it reads instead."""
+    remade: set[str] = field(default_factory=set)
+    """The folders that the new run writes itself."""
 
 
 def _candidates(source: Run) -> Iterator[tuple[Run, TaskStatus]]:
     """Its own tasks, and those that it took from other runs."""
     yield from ((source, task) for task in read_status(source).tasks if task.state != "skipped")
     for reused in source.record.reused.values():
-        if origin := source.other(reused.run):
+        origin = source.other(reused.run)
+        if origin:
             tasks = read_status(origin).tasks
             yield from ((origin, task) for task in tasks if task.record.name == reused.task)
 
 
-def _difference(new: TaskRecord, old: TaskRecord, outputs: set[str], moved: dict[str, str]) -> str:
-    """A file counts by its content, so that a teammate's copy of it is the same."""
-    for name, value in new.content.items():
-        before, digest = old.content.get(name, value), new.digests.get(name)
-        if digest and name in old.digests:
-            if digest != old.digests[name]:
-                return f"the content of {value} differs"
-        elif name not in outputs and before != (
-            moved.get(value, value) if type(value) is str else value
-        ):
-            is_made = type(value) is str and any(before == output for output in old.reads)
-            return "its input differs" if is_made else f"{name} was {json.dumps(before)}"
-    for name in new.gates | old.gates:
-        if new.gates.get(name) != old.gates.get(name):
-            return f"{name} was {json.dumps(old.gates.get(name))}"
-    return ""
+def _difference(
+    task: PlannedTask, wanted: TaskRecord, run: Run, done: TaskRecord, reuse: Reuse
+) -> str:
+    """Why `done` is other work than the task's, if it is. Where each one writes does not count."""
+    outputs = {option.name for option, _ in task.paths(Writes)}
+    inputs = {option.name: wanted.content[option.name] for option, _ in task.paths(Reads)}
+    if any(path in reuse.remade for path in inputs.values()):
+        return "its input differs"
+    there = {name: reuse.moved[path] for name, path in inputs.items() if path in reuse.moved}
+    wanted = wanted.model_copy(update={"content": wanted.content | there})
+    found = [each for each in changes(run, done, wanted, task) if each.name not in outputs]
+    found += gate_changes(run, done, wanted, task)
+    return "; ".join(map(str, found[:_MOST_REASONS]))
 
 
 def _is_outdated(run: Run, task: TaskRecord) -> bool:
@@ -77,60 +79,119 @@ def _obstacle(run: Run, task: TaskStatus) -> str:
         return "its output there was cleaned away"
     if task.state not in _USABLE:
         return f"its state there is {task.state}"
-    return "an earlier draftline made it in another way" if _is_outdated(run, task.record) else ""
+    if _is_outdated(run, task.record):
+        return "an earlier draftline made it in another way"
+    return ""
 
 
 def find_reuse(plan: Plan, source: Run) -> Reuse:
+    """Decide for each of the plan's steps whether `source` has done the same work."""
     if source.record.mode != "run":
         raise CommandError(f"{source.home} is a {source.record.mode}, whose output is of no use")
     if (source.ssh and source.ssh.host) != (plan.destination.ssh and plan.destination.ssh.host):
         raise CommandError(f"{source.home} is on another machine than this run would be")
     reuse, candidates = Reuse(), list(_candidates(source))
-    for task in (task for task in plan.active if task.options):
-        new, outputs = task_record(plan, task), {option.name for option, _ in task.paths(Writes)}
-        reuse.reasons[task.name] = f"that run has no {new.step}"
-        for run, old in (pair for pair in candidates if pair[1].record.step == new.step):
-            reason = _difference(new, old.record, outputs, reuse.moved) or _obstacle(run, old)
+    for task, wanted in zip(plan.tasks, task_records(plan), strict=True):
+        if task.skipped or task.options is None:
+            continue
+        reuse.reasons[task.name] = f"that run has no {wanted.step}"
+        for run, old in candidates:
+            if old.record.step != wanted.step:
+                continue
+            reason = _difference(task, wanted, run, old.record, reuse) or _obstacle(run, old)
             reuse.reasons[task.name] = reason
             if not reason:
                 writes = old.record.writes
-                reuse.moved |= {a.path: b.path for a, b in zip(new.writes, writes, strict=True)}
+                reuse.moved |= {a.path: b.path for a, b in zip(wanted.writes, writes, strict=True)}
                 reuse.reused[task.name] = Reused(
                     run=run.folder, task=old.record.name, writes=writes
                 )
                 break
+        else:
+            reuse.remade |= {output.path for output in wanted.writes}
     return reuse
 
 
+def _mounting(plan: Plan, task: PlannedTask, folders: Iterable[str]) -> dict[str, object]:
+    """The keys that let the task's container read these folders, and not write them."""
+    mounts = [f"{folder}:{folder}:ro" for folder in folders]
+    if not (mounts and plan.container(task)):
+        return {}
+    return {"slurm_config": {"container_mounts": [*task.source.slurm.container_mounts, *mounts]}}
+
+
 def _reading(plan: Plan, task: PlannedTask, reuse: Reuse, own: dict[str, str]) -> dict[str, object]:
-    there = {
-        option.name: found
-        for option, path in task.paths(Reads)
-        if (found := reuse.moved.get(os.path.normpath(plan.host_path(path))))
-    }
-    # It would add to the other run's dump.
-    complete = (
-        {"data.on_missing": "skip"} if task.caches and "data.offline_data_path" in there else {}
-    )
-    layer: dict[str, object] = {"args": own | there | complete} if own or there else {}
-    if there and plan.container(task):
-        mounts = [f"{folder}:{folder}:ro" for folder in there.values()]
-        layer["slurm_config"] = {"container_mounts": [*task.source.slurm.container_mounts, *mounts]}
+    """The keys that point one of our steps at the other run's output."""
+    assert task.options
+    arguments: dict[str, object] = dict(own)
+    folders = []
+    for option, path in task.paths(Reads):
+        there = reuse.moved.get(os.path.normpath(plan.host_path(path)))
+        if there:
+            arguments[option.name] = there
+            folders.append(there)
+        if there and path in task.caches:
+            arguments |= task.options.read_only_values(option.name)
+    layer = _mounting(plan, task, folders)
+    if arguments:
+        layer["args"] = arguments
     return layer
 
 
 def layers_with(reuse: Reuse, plan: Plan, source: Run) -> Layers:
-    """The recipe, changed so that it never writes where the other run has."""
+    """The recipe, changed so that it reads the other run's output, and never writes there."""
     theirs = {output.path for task in source.record.tasks for output in task.writes}
     theirs |= set(reuse.moved.values())
     relocation, tasks = Relocation(plan), dict[str, object]()
-    for task in (task for task in plan.active if task.options):
+    for task in plan.active:
+        if task.options is None:
+            # A user's own step finds those folders through the links of `link_reused`.
+            tasks[task.name] = _mounting(plan, task, reuse.moved.values())
+            continue
         paths = {option.name: path for option, path in task.paths(Reads) + task.paths(Writes)}
         own = {k: v for k, v in relocation.of(task).items() if os.path.normpath(paths[k]) in theirs}
-        layer = _reading(plan, task, reuse, own)
-        # Should it ever run after all, it writes to its own run.
-        kept = {"skip": True, **({"args": own} if own else {})}
-        tasks[task.name] = kept if task.name in reuse.reused else layer
+        if task.name not in reuse.reused:
+            tasks[task.name] = _reading(plan, task, reuse, own)
+        elif own:
+            # Should it ever run after all, it writes to its own run.
+            tasks[task.name] = {"skip": True, "args": own}
+        else:
+            tasks[task.name] = {"skip": True}
     layers = plan.recipe.layers
     root = merge(layers.root, Node.of({"pipeline": tasks}, layers.root.at))
     return replace(layers, root=root)
+
+
+def link_reused(run: Run) -> None:
+    """Let a user's own step find each reused output at the path where this run would write it.
+
+    Rewriting its arguments would not do: its script may know that path by itself.
+    """
+    if not run.record.has_own_steps:
+        return
+    links: dict[str, str] = {}
+    for task in run.record.tasks:
+        if task.name in run.record.reused:
+            theirs = run.record.reused[task.name].writes
+            links |= {a.path: b.path for a, b in zip(task.writes, theirs, strict=True)}
+    # Neither a later link nor a task of this run may end up inside the other run.
+    written = [out.path for task in run.record.tasks if not task.skipped for out in task.writes]
+    made: list[str] = []
+    for here in sorted(links):
+        is_covered = any(is_under(here, link) for link in made)
+        holds_output = any(is_under(path, here) for path in written)
+        if is_covered or holds_output or not is_under(here, run.folder):
+            continue
+        run.site.write(os.path.dirname(here), {}, ["."])
+        result = run.site.run(["ln", "-s", "--", links[here], here])
+        if result.status:
+            raise SiteError(f"cannot link {here} to {links[here]}: {result.errors}")
+        made.append(here)
+
+
+def unlink_reused(run: Run, task: TaskRecord) -> None:
+    """Remove the links that lead `task`'s output into another run, before a resume runs it."""
+    reused = [each for each in run.record.tasks if each.name in run.record.reused]
+    for link in (output.path for each in reused for output in each.writes):
+        if is_under(link, run.folder) and any(is_under(out.path, link) for out in task.writes):
+            run.site.run(["find", link, "-maxdepth", "0", "-type", "l", "-delete"])

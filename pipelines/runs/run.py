@@ -19,9 +19,9 @@ from slurm_factory.slurm import SlurmExecutor
 from slurm_factory.ssh import SshSite
 
 from ..findings import CommandError
-from .destination import DEFAULT_JOB_DIR
+from ..plan.destination import DEFAULT_JOB_DIR
 from .record import RunRecord
-from .sharing import sharing
+from .teams import sharing
 
 _REMOTE = "remote.json"
 _REMOTE_VERSION = 1
@@ -110,7 +110,8 @@ class Run:
         with suppress(OSError, SiteError):
             if not self.ssh:
                 return open_run(Path(folder))
-            if content := self.ssh.read(folder, [paths.RECORD]).get(paths.RECORD):
+            content = self.ssh.read(folder, [paths.RECORD]).get(paths.RECORD)
+            if content:
                 return Run(Path(folder), RunRecord.from_bytes(content, folder), self.ssh)
         return None
 
@@ -127,9 +128,9 @@ def open_run(home: Path) -> Run:
     if not (home / _REMOTE).exists():
         record = RunRecord.from_bytes((home / paths.RECORD).read_bytes(), str(home / paths.RECORD))
         same = os.path.exists(record.folder) and os.path.samefile(record.folder, home)
-        return (
-            Run(home, record) if same else Run(home, _moved(record, str(home)), None, record.folder)
-        )
+        if same:
+            return Run(home, record)
+        return Run(home, _moved(record, str(home)), None, record.folder)
     pointer = json.loads((home / _REMOTE).read_bytes())
     if pointer["version"] != _REMOTE_VERSION:
         raise CommandError(f"{home / _REMOTE} is from a newer draftline; upgrade to open it")

@@ -10,10 +10,9 @@ from slurm_factory.scripts import LIBRARY
 
 from ..bundled import CODE_ROOT
 from ..findings import CommandError
-from ..recipe.nodes import Node
-from ..recipe.writer import to_yaml
-from . import on_end
-from .plan import Plan
+from ..plan.helpers import ON_END, on_end_command
+from ..plan.plan import Plan
+from ..recipe.nodes import Node, to_yaml
 
 MAX_SENT_BYTES = 256 * 2**20
 
@@ -62,13 +61,14 @@ def task_files(plan: Plan) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for task in plan.tasks:
         own = _with_siblings(task.own_script) if task.own_script else {}
-        if requirements := plan.requirements_file(task):
+        requirements = plan.requirements_file(task)
+        if requirements:
             own["requirements.txt"] = requirements.read_bytes()
         files |= {f"{paths.CODE}/{task.name}/{name}": content for name, content in own.items()}
-    if plan.destination.ssh and on_end.command_of(plan):
+    if plan.destination.ssh and on_end_command(plan):
         # The cluster has no launcher of its own.
         for package in ("common", "pipelines", "slurm_factory"):
-            inside = f"{paths.CODE}/{on_end.NAME}/{package}"
+            inside = f"{paths.CODE}/{ON_END}/{package}"
             files |= {f"{inside}/{n}": p.read_bytes() for n, p in _files_under(CODE_ROOT / package)}
     return files
 
@@ -77,7 +77,9 @@ def _repointed(node: Node, written: str, sent: str) -> Node:
     if isinstance(node.value, dict):
         return Node({k: _repointed(v, written, sent) for k, v in node.value.items()}, node.at)
     if not isinstance(node.value, list):
-        return Node.string(sent, node.at) if node.text == written else node
+        if node.text == written:
+            return Node.string(sent, node.at)
+        return node
     # An item of a list may be several words.
     word = re.compile(rf"(?<=[\s=]){re.escape(written)}(?!\S)")
     items = (
@@ -92,9 +94,10 @@ def _repointed(node: Node, written: str, sent: str) -> Node:
 def recipe_text(plan: Plan, root: Node | None = None) -> str:
     """It names the run's own copies of sent inputs, so that a resume from anywhere uses those."""
     root = root or plan.recipe.layers.root
-    for task in plan.tasks if plan.destination.ssh else ():
-        for path, written in task.local_inputs.items():
-            root = _repointed(root, written, plan.host_path(path))
+    if plan.destination.ssh:
+        for task in plan.tasks:
+            for path, written in task.local_inputs.items():
+                root = _repointed(root, written, plan.host_path(path))
     return to_yaml(root)
 
 

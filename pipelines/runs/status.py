@@ -1,14 +1,16 @@
-"""The state of a run: its folder, plus what the scheduler says."""
+"""The state of a run and its GPU hours, from its folder and from what the scheduler says."""
 
 import json
 import os
+import time
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from common.data import manifest
-from common.data.parts import finished_share, part_numbers
+from common.formats import manifest
+from common.formats.parts import finished_share, part_numbers
 from slurm_factory import paths
+from slurm_factory.arrays import Array
 from slurm_factory.executors import ALIVE, Sightings, State, Submitted
 
 from .elements import Element, element_of, state_of
@@ -77,7 +79,9 @@ class RunStatus:
     def state(self) -> TaskState:
         states = {task.state for task in self.preflight + self.tasks}
         if states & set(ALIVE):
-            return "pending" if states <= {"pending", "skipped"} else "running"
+            if states <= {"pending", "skipped"}:
+                return "pending"
+            return "running"
         order: tuple[TaskState, ...] = ("failed", "cancelled", "partial", "succeeded")
         return next((state for state in order if state in states), "skipped")
 
@@ -170,3 +174,26 @@ def read_status(run: Run) -> RunStatus:
     return RunStatus(
         run, tasks[:checks], tasks[checks:], [j for j in jobs.values() if j.job_id in live]
     )
+
+
+def _seconds(notes: bytes, is_running: bool) -> float:
+    """Of lines `start TIME` and `end TIME`. A start that was lost with its node has no end."""
+    total, began = 0.0, None
+    for word, _, at in (line.partition(b" ") for line in notes.splitlines()):
+        if at.isdigit():
+            total += int(at) - began if word == b"end" and began else 0
+            began = int(at) if word == b"start" else None
+    return total + (max(time.time() - began, 0) if began and is_running else 0)
+
+
+def gpu_hours(status: RunStatus) -> float:
+    run, total = status.run, 0.0
+    notes = run.site.read(run.folder, [f"{paths.STATE}/*.started"])
+    for task in status.preflight + status.tasks:
+        running = {element.log for element in task.elements if element.state == "running"}
+        for attempt in task.record.attempts:
+            own = paths.JobPaths(task.record.name, attempt.number)
+            for index in Array.parse(attempt.elements).indices:
+                noted = notes.get(own.state(index, "started"), b"")
+                total += attempt.gpus * _seconds(noted, own.log(index) in running)
+    return total / 3600

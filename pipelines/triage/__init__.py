@@ -1,1 +1,1 @@
-"""Why a run failed and what mends it, and the record of outcomes behind TRIAGE.md."""
+"""Why a run failed and what fixes it, and the record of outcomes behind TRIAGE.md."""

@@ -12,7 +12,7 @@ from ..runs.elements import Element
 from ..runs.run import Run
 from ..runs.status import RunStatus, TaskStatus
 from .evidence import Case, Evidence, case_of_element, verdicts
-from .mends import overrides_for
+from .fixes import overrides_for
 
 _NO_FIX = "No known failure mode fits. Start from the first line of the evidence."
 _FULL_KB = 64
@@ -136,6 +136,7 @@ def diagnose(status: RunStatus, most_logs: int | None = None) -> Diagnosis:
     )
     if run.record.mode == "rehearsal" or not status.ended:
         return diagnosis
-    complete = ["--complete"] * (task.state == "partial")
-    overrides = overrides_for(run, task.record.name, element, case)
-    return replace(diagnosis, resume=[*overrides, *complete])
+    words = overrides_for(run, task.record.name, element, case)
+    if task.state == "partial":
+        words.append("--complete")
+    return replace(diagnosis, resume=words)

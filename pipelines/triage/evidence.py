@@ -41,7 +41,9 @@ class Case:
 def _shown(text: str) -> str:
     for secret in secrets_in(text):
         text = text.replace(secret.value, "***")
-    return text if len(text) <= _WIDEST else f"{text[: _WIDEST - 200]} … {text[-200:]}"
+    if len(text) <= _WIDEST:
+        return text
+    return f"{text[: _WIDEST - 200]} … {text[-200:]}"
 
 
 def case_of_log(verdict: Verdict, file: str) -> Case:
@@ -61,9 +63,9 @@ def case_of_element(run: Run, element: Element, verdict: Verdict) -> Case:
     case = case_of_log(verdict, log)
     state = "CANCELLED" if element.state == "cancelled" else element.slurm_state
     ending = mode_of_state(state) or mode_of_state(_STATE_OF_REASON.get(element.reason, ""))
-    said = f"element {element.index} {element.state}" + f" ({element.reason})" * bool(
-        element.reason
-    )
+    said = f"element {element.index} {element.state}"
+    if element.reason:
+        said += f" ({element.reason})"
     told = Evidence(log if element.started else run.folder, None, said)
     if ending and not _log_decides(verdict, ending):
         return Case(ending, [told])
@@ -88,7 +90,8 @@ def verdicts(run: Run, logs: list[str]) -> dict[str, Verdict]:
         if sizes[log] > _BATCH_BYTES:
             found[log] = read_log(_ranges(run, log, sizes[log]))
             continue
-        if (held := held + sizes[log]) > _BATCH_BYTES:
+        held += sizes[log]
+        if held > _BATCH_BYTES:
             batches.append([])
             held = sizes[log]
         batches[-1].append(log)

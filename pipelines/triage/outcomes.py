@@ -24,7 +24,7 @@ class _Entry(BaseModel):
     hardware: str | None = None
 
 
-class Outcome(_Entry):
+class StageOutcome(_Entry):
     algorithm: str
     level: Level
     date: str
@@ -43,10 +43,10 @@ class Outcomes(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     version: int = VERSION
-    ours: list[Outcome] = []
+    ours: list[StageOutcome] = []
     reported: list[Report] = []
 
-    def with_added(self, added: list[Outcome]) -> "Outcomes":
+    def with_added(self, added: list[StageOutcome]) -> "Outcomes":
         """An outcome replaces an earlier one that says the same, so the file stays short."""
         kept = {
             (o.model, o.algorithm, o.stage, o.level, o.engine, o.hardware, o.cause): o
@@ -57,7 +57,7 @@ class Outcomes(BaseModel):
     def to_text(self) -> str:
         """One entry a line, so that two people's records merge."""
 
-        def lines(entries: list[Outcome] | list[Report]) -> str:
+        def lines(entries: list[StageOutcome] | list[Report]) -> str:
             return ",".join(f"\n  {entry.model_dump_json(exclude_none=True)}" for entry in entries)
 
         ours, reported = lines(self.ours), lines(self.reported)
@@ -73,7 +73,8 @@ def read_outcomes(path: Path) -> Outcomes:
         raise CommandError(f"{path}:{error.lineno}: this is not JSON: {error.msg}") from None
     except ValueError as error:
         raise CommandError(f"{path} is not text: {error}") from None
-    if (version := stored.get("version") if isinstance(stored, dict) else None) != VERSION:
+    version = stored.get("version") if isinstance(stored, dict) else None
+    if version != VERSION:
         raise CommandError(
             f"{path} has format version {version}, and this draftline reads version {VERSION}. "
             "Upgrade draftline; the file is untouched."

@@ -2,6 +2,8 @@
 
 import re
 import textwrap
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
@@ -9,8 +11,9 @@ from jinja2 import Environment, StrictUndefined
 
 from common.failures.catalogue import STAGES, modes
 
-from .matrix import rows
-from .outcomes import Outcomes
+from ..checks.review import destination_of, review_file
+from .outcomes import Outcomes, StageOutcome
+from .recording import algorithm_of
 
 FILE = "TRIAGE.md"
 QUESTIONS = {
@@ -64,3 +67,36 @@ def render_page(root: Path, outcomes: Outcomes) -> str:
         rows=rows(root, outcomes.ours),
         outcomes=outcomes,
     )
+
+
+_LEVELS = ("rehearsal", "trial", "run")
+
+
+@dataclass
+class MatrixRow:
+    recipe: str | None = None
+    """Relative to the folder of TRIAGE.md."""
+    checked: set[str] = field(default_factory=set)
+    best: dict[str, StageOutcome] = field(default_factory=dict)
+
+
+def _strength(outcome: StageOutcome) -> tuple[int, bool, str]:
+    """On real weights, a success shows that it can be done. Of rehearsals, the latest counts."""
+    real = outcome.level != "rehearsal"
+    return _LEVELS.index(outcome.level), real and outcome.cause is None, outcome.date
+
+
+def rows(root: Path, outcomes: list[StageOutcome]) -> dict[tuple[str, str], MatrixRow]:
+    """By model and algorithm. Each recipe under `examples/` gets its dry run now."""
+    found: dict[tuple[str, str], MatrixRow] = defaultdict(MatrixRow)
+    # By stem, so that a model's own recipe comes before its variants.
+    for path in sorted(root.glob("examples/**/*.yaml"), key=lambda path: (path.stem, path)):
+        review = review_file(str(path), (), None, lambda recipe: destination_of(recipe, "slurm"))
+        model = review.plan and review.plan.public_model
+        if review.plan and model:
+            row = found[model, algorithm_of(review.plan)]
+            row.recipe = row.recipe or path.relative_to(root).as_posix()
+            row.checked |= {t.step_name for t in review.plan.active if review.ok} & set(STAGES)
+    for outcome in sorted(outcomes, key=_strength):
+        found[outcome.model, outcome.algorithm].best[outcome.stage] = outcome
+    return dict(sorted(found.items(), key=lambda item: (item[0][0].lower(), item[0][1])))

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from common.data.samples import Batch
 from common.drafts.attention.choice import flash_fault
+from common.samples.batch import Batch
 from tests.common.drafts import test_copying, test_dflash, test_eagle3
 from tests.support import mtp
 

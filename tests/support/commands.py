@@ -17,12 +17,13 @@ BENCH = "common/specdec_bench/quick_check.sh"
 
 def run_step(name, *words, job=None, environment=None):
     from common.options.parser import parse_or_fail
-    from common.steps.job import Job
-    from common.steps.table import SCRIPTS
+    from common.runtime.context import JobContext
+    from common.steps.table import SCRIPTS, choose_engine
 
     script = SCRIPTS[name]
     options = parse_or_fail(script.options, [str(word) for word in words], environment or {})
-    import_module(f"common.steps.{script.step}.main").run(options, job or Job(), script.variant)
+    options, engine = choose_engine(script, options)
+    import_module(f"common.{options.module}").run(options, job or JobContext(), engine)
 
 
 def wait_for(condition, what, seconds=240, pause=0.01):

@@ -2,7 +2,7 @@
 
 import json
 
-from common.targets.twin import build_twin
+from common.targets.twin.build import build_twin
 from tests.support.commands import ROOT
 from tests.support.tiny import write_jsonl
 

@@ -5,13 +5,12 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
-from common.data.samples import Sample
 from common.drafts.mtp import draft as mtp
 from common.drafts.mtp.options import MtpOptions
+from common.samples.batch import Sample
 from common.targets.config import TargetShape
-from common.targets.stand_in import stand_in_tokenizer
 from common.targets.target import Target
-from common.targets.twin_head import add_head
+from common.targets.twin.build import add_head, stand_in_tokenizer
 from common.targets.weights import TargetWeights
 from tests.support.tiny import TEMPLATE, tiny_network
 

@@ -2,8 +2,8 @@
 
 import json
 
-from pipelines.cli.dryrun import review_json
-from pipelines.review import destination_of, review_file
+from pipelines.checks.review import destination_of, review_file
+from pipelines.cli.render.review import review_json
 
 EAGLE3 = """\
 extends: eagle3

@@ -5,7 +5,7 @@ import json
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from common.targets.stand_in import stand_in_tokenizer
+from common.targets.twin.build import stand_in_tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"

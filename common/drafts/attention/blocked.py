@@ -1,4 +1,4 @@
-"""The kernel that runs anywhere: plain fp32 products, for a block of queries at a time."""
+"""The kernel that runs anywhere: plain fp32 matmuls, for a block of queries at a time."""
 
 import bisect
 import itertools
@@ -34,6 +34,7 @@ def _scores(queries: Tensor, keys: Tensor, layout: Layout) -> Iterator[tuple[sli
 
 
 def forward(queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Causal attention within each sample. Gives the output, and the log-sum-exp of the scores."""
     queries, keys, values = queries.float(), keys.float(), values.float()
     output, log_sum = queries.new_empty(queries.shape), queries.new_empty(queries.shape[:-1])
     for block, seen, scores in _scores(queries, keys, layout):
@@ -53,15 +54,22 @@ def backward(
     log_sum: Tensor,
     layout: Layout,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward pass of FlashAttention (Dao et al. 2022), with the shapes of `layout.Kernel`.
+
+    With the scores S = scale · Q·Kᵀ, P = exp(S - log_sum), and the gradient dO of the output O:
+
+        dV = Pᵀ · dO        dS = P ∘ (dO · Vᵀ - rowsum(dO ∘ O))
+        dQ = scale · dS · K        dK = scale · dSᵀ · Q
+    """
     gradient, queries, keys, values = (x.float() for x in (gradient, queries, keys, values))
-    to_queries, to_keys, to_values = (x.new_zeros(x.shape) for x in (queries, keys, values))
+    d_queries, d_keys, d_values = (x.new_zeros(x.shape) for x in (queries, keys, values))
     mean, scale = torch.linalg.vecdot(gradient, output.float()), queries.shape[-1] ** -0.5
     for block, seen, scores in _scores(queries, keys, layout):
-        shares = scores.sub_(log_sum[:, block].flatten(1)[..., None]).exp_()
-        arriving = gradient[:, block].flatten(1, 2)
-        to_values[:, seen] += shares.mT @ arriving
-        to_scores = arriving @ values[:, seen].mT
-        to_scores.sub_(mean[:, block].flatten(1)[..., None]).mul_(shares)
-        to_queries[:, block] = (to_scores @ keys[:, seen]).view_as(to_queries[:, block])
-        to_keys[:, seen] += to_scores.mT @ queries[:, block].flatten(1, 2)
-    return to_queries.mul_(scale), to_keys.mul_(scale), to_values
+        probabilities = scores.sub_(log_sum[:, block].flatten(1)[..., None]).exp_()
+        d_output = gradient[:, block].flatten(1, 2)
+        d_values[:, seen] += probabilities.mT @ d_output
+        d_scores = d_output @ values[:, seen].mT
+        d_scores.sub_(mean[:, block].flatten(1)[..., None]).mul_(probabilities)
+        d_queries[:, block] = (d_scores @ keys[:, seen]).view_as(d_queries[:, block])
+        d_keys[:, seen] += d_scores.mT @ queries[:, block].flatten(1, 2)
+    return d_queries.mul_(scale), d_keys.mul_(scale), d_values

@@ -36,14 +36,17 @@ def flash_fault(
         agrees = all((ours - plain).norm() <= _TOLERANCE * plain.norm() for ours, plain in pairs)
     except (RuntimeError, AttributeError, TypeError, IndexError) as error:
         return str(error).partition("\n")[0] or type(error).__name__
-    return "" if agrees else "its results differ from those of plain attention"
+    if agrees:
+        return ""
+    return "its results differ from those of plain attention"
 
 
 @functools.cache
 def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int, slides: bool) -> Kernel:
     if device.type != "cuda" or dtype == torch.float32:
         return blocked
-    if fault := flash_fault(device, dtype, head_size, _TRIED_WINDOW if slides else None):
+    fault = flash_fault(device, dtype, head_size, _TRIED_WINDOW if slides else None)
+    if fault:
         warnings.warn(f"training without FlashAttention, which is slower: {fault}", stacklevel=1)
         return blocked
     return flash

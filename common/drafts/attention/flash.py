@@ -31,7 +31,9 @@ def _causal_samples(layout: Layout) -> tuple[Tensor, Tensor, int, int, float, bo
 
 
 def _window(layout: Layout) -> dict[str, int]:
-    return {"window_size_left": layout.window - 1, "window_size_right": 0} if layout.window else {}
+    if layout.window:
+        return {"window_size_left": layout.window - 1, "window_size_right": 0}
+    return {}
 
 
 def forward(queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -55,7 +57,7 @@ def backward(
     log_sum: Tensor,
     layout: Layout,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    to_queries, to_keys, to_values = torch.ops.aten._flash_attention_backward(
+    d_queries, d_keys, d_values = torch.ops.aten._flash_attention_backward(
         _by_token(gradient, layout),
         _by_token(queries, layout),
         _token_first(keys),
@@ -68,5 +70,5 @@ def backward(
         torch.empty(0, device=keys.device),
         **_window(layout),
     )
-    to_queries = _by_query(to_queries, layout, len(keys))
-    return to_queries, to_keys.transpose(0, 1), to_values.transpose(0, 1)
+    d_queries = _by_query(d_queries, layout, len(keys))
+    return d_queries, d_keys.transpose(0, 1), d_values.transpose(0, 1)

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ...data.samples import send
+from ...samples.batch import to_device
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Layout:
 
     @cached_property
     def device_rows(self) -> Tensor:
-        return send(self.rows, self.device)
+        return to_device(self.rows, self.device)
 
     @cached_property
     def device_starts(self) -> Tensor:
-        return send(torch.tensor(self.starts, dtype=torch.int32), self.device)
+        return to_device(torch.tensor(self.starts, dtype=torch.int32), self.device)
 
 
 class Kernel(Protocol):

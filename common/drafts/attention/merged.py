@@ -23,7 +23,15 @@ def _own_scores(queries: Tensor, keys: Tensor) -> Tensor:
 
 
 class _Merged(torch.autograd.Function):
-    """Shapes as for a `Kernel`. `own` alternates keys and values [KV heads, queries, size]."""
+    """Attention over the context, into which each query's own keys are merged one by one.
+
+    Shapes are as for a `Kernel`. `own` alternates keys and values [KV heads, queries, size]. For an
+    own key with the score s and the value v, given the output o and the log-sum-exp L so far:
+
+        L' = log(exp(L) + exp(s))        p = exp(s - L')        o' = o + p · (v - o)
+
+    Backward, with the final L and o:  dv = p · do,  ds = p · do·(v - o).
+    """
 
     @staticmethod
     def forward(
@@ -34,8 +42,8 @@ class _Merged(torch.autograd.Function):
         for own_keys, own_values in zip(own[::2], own[1::2], strict=True):
             scores = _own_scores(queries, own_keys)
             log_sum = torch.logaddexp(log_sum, scores)
-            share = (scores - log_sum).exp()[..., None]
-            output = output.float().lerp_(own_values.float()[:, :, None], share)
+            probability = (scores - log_sum).exp()[..., None]
+            output = output.float().lerp_(own_values.float()[:, :, None], probability)
         # Laid out by query, so that the projection after it shares this tensor and keeps no copy.
         output = output.transpose(0, 1).to(queries.dtype).contiguous().transpose(0, 1)
         context.save_for_backward(queries, keys, values, output, log_sum, *own)
@@ -45,17 +53,17 @@ class _Merged(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, output, log_sum, *own = context.saved_tensors
-        to_queries, *to_others = context.kernel.backward(
+        d_queries, *d_others = context.kernel.backward(
             gradient, queries, keys, values, output, log_sum, context.layout
         )
         gradient, scale = gradient.float(), queries.shape[-1] ** -0.5
         for own_keys, own_values in zip(own[::2], own[1::2], strict=True):
-            share = (_own_scores(queries, own_keys) - log_sum).exp()
-            pull = vecdot(gradient, own_values.float()[:, :, None] - output)
-            to_scores = (share * pull * scale)[..., None]
-            to_queries = to_queries.float().addcmul_(to_scores, own_keys[:, :, None])
-            to_others += [(to_scores * queries).sum(2), (share[..., None] * gradient).sum(2)]
-        return None, to_queries, *to_others
+            probability = (_own_scores(queries, own_keys) - log_sum).exp()
+            d_probability = vecdot(gradient, own_values.float()[:, :, None] - output)
+            d_scores = (probability * d_probability * scale)[..., None]
+            d_queries = d_queries.float().addcmul_(d_scores, own_keys[:, :, None])
+            d_others += [(d_scores * queries).sum(2), (probability[..., None] * gradient).sum(2)]
+        return None, d_queries, *d_others
 
 
 def attend(

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from ..network import Network
+from ..network import RotaryDraftNetwork
 
 
-class ChainNetwork(Network, ABC):
+class ChainNetwork(RotaryDraftNetwork, ABC):
     @abstractmethod
     def fuse(self, states: Mapping[str, Tensor]) -> Tensor:
         """The target's states, each [..., hidden] -> the first step's hidden state."""

@@ -1,43 +1,74 @@
 """Draft one token after another, with a KV cache, as a server does."""
 
-from collections.abc import Generator, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...cpu.weights import likeliest
 from ...speculation import Candidates, Verified
 from ..cache import DraftCache
 from .network import ChainNetwork
 
 
-class ChainProposer:
-    """Its cache has the target's columns, so the target's mask serves it too."""
+class StepwiseProposer(ABC):
+    """Drafts a chain, or the candidates for a tree, from a network that takes one step at a time.
 
-    def __init__(self, model: ChainNetwork) -> None:
-        self._model, self._cache = model, DraftCache()
-        self.layers, self.reads_final = tuple(model.read_layers), model.reads_final
+    Its cache has the target's columns, so the target's mask serves it too.
+    """
+
+    def __init__(self, layers: Sequence[int], reads_final: bool) -> None:
+        self.layers, self.reads_final, self._cache = tuple(layers), reads_final, DraftCache()
+
+    @abstractmethod
+    def _steps(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
+        """Yield each step's output [batch, 1, hidden], and be sent the next token [batch, 1]."""
+
+    @abstractmethod
+    def _best_tokens(self, output: Tensor) -> Tensor:
+        """output [batch, 1, hidden] -> target ids [batch, 1]."""
+
+    @abstractmethod
+    def _likeliest(self, output: Tensor, count: int) -> Candidates:
+        """output [batch, hidden] -> the best `count` target ids, and their probabilities."""
 
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
         steps = self._steps(verified)
-        drafted = [self._model.best_tokens(next(steps))]
+        drafted = [self._best_tokens(next(steps))]
         while len(drafted) < count:
-            drafted.append(self._model.best_tokens(steps.send(drafted[-1])))
+            drafted.append(self._best_tokens(steps.send(drafted[-1])))
         proposals: list[list[int]] = torch.cat(drafted, dim=1).tolist()
         return proposals
 
     def candidates(self, verified: Verified, count: int) -> Iterator[Candidates]:
-        model, steps = self._model, self._steps(verified)
-        hidden = next(steps)
+        steps = self._steps(verified)
+        output = next(steps)
         while True:
-            logits = model.logits(hidden[:, 0]).float()
-            chances, rows = logits.softmax(-1).topk(min(count, logits.shape[-1]))
-            tokens = rows + model.d2t[rows]
-            yield tokens, chances
-            hidden = steps.send(tokens[:, :1])
+            tokens, probabilities = self._likeliest(output[:, 0], count)
+            yield tokens, probabilities
+            output = steps.send(tokens[:, :1])
+
+    def keep(self, rows: Tensor) -> None:
+        self._cache.keep(rows)
+
+
+class ChainProposer(StepwiseProposer):
+    """Drafts with the very modules that train, on any device."""
+
+    def __init__(self, model: ChainNetwork) -> None:
+        super().__init__(model.read_layers, model.reads_final)
+        self._model = model
+
+    def _best_tokens(self, output: Tensor) -> Tensor:
+        return self._model.best_tokens(output)
+
+    def _likeliest(self, output: Tensor, count: int) -> Candidates:
+        probabilities, draft_ids = likeliest(self._model.logits(output).float(), count)
+        return draft_ids + self._model.d2t[draft_ids], probabilities
 
     def _steps(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
-        """Gives each step's hidden state, and is sent the token [batch, 1] that follows from it."""
         model = self._model
         hidden = model.fuse(verified.states)
         inputs = model.attention_input(verified.following, hidden)
@@ -55,6 +86,3 @@ class ChainProposer:
             inputs, positions = model.attention_input(tokens, hidden), positions + 1
             keys, values = self._cache.append_drafted(*model.keys_and_values(inputs, positions))
             mask = functional.pad(mask, (0, 1), value=True)
-
-    def keep(self, rows: Tensor) -> None:
-        self._cache.keep(rows)

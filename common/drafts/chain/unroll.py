@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...data.names import INPUT_IDS, POSITIONS
-from ...data.samples import Batch, send
 from ...errors import StepError
+from ...formats.names import INPUT_IDS, POSITIONS
+from ...samples.batch import Batch, to_device
 from ..attention.layout import Layout
 from ..attention.merged import attend
 from .network import ChainNetwork
@@ -20,12 +20,15 @@ from .network import ChainNetwork
 
 @dataclass(frozen=True)
 class Anchors:
-    """The rows of a batch that some loss depends on. Worked out on the host, without a sync."""
+    """The anchors of a batch: the positions to draft from, which are those that reach a loss.
+
+    They are worked out on the host, so that no step waits for the GPU.
+    """
 
     rows: Tensor
-    """[anchors]"""
+    """[anchors]: the index of each among the batch's tokens."""
     predicted: Tensor
-    """[steps, anchors]: the row of the token that each step predicts."""
+    """[steps, anchors]: the index of the token that each step predicts."""
     supervised: Tensor
     """[steps, anchors]: whether that token exists in the anchor's sample, and carries loss."""
 
@@ -44,13 +47,16 @@ class Anchors:
         the anchor that predicts that token, and whether there is one."""
         steps, anchors = self.supervised.nonzero().T
         tokens, places = self.predicted[steps, anchors].unique(return_inverse=True)
-        guesser = torch.full((len(self.predicted), len(tokens)), -1)
-        guesser[steps, places] = anchors
-        return tokens, guesser.clamp(min=0), guesser >= 0
+        anchor_of = torch.full((len(self.predicted), len(tokens)), -1)
+        anchor_of[steps, places] = anchors
+        return tokens, anchor_of.clamp(min=0), anchor_of >= 0
 
 
 def check_alignment() -> None:
-    """A mask that is off by one keeps its count of tokens, and shows only as a weaker draft."""
+    """Fail unless the loss mask is shifted with the labels.
+
+    A mask that is off by one keeps its count of tokens, and would show only as a weaker draft.
+    """
     mask = torch.tensor([False, False, False, True, True, False])
     anchors = Anchors.of(Batch({}, [len(mask)], mask, [{}]), steps=2)
     trained = [anchors.rows[step].tolist() for step in anchors.supervised]
@@ -61,11 +67,11 @@ def check_alignment() -> None:
 
 
 def unroll(model: ChainNetwork, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
-    """Each step's output [anchors, hidden]."""
+    """Run the draft for one step after another, and yield each one's output [anchors, hidden]."""
     tokens = batch.tensors[INPUT_IDS]
     layout = Layout(batch.lengths, anchors.rows, tokens.device)
-    predicted = send(anchors.predicted, tokens.device)
-    indices = send(batch.positions(), tokens.device)
+    predicted = to_device(anchors.predicted, tokens.device)
+    indices = to_device(batch.positions(), tokens.device)
     positions = model.positions(indices, batch.tensors.get(POSITIONS))
     hidden = model.fuse(batch.tensors)
     # A sample's last row gets its neighbour's token here, and no anchor reaches that far.

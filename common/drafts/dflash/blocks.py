@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...data.names import INPUT_IDS, POSITIONS
-from ...data.samples import Batch, send
+from ...formats.names import INPUT_IDS, POSITIONS
+from ...samples.batch import Batch, to_device
 from ..attention.layout import Layout
 from ..attention.merged import attend
 from .model import DflashModel, KeysAndValues
@@ -55,7 +55,7 @@ def run_blocks(model: DflashModel, batch: Batch, blocks: Blocks) -> Tensor:
     """[drafted, blocks, hidden]"""
     tokens = batch.tensors[INPUT_IDS]
     layout = Layout(batch.lengths, blocks.anchors - 1, tokens.device)
-    indices = send(batch.positions(), tokens.device)
+    indices = to_device(batch.positions(), tokens.device)
     positions = model.positions(indices, batch.tensors.get(POSITIONS))
     context = model.context(batch.tensors, positions)
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...data.samples import Batch, send
 from ...errors import StepError
+from ...samples.batch import Batch, to_device
 from ...speculation import Verified
 from ...targets.teacher import TargetHead
 from ...targets.weights import TargetWeights
 from ..config import write_config
 from ..distillation import distil
+from ..distilled_draft import DistilledDraft, in_chunks
 from ..files import read_network, with_vocabulary_map, write_weights
-from ..taught import TaughtDraft, in_chunks
 from .blocks import Blocks, run_blocks
 from .config import DflashConfig
 from .model import DflashModel
@@ -26,7 +26,8 @@ from .proposer import DflashProposer
 
 def _mask_token(options: DflashOptions, embedding: Tensor, token_counts: Tensor) -> int:
     """Its embedding stays the target's, so it must be one that no anchor is likely to have."""
-    if (named := options.dflash_mask_token_id) is None:
+    named = options.dflash_mask_token_id
+    if named is None:
         unfit = (token_counts < 0) | ~embedding.any(-1)
         counts = token_counts.masked_fill(unfit, int(token_counts.max()) + 1)
         return len(counts) - 1 - int(counts.flip(0).argmin())
@@ -73,7 +74,7 @@ def reopen(options: DflashOptions, target: TargetWeights, folder: Path) -> "Dfla
     return DflashDraft(model, target, options)
 
 
-class DflashDraft(TaughtDraft):
+class DflashDraft(DistilledDraft):
     model: DflashModel
 
     def __init__(self, model: DflashModel, target: TargetWeights, options: DflashOptions) -> None:
@@ -87,9 +88,11 @@ class DflashDraft(TaughtDraft):
         weights = (decay / decay.sum())[:, None] * blocks.stand_for
         guesses = blocks.supervised.flatten().nonzero()[:, 0]
         hidden = run_blocks(self.model, batch, blocks).flatten(0, 1)
-        hidden = hidden.index_select(0, send(guesses, hidden.device))
+        hidden = hidden.index_select(0, to_device(guesses, hidden.device))
         tokens, weights = blocks.predicted.flatten()[guesses], weights.flatten()[guesses]
-        return distil(hidden[None], self.model.head, self.lesson(batch, tokens, weights[None]))
+        return distil(
+            hidden[None], self.model.head, self.distillation_targets(batch, tokens, weights[None])
+        )
 
     def accepted(self, batch: Batch, depth: int) -> Tensor:
         """In blocks of the size that it is trained on, and so never deeper than those."""
@@ -100,7 +103,7 @@ class DflashDraft(TaughtDraft):
             batch, blocks.anchors, blocks.predicted[:depth], blocks.supervised[:depth], drafted
         )
 
-    def fingerprint(self) -> dict[str, Tensor]:
+    def export_checks(self) -> dict[str, Tensor]:
         tokens, states, positions = self.model.made_up_inputs()
         verified = Verified(
             states={name: state[None] for name, state in states.items()},
@@ -111,7 +114,7 @@ class DflashDraft(TaughtDraft):
             tokens=[],
         )
         logits = self.model.logits(self.proposer().hidden(verified, self.length))
-        return self.model.fingerprint(tokens, logits)
+        return self.model.export_checks(tokens, logits)
 
     def proposer(self) -> DflashProposer:
         return DflashProposer(self.model)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..network import Mlp, Network, Norm, Projections, linear
-from ..precision import product_type
+from ..network import Mlp, Norm, Projections, RotaryDraftNetwork, linear
+from ..precision import matmul_dtype
 from .config import DflashConfig
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -34,7 +34,7 @@ class _Layer(nn.Module):
         self.mlp = Mlp(config.hidden_size, config.intermediate_size)
 
 
-class DflashModel(Network):
+class DflashModel(RotaryDraftNetwork):
     config: DflashConfig
 
     def __init__(
@@ -55,7 +55,7 @@ class DflashModel(Network):
 
     def context(self, states: Mapping[str, Tensor], positions: Tensor) -> list[KeysAndValues]:
         """The target's states, each [..., tokens, hidden] -> each layer's keys and values."""
-        dtype = product_type(self.fc.weight)
+        dtype = matmul_dtype(self.fc.weight)
         joined = torch.cat([states[name] for name in self.reads], dim=-1).to(dtype)
         fused = self.hidden_norm(self.fc(joined)).to(dtype)
         return [self._keys_and_values(layer, fused, positions) for layer in self._stack]
@@ -66,7 +66,7 @@ class DflashModel(Network):
         positions = positions[:, None] + torch.arange(drafted + 1, device=positions.device)
         hidden = functional.embedding(tokens, self.embedding).to(self.norm.weight.dtype)
         for number, layer in enumerate(self._stack):
-            own, inputs = layer.self_attn, layer.input_layernorm(hidden).to(product_type(hidden))
+            own, inputs = layer.self_attn, layer.input_layernorm(hidden).to(matmul_dtype(hidden))
             queries = self.rotated(own.q_norm, own.q_proj(inputs), positions)
             attended = attend(number, queries, self._keys_and_values(layer, inputs, positions))
             if layer is self._stack[-1]:

@@ -6,7 +6,15 @@ from pydantic import Field
 
 from ...options.declaration import Content
 from ...targets.facts import Facts
-from ..options import LAYER_LIST, DraftOptions, Geometry, rope_scaling_in, sized_by_the_twin
+from ..options import (
+    LAYER_LIST,
+    Algorithm,
+    DraftOptions,
+    Footprint,
+    Geometry,
+    rope_scaling_in,
+    sized_by_the_twin,
+)
 
 _GEOMETRY = "dflash.dflash_architecture_config"
 _READ_LAYERS = 5
@@ -70,10 +78,21 @@ class DflashOptions(DraftOptions):
     )
     dflash_architecture_config: DflashGeometry = DflashGeometry.model_construct()
 
-    def footprint(self, facts: Facts, mlp: int) -> tuple[int, int, int]:
+    def footprint(self, facts: Facts, mlp: int) -> Footprint:
         hidden, vocabulary = facts.hidden_size or 0, facts.vocab_size or 0
         layers = self.dflash_architecture_config.num_hidden_layers
         drafted = min(self.draft_vocab_size or vocabulary, vocabulary)
-        own = _READ_LAYERS * hidden + drafted * (drafted < vocabulary)
+        own = _READ_LAYERS * hidden
+        if drafted < vocabulary:
+            own += drafted
         passes = layers * self.dflash_block_size
-        return hidden * (layers * (3 * hidden + 3 * mlp) + own), passes, 4 * drafted
+        return Footprint(hidden * (layers * (3 * hidden + 3 * mlp) + own), passes, 4 * drafted)
+
+
+ALGORITHM = Algorithm(
+    name="dflash",
+    script="common/dflash/train_dflash.sh",
+    option_group="dflash",
+    options=DflashOptions,
+    default_layers=default_layers,
+)

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...data.samples import Batch
+from ...samples.batch import Batch
 from ...speculation import Proposer
 from ...targets.weights import TargetWeights
 from ..chain.draft import ChainDraft
 from ..chain.proposer import ChainProposer
 from ..chain.unroll import Anchors, check_alignment, unroll
-from ..distillation import losses_and_slopes
+from ..config import write_config
+from ..distillation import losses_and_gradients
+from ..files import read_network, with_vocabulary_map, write_weights
 from .config import Eagle3Config
 from .copying import start_copying
-from .export import read_draft, stored_tensors, write_draft
 from .model import Eagle3Model
 from .options import Eagle3Options
 from .packed import PackedEagle3, PackedProposer
@@ -60,7 +61,7 @@ class Eagle3Draft(ChainDraft):
         model.lm_head.weight.requires_grad_(not options.eagle_freeze_head)
         if options.eagle_use_torch_compile:
             model.midlayer.mlp.compile(dynamic=True)
-            self._measure = torch.compile(losses_and_slopes, dynamic=True)
+            self._loss_function = torch.compile(losses_and_gradients, dynamic=True)
 
     def prime(self, batches: Iterable[Batch]) -> None:
         start_copying(self.model, batches)
@@ -68,7 +69,7 @@ class Eagle3Draft(ChainDraft):
     def unrolled(self, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
         return unroll(self.model, batch, anchors)
 
-    def fingerprint(self) -> dict[str, Tensor]:
+    def export_checks(self) -> dict[str, Tensor]:
         model = self.model
         tokens, states, positions = model.made_up_inputs()
         hidden = model.fuse(states)
@@ -78,7 +79,7 @@ class Eagle3Draft(ChainDraft):
             queries, *model.keys_and_values(inputs, positions), enable_gqa=True
         )
         output = model.finish(hidden[-1:], inputs[-1:], attended)
-        return model.fingerprint(tokens, model.logits(output))
+        return model.export_checks(tokens, model.logits(output))
 
     def proposer(self) -> ChainProposer:
         return ChainProposer(self.model)
@@ -94,3 +95,26 @@ class Eagle3Draft(ChainDraft):
 
     def speculators_keys(self, dtype: torch.dtype) -> dict[str, Any]:
         return self.model.config.speculators_keys(str(dtype).removeprefix("torch."))
+
+
+def stored_tensors(config: Eagle3Config, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    named = {name.replace("midlayer.", "layers.0."): weight for name, weight in weights.items()}
+    return with_vocabulary_map(config, named)
+
+
+def write_draft(
+    folder: Path, config: Eagle3Config, weights: dict[str, Tensor], dtype: torch.dtype
+) -> None:
+    write_weights(folder, stored_tensors(config, weights))
+    write_config(folder, config.native_keys(str(dtype).removeprefix("torch.")))
+
+
+def read_draft(folder: Path, target: TargetWeights) -> Eagle3Model:
+    config = Eagle3Config.read(folder, target.shape.layers)
+
+    def build(embedding: Tensor, tensors: dict[str, Tensor]) -> Eagle3Model:
+        for name in list(tensors):
+            tensors[name.replace("layers.0.", "midlayer.")] = tensors.pop(name)
+        return Eagle3Model(config, embedding)
+
+    return read_network(folder, config, target, build)

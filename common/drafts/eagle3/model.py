@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ..chain.network import ChainNetwork
 from ..network import Mlp, Norm, Projections, linear
-from ..precision import product_type
+from ..precision import matmul_dtype
 from .config import Eagle3Config
 
 
@@ -45,7 +45,7 @@ class Eagle3Model(ChainNetwork):
         return joined
 
     def fuse(self, states: Mapping[str, Tensor]) -> Tensor:
-        fused: Tensor = self.fc(self.joined(states).to(product_type(self.fc.weight)))
+        fused: Tensor = self.fc(self.joined(states).to(matmul_dtype(self.fc.weight)))
         return fused
 
     def embedded(self, tokens: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class Eagle3Model(ChainNetwork):
         """tokens [...], hidden [..., hidden] -> [..., 2 * hidden]."""
         joined = torch.cat([self.embedded(tokens), self.midlayer.hidden_norm(hidden)], dim=-1)
         # Once here, or autocast would keep a copy for each of the three projections.
-        return joined.to(product_type(joined))
+        return joined.to(matmul_dtype(joined))
 
     def queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
         heads: Tensor = self.rotary(self.split(self.midlayer.self_attn.q_proj(inputs)), positions)

@@ -8,7 +8,9 @@ from ...options.declaration import AlsoCalled, Content, Planned
 from ...targets.facts import Facts
 from ..options import (
     LAYER_LIST,
+    Algorithm,
     DraftOptions,
+    Footprint,
     Geometry,
     Positions,
     rope_scaling_in,
@@ -22,7 +24,9 @@ def default_layers(depth: int) -> tuple[int, ...]:
     """vLLM's choice. In a shallow model that would repeat a layer, so spread three evenly."""
     if depth >= 7:
         return (2, depth // 2, depth - 3)
-    return (1, depth // 2, depth - 1) if depth >= 4 else tuple(range(min(depth + 1, 3)))
+    if depth >= 4:
+        return (1, depth // 2, depth - 1)
+    return tuple(range(min(depth + 1, 3)))
 
 
 class Eagle3Geometry(Geometry):
@@ -86,7 +90,19 @@ class Eagle3Options(DraftOptions):
     )
     eagle_architecture_config: Eagle3Geometry = Eagle3Geometry.model_construct()
 
-    def footprint(self, facts: Facts, mlp: int) -> tuple[int, int, int]:
+    def footprint(self, facts: Facts, mlp: int) -> Footprint:
         hidden, vocabulary = facts.hidden_size or 0, facts.vocab_size or 0
         drafted, steps = min(self.draft_vocab_size, vocabulary), self.eagle_ttt_steps
-        return hidden * (10 * hidden + 3 * mlp + drafted), steps, (2 * steps + 2) * drafted
+        return Footprint(
+            hidden * (10 * hidden + 3 * mlp + drafted), steps, (2 * steps + 2) * drafted
+        )
+
+
+ALGORITHM = Algorithm(
+    name="eagle3",
+    script="common/eagle3/train_eagle.sh",
+    option_group="eagle",
+    options=Eagle3Options,
+    default_layers=default_layers,
+    drafts_trees=True,
+)

@@ -1,16 +1,15 @@
 """EAGLE3 drafting on a CPU, through a packed layer and not the modules that train."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ...cpu.layer import PackedLayer, RmsNorm, rotation
-from ...cpu.search import PackedHead
-from ...cpu.weights import packed
+from ...cpu.weights import argmax, likeliest, packed
 from ...speculation import Candidates, Verified
-from ..cache import DraftCache
+from ..chain.proposer import StepwiseProposer
 from .model import Eagle3Model
 
 
@@ -35,9 +34,9 @@ class PackedEagle3:
         self._mlp_norm, self._final_norm = norm(layer.post_attention_layernorm), norm(model.norm)
         pairs = len(model.rotary.frequencies)
         self.layer = PackedLayer(layer.self_attn, layer.mlp, config.head_dim, pairs, exact=False)
-        self.search = PackedHead(model.head)
+        self.logits = packed(model.head, exact=False)
         self.target_ids = torch.arange(len(model.d2t)) + model.d2t
-        self._turns = torch.empty(0)
+        self._rotations = torch.empty(0)
 
     def fuse(self, states: dict[str, Tensor]) -> Tensor:
         """The target's states, each [batch, tokens, hidden] -> the first step's hidden state."""
@@ -46,14 +45,14 @@ class PackedEagle3:
             stacked = self._state_norm(stacked)
         return self._fc(self.model.input_norm(stacked.flatten(-2)))
 
-    def turns(self, positions: Tensor, below: int) -> Tensor:
+    def rotations(self, positions: Tensor, position_limit: int) -> Tensor:
         """The `rotation` of positions [batch, tokens], or [batch, tokens, 3] with M-RoPE."""
         rotary, size = self.model.rotary, self.layer.head_size
         if rotary.axes is not None:
             return rotation(*rotary.cos_and_sin(positions), size)
-        if len(self._turns) < below:
-            self._turns = rotation(*rotary.cos_and_sin(torch.arange(2 * below)), size)
-        return self._turns[positions]
+        if len(self._rotations) < position_limit:
+            self._rotations = rotation(*rotary.cos_and_sin(torch.arange(2 * position_limit)), size)
+        return self._rotations[positions]
 
     def attention_input(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """tokens [batch, tokens] -> the input of attention, and the start of the residual."""
@@ -77,40 +76,27 @@ def _at_last(columns: Tensor, last: Tensor) -> Tensor:
     return columns[torch.arange(len(last))[:, None], last[:, None]]
 
 
-class PackedProposer:
-    """As `ChainProposer`: its cache has the target's columns, and the target's mask serves it."""
-
-    reads_final = False
+class PackedProposer(StepwiseProposer):
+    """Drafts what `ChainProposer` does, in fewer operators."""
 
     def __init__(self, draft: PackedEagle3) -> None:
-        self._draft, self._cache = draft, DraftCache()
-        self.layers = tuple(draft.model.read_layers)
+        super().__init__(draft.model.read_layers, reads_final=False)
+        self._draft = draft
 
-    def propose(self, verified: Verified, count: int) -> list[list[int]]:
-        draft, steps = self._draft, self._steps(verified)
-        drafted = [draft.target_ids.take(draft.search(next(steps)))]
-        while len(drafted) < count:
-            drafted.append(draft.target_ids.take(draft.search(steps.send(drafted[-1]))))
-        proposals: list[list[int]] = torch.cat(drafted, dim=1).tolist()
-        return proposals
+    def _best_tokens(self, output: Tensor) -> Tensor:
+        return self._draft.target_ids.take(argmax(self._draft.logits(output)))
 
-    def candidates(self, verified: Verified, count: int) -> Iterator[Candidates]:
-        draft, steps = self._draft, self._steps(verified)
-        normed = next(steps)
-        while True:
-            rows, chances = draft.search.likeliest(normed[:, 0], count)
-            tokens = draft.target_ids.take(rows)
-            yield tokens, chances
-            normed = steps.send(tokens[:, :1])
+    def _likeliest(self, output: Tensor, count: int) -> Candidates:
+        probabilities, draft_ids = likeliest(self._draft.logits(output), count)
+        return self._draft.target_ids.take(draft_ids), probabilities
 
     def _steps(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
-        """Gives each step's input to the head, and is sent the token [batch, 1] that follows."""
         draft, layer = self._draft, self._draft.layer
         positions = draft.model.positions(verified.positions, verified.target_positions)
         inputs, residual = draft.attention_input(verified.following, draft.fuse(verified.states))
         # Video may put a target's positions past the count of its tokens.
-        below = int(positions.max()) + 1
-        queries, keys, values = layer.project(inputs, draft.turns(positions, below))
+        position_limit = int(positions.max()) + 1
+        queries, keys, values = layer.project(inputs, draft.rotations(positions, position_limit))
         keys, values = self._cache.append(keys, values)
 
         queries = _at_last(queries.transpose(1, 2), verified.last).transpose(1, 2)
@@ -120,12 +106,9 @@ class PackedProposer:
             mask = None if visible is None else layer.mask_of(visible[:, None, None])
             hidden, normed = draft.finish(layer.attend(queries, keys, values, mask).add_(residual))
             tokens = yield normed
-            position, below = position + 1, below + 1
+            position, position_limit = position + 1, position_limit + 1
             inputs, residual = draft.attention_input(tokens, hidden)
-            queries, keys, values = layer.project(inputs, draft.turns(position, below))
+            queries, keys, values = layer.project(inputs, draft.rotations(position, position_limit))
             keys, values = self._cache.append_drafted(keys, values)
             if visible is not None:
                 visible = functional.pad(visible, (0, 1), value=True)
-
-    def keep(self, rows: Tensor) -> None:
-        self._cache.keep(rows)

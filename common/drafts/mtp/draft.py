@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ...errors import StepError
-from ...targets.mtp import OTHER_FAMILIES
+from ...targets.families import OTHER_MTP_HEADS
 from ...targets.weights import TargetWeights
 from ..protocol import Draft
 from .assistant.draft import AssistantDraft
@@ -20,9 +20,10 @@ _KINDS: dict[str | None, type[NativeDraft] | type[AssistantDraft]] = {
 
 
 def _kind(target: TargetWeights) -> type[NativeDraft] | type[AssistantDraft]:
-    if (kind := target.shape.family.mtp) not in _KINDS:
+    kind = target.shape.family.mtp
+    if kind not in _KINDS:
         raise StepError(
-            "unsupported-model", f"the target is a {target.shape.type}. {OTHER_FAMILIES}"
+            "unsupported-model", f"the target is a {target.shape.type}. {OTHER_MTP_HEADS}"
         )
     return _KINDS[kind]
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from ...options.declaration import Content, Options
 from ...targets.facts import Facts
 from ...targets.families import family_of
-from ..options import LAYER_LIST, DraftOptions, Positions, Size
+from ..options import LAYER_LIST, Algorithm, DraftOptions, Footprint, Positions, Size
 
 ASSISTANT_HIDDEN_SIZE = 1024
 MLP_WIDENING = 8
@@ -48,7 +48,9 @@ class AssistantGeometry(Options):
         count, best = self.num_centroids, self.centroid_intermediate_top_k
         if count and vocabulary % count:
             return f"{count} centroids do not divide the vocabulary of {vocabulary} tokens"
-        return f"{count} centroids are fewer than the top {best}" if count and best > count else ""
+        if count and best > count:
+            return f"{count} centroids are fewer than the top {best}"
+        return ""
 
 
 class MtpOptions(DraftOptions):
@@ -76,14 +78,32 @@ class MtpOptions(DraftOptions):
     )
     mtp_architecture_config: AssistantGeometry = AssistantGeometry.model_construct()
 
-    def footprint(self, facts: Facts, mlp: int) -> tuple[int, int, int]:
+    def footprint(self, facts: Facts, mlp: int) -> Footprint:
         hidden, vocabulary = facts.hidden_size or 0, facts.vocab_size or 0
         own, steps = self.mtp_architecture_config, len(self.mtp_step_weights)
         logits = (2 * steps + 2) * vocabulary
         if family_of(facts.type, "").mtp != "assistant":
             # By the checkpoint's size, which counts the experts too.
             layer = int((facts.gb or facts.counted_gb or 0) * 1e9 / 2 / (facts.layers or 1))
-            return max(layer, hidden * (5 * hidden + 3 * mlp)) + 2 * hidden**2, steps, logits
+            return Footprint(
+                max(layer, hidden * (5 * hidden + 3 * mlp)) + 2 * hidden**2, steps, logits
+            )
         width = own.hidden_size or min(ASSISTANT_HIDDEN_SIZE, hidden)
         layer = 3 * (own.intermediate_size or MLP_WIDENING * width) + 4 * hidden
-        return width * (own.num_hidden_layers * layer + 3 * hidden + vocabulary), 2 * steps, logits
+        return Footprint(
+            width * (own.num_hidden_layers * layer + 3 * hidden + vocabulary), 2 * steps, logits
+        )
+
+
+ALGORITHM = Algorithm(
+    name="mtp",
+    script="common/mtp/train_mtp.sh",
+    option_group="mtp",
+    options=MtpOptions,
+    default_layers=None,
+    target_weights=("embedding", "final_norm", "head", "mtp"),
+    is_part_of_target=True,
+    # vLLM drafts past a head of two or three layers only in multiples of their number.
+    searched_lengths=(2, 1, 6),
+    name_in_sglang="NEXTN",
+)

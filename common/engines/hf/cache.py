@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .layer import RoomyLayer
+from .cache_layer import InPlaceCacheLayer
 from .media import MediaInputs
-from .network import Capture, Network
+from .runner import Capture, ModelRunner
 from .tree import visible_columns
 
 PREFILL_COLUMNS = 1024
@@ -38,7 +38,7 @@ class Fed:
 class CachedTarget:
     """Feeds columns of tokens to the target. `mask` tells which columns count for each row."""
 
-    def __init__(self, network: Network, rows: int, capture: Capture) -> None:
+    def __init__(self, network: ModelRunner, rows: int, capture: Capture) -> None:
         self._network, self._capture = network, capture
         self._cache = network.new_cache()
         # Where transformers cannot undo a recurrence, go back to a copy and feed the kept tokens.
@@ -100,8 +100,9 @@ class CachedTarget:
         """Put one of the columns that were just fed in the place of another of its position."""
         new = fed.positions.shape[1]
         for layer in self._cache.layers:
-            for tensor in (layer.keys, layer.values) if layer.is_initialized else ():
-                tensor[row, ..., to - new, :] = tensor[row, ..., source - new, :]
+            if layer.is_initialized:
+                for tensor in (layer.keys, layer.values):
+                    tensor[row, ..., to - new, :] = tensor[row, ..., source - new, :]
         for state in fed.states.values():
             state[row, to] = state[row, source]
 
@@ -135,7 +136,7 @@ class CachedTarget:
         kept = torch.tensor(rows, device=self.mask.device)
         holes, fillers = kept.new_tensor(moves).reshape(-1, 2).T
         for layer in self._cache.layers:
-            if not isinstance(layer, RoomyLayer):
+            if not isinstance(layer, InPlaceCacheLayer):
                 layer.reorder_cache(kept)
             elif layer.is_initialized:
                 layer.keep(len(rows), holes, fillers)

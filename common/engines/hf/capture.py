@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.names import FINAL, layer_name
+from ...formats.names import FINAL, layer_name
 from ...targets.classes import decoder_layers, final_norm
 
 

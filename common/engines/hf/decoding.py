@@ -1,7 +1,7 @@
-"""Decode one batch, plainly or speculatively. Plain decoding is the case of no proposals."""
+"""Decode a batch, plainly or speculatively. Plain decoding is the case of no proposals."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ...errors import StepError
+from ...formats.results import Tree
 from ...speculation import BranchingProposer, Verified
-from ..protocol import Answer, Request, Sampling, Speculation, Tree, logits_not_finite
-from .batches import padded
+from ..protocol import Answer, Request, Sampling, Speculation, Ticket, logits_not_finite
+from .batches import alike, padded
 from .cache import CachedTarget, Fed
 from .media import media_inputs
-from .network import Capture, Network
+from .runner import Capture, ModelRunner
 from .sampling import NOT_FINITE, pick
 from .tree import Proposal, grow
 
@@ -28,7 +29,7 @@ class _Sequence:
     finished: bool = False
 
     @property
-    def room(self) -> int:
+    def tokens_left(self) -> int:
         return self.request.max_tokens - len(self.answer.tokens)
 
     def accept(self, picked: list[int]) -> int:
@@ -40,7 +41,7 @@ class _Sequence:
                 raise logits_not_finite(f"at token {len(self.answer.tokens) + 1} of an answer")
             self.answer.tokens.append(token)
             gain += 1
-            self.finished = token in self.sampling.stop_ids or self.room == 0
+            self.finished = token in self.sampling.stop_ids or self.tokens_left == 0
             if self.finished or token != proposed:
                 break
         if not first:
@@ -51,7 +52,7 @@ class _Sequence:
 class BatchDecoder:
     def __init__(
         self,
-        network: Network,
+        network: ModelRunner,
         requests: Sequence[Request],
         sampling: Sampling,
         speculation: Speculation | None,
@@ -185,7 +186,7 @@ class BatchDecoder:
         for sequence, proposal in zip(self._live, proposals, strict=True):
             if not sequence.finished:
                 sequence.answer.drafting_seconds += seconds
-            sequence.proposal = proposal.up_to(max(sequence.room - 1, 0))
+            sequence.proposal = proposal.up_to(max(sequence.tokens_left - 1, 0))
 
     def _drop_finished(self) -> None:
         """The last rows fill the holes, so that the others stay where they are."""
@@ -197,3 +198,35 @@ class BatchDecoder:
             if self._proposer:
                 self._proposer.keep(torch.tensor(rows, device=self._network.device))
         self._live = [self._live[row] for row in rows]
+
+
+_PREFILL_TOKENS = 4096
+# Each refill costs a forward pass, so it waits until this share of the rows is free.
+_FREE_SHARE = 1 / 16
+
+
+def refilling(
+    network: ModelRunner,
+    take: Callable[[int | None], list[tuple[Ticket, Request]]],
+    sampling: Sampling,
+    concurrency: int,
+    on_tokens: Callable[[int], None],
+) -> Iterator[tuple[Ticket, Answer]]:
+    batch: BatchDecoder | None = None
+    flying: list[tuple[Ticket, Answer]] = []
+    while True:
+        free = concurrency - len(flying)
+        taken = take(free) if free >= max(concurrency * _FREE_SHARE, 1) else []
+        if not (taken or flying):
+            return
+        for numbers in alike([request.prompt for _, request in taken], _PREFILL_TOKENS):
+            new = BatchDecoder(network, [taken[n][1] for n in numbers], sampling, None)
+            flying += zip((taken[n][0] for n in numbers), new.under_way, strict=True)
+            on_tokens(new.prefill())
+            batch = batch.absorb(new) if batch and batch.under_way else new
+        assert batch
+        if batch.under_way:
+            on_tokens(batch.step())
+        going = set(map(id, batch.under_way))
+        yield from (pair for pair in flying if id(pair[1]) not in going)
+        flying = [pair for pair in flying if id(pair[1]) in going]

@@ -8,21 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...data.names import FINAL
-from ...errors import StepError
-from ...products import speed_up
+from ...cpu.matmul import speed_up
+from ...errors import StepError, counted
+from ...formats.names import FINAL
+from ...targets.chat import Media
 from ...targets.classes import decoder
-from ...targets.media import Media
 from ..launch import Launch
 from ..protocol import REFERENCE_TOKENS, Answer, Request, Sampling, Speculation, Ticket
 from .batches import alike, longest_first, padded
 from .cache import PREFILL_COLUMNS, CachedTarget
 from .capture import capturing, last_logits, one_stream
-from .decoding import BatchDecoder
+from .decoding import BatchDecoder, refilling
 from .media import media_inputs
-from .network import Capture, Network, allows_gaps
 from .options import CAPACITY, HfOptions
-from .refilling import refilling
+from .runner import Capture, ModelRunner, allows_gaps
 
 _LONGEST_PADDED = 4 * PREFILL_COLUMNS
 
@@ -71,12 +70,12 @@ class HfEngine:
             self.hardware = f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}"
         else:
             threads = torch.get_num_threads()
-            self.hardware = f"{model.device.type.upper()}, {threads} thread{'s' * (threads > 1)}"
+            self.hardware = f"{model.device.type.upper()}, {counted(threads, 'thread')}"
 
     @cached_property
-    def _network(self) -> Network:
+    def _network(self) -> ModelRunner:
         """Only decoding needs it, and it holds a second copy of the weights."""
-        return Network(self._model)
+        return ModelRunner(self._model)
 
     def prepare(self, speculation: Speculation | None, afresh: bool = False) -> bool:
         self._speculation = speculation

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from ...cpu.layer import PackedLayer, RmsNorm, rotation
+from ...cpu.matmul import Linear
 from ...cpu.weights import packed
-from ...data.names import FINAL, layer_name
-from ...products import Linear
-from .layer import RoomyLayer
+from ...formats.names import FINAL, layer_name
+from ...targets.families import FAMILIES
+from .cache_layer import InPlaceCacheLayer
 
 # The classes whose forward pass this module repeats. Tests compare each with transformers.
-CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+CLASSES = tuple(family.llama_class for family in FAMILIES.values() if family.llama_class)
 
 
 def is_llama(model: Any) -> bool:
@@ -67,7 +68,7 @@ class PackedLlama:
         tokens: Tensor,
         positions: Tensor,
         real: Tensor,
-        cache: RoomyLayer,
+        cache: InPlaceCacheLayer,
         wanted: int,
         captured: Sequence[int],
         visible: Tensor | None = None,
@@ -82,7 +83,7 @@ class PackedLlama:
         batch, new = tokens.shape
         hidden = torch.embedding(self._embedding, tokens)
         cos, sin = (each[..., : self._head_size // 2] for each in self._rope(hidden, positions))
-        turns = rotation(cos, sin, self._head_size)
+        rotations = rotation(cos, sin, self._head_size)
         mask = _attention_mask(self._layers[0][1], real, new, visible)
 
         if not cache.is_initialized:
@@ -97,7 +98,7 @@ class PackedLlama:
         for number, (attention_norm, layer, mlp_norm) in enumerate(self._layers):
             if number in captured:
                 states[layer_name(number)] = hidden
-            query, key, value = layer.project(attention_norm(hidden), turns)
+            query, key, value = layer.project(attention_norm(hidden), rotations)
             new_keys[number].copy_(key)
             new_values[number].copy_(value)
             hidden = layer.attend(query, keys[number], values[number], mask).add_(hidden)

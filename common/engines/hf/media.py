@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...targets.media import Media
-from ...targets.positions import media_positions, position_rule, text_positions
+from ...targets.chat import Media
+from ...targets.processor import media_positions, position_rule, text_positions
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ def media_inputs(
     for number, ids in enumerate(rows):
         place = number, slice(width - len(ids), None) if left else slice(len(ids))
         positions[place] = text_positions(len(ids))
-        if processed := shown.get(number):
+        processed = shown.get(number)
+        if processed:
             for name, values in processed.per_token_of(ids).items():
                 arguments.setdefault(name, values.new_zeros(len(rows), width))[place] = values
             if rule:

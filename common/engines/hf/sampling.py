@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...cpu.search import argmax
+from ...cpu.weights import argmax
 from ..protocol import Sampling
 
 NOT_FINITE = -1
@@ -18,10 +18,10 @@ def _draw(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
     # Sorting a vocabulary can take longer than a small model does.
     if sampling.top_k or sampling.top_p < 1:
         scaled, order = scaled.topk(min(sampling.top_k or 2**31, scaled.shape[-1]))
-    chances = scaled.softmax(-1)
+    probabilities = scaled.softmax(-1)
     if sampling.top_p < 1:
-        chances = chances * (chances.cumsum(-1) - chances < sampling.top_p)
-    bounds = chances.cumsum(-1)
+        probabilities = probabilities * (probabilities.cumsum(-1) - probabilities < sampling.top_p)
+    bounds = probabilities.cumsum(-1)
     found = torch.searchsorted(bounds, draws[..., None] * bounds[..., -1:])
     # Bounds that are NaN give a place past the end.
     found = found.clamp(max=bounds.shape[-1] - 1)

@@ -14,7 +14,7 @@ from ...speculation import Candidates
 
 # Of its parent's chance, what a drafted token seldom exceeds. A further step of the draft is taken
 # only if such a token would make it into the tree.
-_CHILD_SHARE = 0.5
+_CHILD_SHARE = 0.4
 
 
 @dataclass
@@ -59,13 +59,13 @@ def grow(steps: Iterator[Candidates], rows: int, depth: int, size: int) -> list[
     nodes: list[list[tuple[float, int, int, int]]] = [[] for _ in range(rows)]
     reach = [1.0] * rows
     for level in range(1, depth + 1):
-        tokens, chances = (each.tolist() for each in next(steps))
+        tokens, probabilities = (each.tolist() for each in next(steps))
         for row in range(rows):
             for rank, token in enumerate(tokens[row]):
-                nodes[row].append((-reach[row] * chances[row][rank], level, rank, token))
+                nodes[row].append((-reach[row] * probabilities[row][rank], level, rank, token))
             # In a tie, a parent comes before its child, and the chain before a leaf.
             nodes[row] = sorted(nodes[row])[:size]
-            reach[row] *= chances[row][0]
+            reach[row] *= probabilities[row][0]
         is_full = len(nodes[0]) == size
         if is_full and all(_CHILD_SHARE * reach[n] <= -nodes[n][-1][0] for n in range(rows)):
             break

@@ -1,1 +1,1 @@
-"""What the serving engines share: a server process, its other nodes, and a client."""
+"""The HTTP side of a serving engine: the connection, the client and the decoder."""

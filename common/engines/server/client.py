@@ -21,7 +21,7 @@ _QUOTED = 500
 _MESSAGE_KEYS = ("error", "message", "detail")
 
 
-class RefusedError(Exception):
+class RequestRefusedError(Exception):
     """The server rejects the request itself, so that asking again is of no use."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -47,7 +47,7 @@ def _message(body: Any) -> str:
 def _failure(status: int, body: Any, pause: str = "") -> Exception:
     if status in _PASSING:
         return UnansweredError(f"HTTP {status}: {_message(body)}", int(pause.isdigit() and pause))
-    return RefusedError(status, _message(body))
+    return RequestRefusedError(status, _message(body))
 
 
 def _json(text: bytes) -> Any:
@@ -78,7 +78,9 @@ def _proxy(url: str) -> str | None:
     parts = urlsplit(url)
     host = parts.hostname or ""
     is_here = host in ("localhost", "::1") or host.startswith("127.")
-    return None if is_here or proxy_bypass(host) else getproxies().get(parts.scheme)
+    if is_here or proxy_bypass(host):
+        return None
+    return getproxies().get(parts.scheme)
 
 
 class Client:

@@ -11,8 +11,8 @@ from typing import Any
 
 from ...errors import RETRY_STATUS, StepError
 from ..launch import Launch
-from .client import Client, RefusedError, Result, UnansweredError, whole
-from .process import Command, ServerProcess
+from ..processes.server import Command, ServerProcess
+from .client import Client, RequestRefusedError, Result, UnansweredError, whole
 
 _LOOK_SECONDS = 0.2
 # With doubling pauses: 4 s for a server of ours, which is either well or lost, and 2 min at a URL.
@@ -48,7 +48,7 @@ class Connection:
             self.process.check(_WORKING, patience)
 
     def result(self, future: Future[Result]) -> Result:
-        """A `RefusedError` is left to the caller, which may have another way."""
+        """A `RequestRefusedError` is left to the caller, which may have another way."""
         self.finished([future])
         try:
             return future.result()
@@ -67,9 +67,10 @@ class Connection:
     def explaining_refusals(self) -> Iterator[None]:
         try:
             yield
-        except RefusedError as error:
-            hint = " Set OPENAI_API_KEY in the task's environment." * (error.status in (401, 403))
-            said = f"{self.name} refuses our request with {error}.{hint}"
+        except RequestRefusedError as error:
+            said = f"{self.name} refuses our request with {error}."
+            if error.status in (401, 403):
+                said += " Set OPENAI_API_KEY in the task's environment."
             raise StepError("server-refused", said) from None
 
 
@@ -79,7 +80,7 @@ def _await_health(client: Client, process: ServerProcess, seconds: float | None)
     while True:
         process.check("while starting", _LOOK_SECONDS)
         if asked.done():
-            with suppress(UnansweredError, RefusedError):
+            with suppress(UnansweredError, RequestRefusedError):
                 asked.result()
                 print(f"the {process.name} server is ready after {time.monotonic() - began:.0f} s")
                 return
@@ -99,13 +100,13 @@ def serving(
     """`commands` has one for each node that takes part, this one first."""
     own, *others = commands
     said = _SECRET.sub(r"\1***", shlex.join(own.words))
-    print(f"starting {own.program.name} on {len(commands)} of {launch.crew.nodes} nodes: {said}")
+    print(f"starting {own.program.name} on {len(commands)} of {launch.workers.nodes} nodes: {said}")
     with ExitStack() as stack:
         process = ServerProcess(own)
         stack.callback(process.stop)
-        stack.callback(launch.crew.stop)
+        stack.callback(launch.workers.stop)
         stack.callback(setattr, process.output, "muted", True)
-        launch.crew.start(others)
+        launch.workers.start(others)
         client = Client(process.url, api_key, _OWN_ATTEMPTS)
         stack.callback(client.close)
         _await_health(client, process, launch.startup_seconds)

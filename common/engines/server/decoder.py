@@ -14,7 +14,7 @@ from aiohttp import ClientResponse
 
 from ..launch import Launch
 from ..protocol import Answer, Request, Sampling, Speculation, Ticket, logits_not_finite
-from .client import RefusedError, UnansweredError, events, whole
+from .client import RequestRefusedError, UnansweredError, events, whole
 from .connection import Connection
 from .identity import Served, identify
 from .replies import Dialect, Reply, gains_of
@@ -77,7 +77,8 @@ class ServedDecoder(ExitStack):
 
         def report() -> None:
             nonlocal reported
-            if new := self._streamed - reported:
+            new = self._streamed - reported
+            if new:
                 reported += new
                 on_tokens(new)
 
@@ -116,7 +117,7 @@ class ServedDecoder(ExitStack):
         with self._connection.explaining_refusals():
             try:
                 reply, answer = self._connection.result(future)
-            except RefusedError as error:
+            except RequestRefusedError as error:
                 if error.status == 413 or _TOO_LONG.search(str(error)):
                     return Answer(refusal=f"{self._connection.name} refuses it: {error}")
                 raise
@@ -155,7 +156,7 @@ class ServedDecoder(ExitStack):
         try:
             scores = scoring.read(future.result())
         # Servers of one API differ most in how they give log-probabilities, if they do.
-        except (RefusedError, UnansweredError, LookupError, TypeError, ValueError):
+        except (RequestRefusedError, UnansweredError, LookupError, TypeError, ValueError):
             return {}
         return {token: _NO_SCORE if math.isnan(s) else s for token, s in scores.items()}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...errors import BrokenRowError, StepError
 from ..launch import Launch
-from .client import RefusedError
+from .client import RequestRefusedError
 from .connection import Connection
 
 _SAMPLE = "Draft heads guess 3 tokens; the target verifies them."
@@ -22,7 +22,7 @@ class Served:
     def encode_chat(self, request: dict[str, Any]) -> list[int]:
         try:
             return list(self.connection.ask("/tokenize", {"model": self.name} | request)["tokens"])
-        except RefusedError as error:
+        except RequestRefusedError as error:
             raise BrokenRowError(f"{self.connection.name} cannot encode it: {error}") from None
 
 
@@ -34,7 +34,8 @@ def _listed(connection: Connection, launch: Launch) -> Served:
     asked = launch.flags.value("served_model_name")
     wanted = (m for m in models if (asked or launch.target.name) in (m["id"], m.get("root")))
     only = models[0] if connection.process or (len(models) == 1 and not asked) else None
-    if not (model := next(wanted, only)):
+    model = next(wanted, only)
+    if not model:
         raise StepError(
             "server-refused",
             f"{connection.name} has {', '.join(m['id'] for m in models[:20])}, and not "
@@ -49,7 +50,7 @@ def identify(connection: Connection, launch: Launch) -> Served:
     try:
         body = {"model": served.name, "prompt": _SAMPLE, "add_special_tokens": False}
         said = connection.ask("/tokenize", body)
-    except RefusedError:
+    except RequestRefusedError:
         return served
     theirs = said.get("tokens") if isinstance(said, dict) else None
     if theirs and theirs != launch.target.tokenizer.encode(_SAMPLE, add_special_tokens=False):

@@ -84,4 +84,6 @@ def gains_of(accepted: Sequence[int], tokens: int) -> list[int]:
     for at in reversed(range(len(gains))):
         cut = max(min(excess, gains[at] - 1), 0)
         gains[at], excess = gains[at] - cut, excess - cut
-    return gains[: len(gains) - excess] if excess > 0 else gains + [1] * -excess
+    if excess > 0:
+        return gains[: len(gains) - excess]
+    return gains + [1] * -excess

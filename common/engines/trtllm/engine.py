@@ -4,13 +4,13 @@ from typing import Any
 
 from ..flags import Flags
 from ..launch import Launch
-from ..program import TRTLLM
+from ..processes.program import TRTLLM
+from ..processes.server import Command
 from ..protocol import Request, Sampling
 from ..server.connection import serving
 from ..server.decoder import ServedDecoder
-from ..server.process import Command
 from ..server.replies import Dialect, completion_body, read_completion
-from ..serving import PLACEMENT
+from ..server_options import PLACEMENT
 from .states import extracting
 
 __all__ = ["decoding", "extracting"]

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...data.names import FINAL, layer_name
 from ...errors import StepError
-from ...targets.media import Media
+from ...formats.names import FINAL, layer_name
+from ...targets.chat import Media
 from ..launch import Launch
 from ..protocol import REFERENCE_TOKENS
-from ..serving import ServingOptions
+from ..server_options import ServingOptions
 
 _WRITE_SECONDS = 120
 _AFTER_NORM = -1

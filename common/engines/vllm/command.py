@@ -11,11 +11,11 @@ from pathlib import Path
 from ...errors import StepError
 from ..flags import Flags
 from ..launch import Launch
-from ..program import VLLM
+from ..processes.program import VLLM
+from ..processes.server import LOOPBACK, Command, free_port
 from ..protocol import Speculation
 from ..server.connection import Connection, serving
-from ..server.process import LOOPBACK, Command, free_port
-from ..serving import PLACEMENT, VllmOptions
+from ..server_options import PLACEMENT, VllmOptions
 from .hint import SPECULATION
 
 # As drafts/ngram.py looks, so that the baseline is the same on every engine.
@@ -44,7 +44,8 @@ def has_suffix_decoding() -> bool:
 def _recipes_own(flags: Flags) -> dict[str, object]:
     """Such as `draft_tensor_parallel_size`."""
     with suppress(ValueError):
-        if isinstance(given := json.loads(flags.value("speculative_config") or "{}"), dict):
+        given = json.loads(flags.value("speculative_config") or "{}")
+        if isinstance(given, dict):
             return given
     raise StepError("bad-argument", "give --speculative-config as one JSON object")
 
@@ -84,7 +85,7 @@ def _node_flags(launch: Launch, nodes: int) -> list[Flags]:
     meeting = {
         "distributed-executor-backend": "mp",
         "nnodes": nodes,
-        "master-addr": launch.crew.head,
+        "master-addr": launch.workers.head,
         "master-port": free_port(),
     }
     return [Flags.of(meeting | {"node-rank": n, "headless": n > 0}) for n in range(nodes)]

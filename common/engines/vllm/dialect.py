@@ -21,7 +21,8 @@ def _body(request: Request, sampling: Sampling, model: str, timed: bool) -> dict
 
 def _read(event: dict[str, Any], reply: Reply) -> None:
     read_completion(event, reply)
-    if drafted := (event.get("metrics") or {}).get("speculative_decoding"):
+    drafted = (event.get("metrics") or {}).get("speculative_decoding")
+    if drafted:
         reply.accepted = drafted.get("per_step_accepted") or []
 
 

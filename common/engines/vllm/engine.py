@@ -6,16 +6,16 @@ from ..launch import Launch
 from ..protocol import Speculation
 from ..server.connection import Connection
 from ..server.decoder import CAPACITY, ServedDecoder
-from ..serving import VllmOptions
+from ..server_options import VllmOptions
 from .command import has_suffix_decoding, ranks_of, serve, speculation_flags
 from .dialect import dialect
-from .states import extracting
+from .states import extracting, serving_states
 
-__all__ = ["baselines", "decoding", "extracting"]
+__all__ = ["baselines", "decoding", "extracting", "serving_states"]
 
 
 def baselines() -> list[str]:
-    return ["ngram", *["suffix"] * has_suffix_decoding()]
+    return ["ngram", "suffix"] if has_suffix_decoding() else ["ngram"]
 
 
 def decoding(launch: Launch) -> ServedDecoder:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..flags import Flags
-from ..serving import PLACEMENT
+from ..server_options import PLACEMENT
 
 SPECULATION = ("speculative_config", "sc", "spec_method", "spec_model", "spec_tokens")
 SECRETS = ("api_key", "hf_token")

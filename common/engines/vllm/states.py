@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from ...data.names import FINAL, layer_name
 from ...errors import StepError
-from ...targets.media import Media
+from ...formats.names import FINAL, layer_name
+from ...targets.chat import Media
 from ..flags import Flags
 from ..launch import Launch
 from ..protocol import REFERENCE_TOKENS
@@ -25,7 +25,7 @@ from ..server.client import whole
 from ..server.connection import Connection, visiting
 from ..server.decoder import CAPACITY
 from ..server.identity import identify
-from ..serving import VllmOptions
+from ..server_options import VllmOptions
 from .command import api_key, serve, speculation_flags
 
 _WRITE_SECONDS = 600
@@ -62,7 +62,7 @@ def _captured(launch: Launch, layers: Sequence[int]) -> list[int]:
 @contextmanager
 def serving_states(launch: Launch, layers: Sequence[int]) -> Iterator[Connection]:
     # The first rank of each replica writes. Only replicas put one on another node.
-    is_spread = launch.crew.nodes > 1 and launch.flags.typed(VllmOptions).data_parallel_size > 1
+    is_spread = launch.workers.nodes > 1 and launch.flags.typed(VllmOptions).data_parallel_size > 1
     place = launch.shared_folder if is_spread else None
     with tempfile.TemporaryDirectory(prefix="draftline-states-", dir=place) as folder:
         flags = _flags(launch, _captured(launch, layers), folder)

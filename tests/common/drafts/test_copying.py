@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from common.data.samples import Batch, Sample
 from common.drafts.eagle3 import draft as eagle3
 from common.drafts.eagle3.options import Eagle3Options
+from common.samples.batch import Batch, Sample
 from common.targets.config import TargetShape
 from common.targets.weights import TargetWeights
 
@@ -28,15 +28,19 @@ def make_target(**config):
     return TargetWeights(TargetShape.of(CONFIG | config), {"embedding": embedding, "head": head})
 
 
-def sample(target, repeats):
-    """Random tokens, then an answer that repeats them or not. States mix the last two tokens."""
-    prompt, other = torch.randint(VOCAB, (2, PERIOD))
-    ids = torch.cat([prompt, prompt if repeats else other])
+def sample_of(target, ids, first_answer_token):
+    """Each layer's state is a token's embedding plus that of a token up to two places earlier."""
     own, head = target.tensors["embedding"][ids], target.tensors["head"]
-    states = {f"layer_{n}": n * (own + (n - 1) * own.roll(1, 0)) for n in LAYERS}
+    states = {f"layer_{n}": n * (own + own.roll(n - 1, 0)) for n in LAYERS}
     tensors = {name: state + torch.randn_like(state) / 2 for name, state in states.items()}
-    final, mask = (head - head.mean(0))[ids.roll(-1)], torch.arange(len(ids)) >= PERIOD
+    final, mask = (head - head.mean(0))[ids.roll(-1)], torch.arange(len(ids)) >= first_answer_token
     return Sample(tensors | {"final": final, "input_ids": ids, "loss_mask": mask})
+
+
+def sample(target, repeats):
+    """Random tokens, then an answer that repeats them or not."""
+    prompt, other = torch.randint(VOCAB, (2, PERIOD))
+    return sample_of(target, torch.cat([prompt, prompt if repeats else other]), PERIOD)
 
 
 def untrained(target, init, device="cpu", **geometry):
@@ -62,6 +66,19 @@ def test_before_any_step_it_continues_what_its_context_holds(geometry):
     assert share_right(draft, target, repeats=True) > 0.7
     assert share_right(draft, target, repeats=False) < 0.05
     assert share_right(untrained(target, "random", **geometry), target, repeats=True) < 0.05
+
+
+def test_it_tells_equal_pairs_of_tokens_apart_by_what_came_before_them():
+    """Two phrases share their two middle tokens. Only their first token tells how they end."""
+    target = make_target()
+    draft = untrained(target, "copy", num_attention_heads=1, num_key_value_heads=1)
+    samples = []
+    for _ in range(100):
+        phrases = torch.randperm(VOCAB)[:10].view(2, 5)
+        phrases[1, 2:4] = phrases[0, 2:4]
+        ids = torch.cat([phrases.flatten(), phrases[int(torch.randint(2, ()))]])
+        samples.append(sample_of(target, ids, first_answer_token=len(ids) - 2))
+    assert float(draft.accepted(Batch.of(samples), 1).sum()) > 70
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from common.data.samples import Batch
 from common.drafts.dflash import draft as dflash
 from common.drafts.dflash.blocks import Blocks, run_blocks
 from common.drafts.dflash.options import DflashOptions, default_layers
 from common.errors import StepError
+from common.samples.batch import Batch
 from common.speculation import Verified
 from tests.common.drafts.test_eagle3 import LAYERS, VOCAB, exported, make_sample, make_target
 

@@ -7,11 +7,11 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common.data.samples import Batch, Sample
 from common.drafts.chain.unroll import Anchors, unroll
 from common.drafts.eagle3 import draft as eagle3
 from common.drafts.eagle3.options import Eagle3Options, default_layers
 from common.errors import StepError
+from common.samples.batch import Batch, Sample
 from common.speculation import Verified
 from common.targets.config import TargetShape
 from common.targets.weights import TargetWeights
@@ -205,9 +205,9 @@ def slow_loss(weights, config, target, sample, share):
 @pytest.mark.parametrize("share", [0.0, 0.3])
 @pytest.mark.parametrize("onednn", [False, torch.backends.mkl.is_available()])
 def test_loss_and_gradients_are_those_of_a_slow_reference(tmp_path, monkeypatch, share, onednn):
-    monkeypatch.setattr("common.products.prefers_onednn", lambda: onednn)
-    monkeypatch.setattr("common.products._LEAST_WEIGHTS", 1)
-    monkeypatch.setattr("common.products._TILE", 24)
+    monkeypatch.setattr("common.cpu.matmul.prefers_onednn", lambda: onednn)
+    monkeypatch.setattr("common.cpu.matmul._LEAST_WEIGHTS", 1)
+    monkeypatch.setattr("common.cpu.matmul._TILE", 24)
     monkeypatch.setattr("common.drafts.distillation._CPU_CHUNK", 5)
     monkeypatch.setattr("common.drafts.distillation._CPU_TILE", 7)
     monkeypatch.setattr("common.drafts.attention.blocked._CPU_BLOCK", 4)

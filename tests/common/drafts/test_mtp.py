@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, Gemma4AssistantForCausalLM
 
-from common.data.samples import Batch
 from common.drafts.chain.unroll import Anchors
 from common.drafts.mtp import draft as mtp
 from common.drafts.mtp.assistant.centroids import order_tokens
-from common.drafts.mtp.native.tensors import from_stored, to_stored
+from common.drafts.mtp.native.model import from_stored, to_stored
 from common.errors import StepError
+from common.samples.batch import Batch
 from common.speculation import Verified
 from common.targets.mtp import kv_sources
 from tests.support.mtp import (

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from common.drafts.ngram import NgramProposer, continuation
 from common.engines.hf.batches import alike
 from common.engines.hf.engine import HfEngine
-from common.engines.hf.network import Network
+from common.engines.hf.runner import ModelRunner
 from common.engines.hf.sampling import pick
-from common.engines.protocol import Request, Sampling, Speculation, Tree
+from common.engines.protocol import Request, Sampling, Speculation
 from common.errors import StepError
+from common.formats.results import Tree
 from tests.support.tiny import tiny_network
 
 PROMPTS = [[5, 9, 200, 31, 7, 7, 80], [44, 3], [17, 18, 19, 20]]
@@ -95,8 +96,8 @@ def test_a_refilled_batch_stays_full_and_gives_the_same_answers(model, concurren
             rows.append(len(tokens) if tokens.shape[1] == 1 else None)
         return original(network, tokens, *others)
 
-    original = Network.forward
-    monkeypatch.setattr(Network, "forward", forward)
+    original = ModelRunner.forward
+    monkeypatch.setattr(ModelRunner, "forward", forward)
     found = dict(HfEngine(model).stream(take, GREEDY, concurrency, lambda _: None))
     assert [found[n].tokens for n in range(30)] == [uncached(model, r) for r in requests]
     steps = list(filter(None, rows))

@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from common.cpu import weights
-from common.cpu.search import PackedHead
 from common.engines.hf.engine import HfEngine
 from common.engines.hf.llama import is_llama
 from common.engines.protocol import Request, Sampling
@@ -71,7 +70,8 @@ def test_packing_rounds_no_weight_of_a_target(monkeypatch, has_fbgemm, scale):
 
 def test_a_large_packed_head_finds_the_best_token():
     head, states = torch.randn(20_000, 256).half().float(), torch.randn(200, 1, 256)
-    assert (PackedHead(head)(states) == (states @ head.T).argmax(-1)).float().mean() > 0.99
+    best = weights.argmax(weights.packed(head, exact=False)(states))
+    assert (best == (states @ head.T).argmax(-1)).float().mean() > 0.99
 
 
 class LargestTensor(TorchDispatchMode):

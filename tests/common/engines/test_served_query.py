@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from common.engines.processes.server import free_port
 from common.engines.server import client
-from common.engines.server.process import free_port
 from common.engines.server.replies import gains_of
 from common.errors import RETRY_STATUS, StepError, StopRequestedError
-from common.steps.job import Job
+from common.runtime.context import JobContext
 from tests.support.commands import ROOT, conversations, run_step, wait_for
 from tests.support.loopback import serving
 from tests.support.stand_in_server import Server, answer_to
@@ -169,7 +169,7 @@ def test_told_to_stop_it_finishes_the_parts_under_way_and_a_resume_does_the_rest
 ):
     (stop := tmp_path / "stop").touch()
     with pytest.raises(StopRequestedError):
-        run_step(VLLM, *words(), job=Job(stop_file=stop))
+        run_step(VLLM, *words(), job=JobContext(stop_file=stop))
     assert_answered(tmp_path, range(2))
     assert not stand_ins.processes
     run_step(VLLM, *words())

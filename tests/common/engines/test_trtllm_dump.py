@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from common.options.parser import parse_or_fail
-from common.steps.engine import choose_engine
-from common.steps.table import SCRIPTS
+from common.steps.table import SCRIPTS, choose_engine
 from tests.support.commands import DUMP, run_step
 from tests.support.tiny import write_jsonl
 
@@ -76,8 +75,8 @@ def test_without_tensorrt_llm_it_uses_vllm_and_says_so(stand_ins, monkeypatch, c
     flags = ["--max_num_tokens", "9", "--dtype", "half"]
     words = ["--model", "m", *flags, "--", "--input-data", "a", "--output-dir", "b"]
     script = SCRIPTS[SCRIPT]
-    script, options, engine = choose_engine(script, parse_or_fail(script.options, words, {}))
+    options, engine = choose_engine(script, parse_or_fail(script.options, words, {}))
     expected = ("trtllm", flags) if installed else ("vllm", flags[2:])
-    assert (engine, options.engine_flags) == (script.variant, options.engine_flags) == expected
+    assert (engine, options.engine_flags) == expected
     said = "not installed here, so this dump uses vLLM, without the flags max_num_tokens"
     assert (said in capsys.readouterr().out) != installed

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from common.companion.inputs import batch_of
+from common.drafts.protocol import module_of
 from common.drafts.rotary import Rotary
 from common.drafts.table import ALGORITHMS
 from common.engines.hf.engine import HfEngine
@@ -162,7 +163,7 @@ def theirs(vllm, folder, prompts):
 def ours(model, draft, prompts):
     """For each prompt: the proposals of every step, and what the steps gained."""
     target, algorithm = Target(str(model)), ALGORITHMS[algorithm_of(draft)]
-    loaded = algorithm.module().load(draft, TargetWeights.load(target, algorithm.target_weights))
+    loaded = module_of(algorithm).load(draft, TargetWeights.load(target, algorithm.target_weights))
     engine, proposals = HfEngine(target.load_model()), []
 
     def recording():

@@ -8,7 +8,7 @@ import pytest
 
 from common.failures.catalogue import STAGES, mode_of_code, modes
 from pipelines.checks.codes import READING, SILENCEABLE
-from pipelines.triage.mends import MENDS
+from pipelines.triage.fixes import FIXES
 from tests.support.commands import ROOT
 from tests.support.logs import buried, verdict_of
 
@@ -38,7 +38,7 @@ def test_a_mode_is_found_by_its_example_and_names_only_what_exists(mode):
     assert set(mode.checks) <= {*READING, *SILENCEABLE}
     assert set(mode.stages) <= set(STAGES)
     assert set(mode.yields_to) <= set(modes())
-    assert mode.mend in ("", *MENDS)
+    assert mode.proposal in ("", *FIXES)
     for pattern in (p for value in vars(mode).values() if type(value) is tuple for p in value):
         assert not re.search(r"(?<!\\)[A-Z]", pattern.pattern), "lines are matched in lower case"
         assert not pattern.search("")

@@ -10,8 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.failures.files import chunks_of
-from common.failures.verdict import read_log
+from common.failures.verdict import chunks_of, read_log
 from tests.support.logs import ALARMING, buried, verdict_of
 
 OOM = "[rank5]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB."
@@ -64,7 +63,7 @@ def test_the_first_rank_is_named_and_the_others_are_not_repeated():
     assert (verdict.rank, len(verdict.clues)) == (5, 1)
 
 
-def test_only_a_passing_fault_with_nothing_lasting_beside_it_is_retried():
+def test_only_a_transient_failure_with_nothing_lasting_beside_it_is_retried():
     logs = {PORT: True, DNS: True, NCCL: True, OOM: False, ODD: False, f"{PORT}\n{OOM}": False}
     logs["FileNotFoundError: [Errno 2] No such file or directory: 'p.jsonl'"] = False
     assert {log: verdict_of(log).may_retry for log in logs} == logs

@@ -2,10 +2,10 @@
 
 import pytest
 
+from common.benchmark.options import BenchOptions
+from common.generation.options import QueryOptions
 from common.options.parser import UsageError, parse, parse_or_fail
-from common.steps.bench.options import BenchOptions
-from common.steps.dump.options import DumpOptions
-from common.steps.query.options import QueryOptions
+from common.states.options import DumpOptions
 from common.steps.table import SCRIPTS
 from tests.support.commands import ROOT
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from common.data.conversations import Tokens, read_conversations
-from common.data.parts import PartFolder
-from common.data.states import StoredSamples
 from common.errors import StepError
+from common.formats.conversations import Tokens, read_conversations
+from common.formats.parts import PartFolder
+from common.samples.stored import StoredSamples
 from common.targets.chat import Chat
 from common.targets.classes import decoder
 from common.targets.target import Target
@@ -196,11 +196,11 @@ def test_online_training_refuses_media_rather_than_leave_them_out(made, tmp_path
 
 @pytest.mark.parametrize("positions", ["index", "temporal", "mrope"])
 def test_a_draft_gets_the_same_positions_in_training_and_in_decoding(made, tmp_path, positions):
-    from common.data.samples import Batch
     from common.drafts.chain.unroll import Anchors, unroll
     from common.drafts.eagle3 import draft as eagle3
     from common.engines.hf.engine import HfEngine
     from common.engines.protocol import Request, Sampling, Speculation
+    from common.samples.batch import Batch
     from common.targets.weights import TargetWeights
 
     folder, _ = made("qwen3_omni_moe")

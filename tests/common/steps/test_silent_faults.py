@@ -8,15 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from common.data.conversations import Conversation
 from common.drafts import config as draft_config
 from common.drafts.chain.unroll import Anchors
 from common.drafts.eagle3 import draft as eagle3
 from common.engines.hf.engine import HfEngine
 from common.engines.table import ENGINES
 from common.errors import StepError
+from common.formats.conversations import Conversation
 from common.targets import teacher
-from common.targets.twin import build_twin
+from common.targets.twin.build import build_twin
 from tests.support.commands import DUMP, QUERY, TRAIN, run_step
 from tests.support.tiny import save_tiny_model, write_prompts
 

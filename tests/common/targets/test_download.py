@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from common.targets.facts import cached_snapshot
 from common.targets.target import Target
-from pipelines.fetching.hub import fetch_weights
+from pipelines.fetching.downloads import fetch_weights
 from tests.support.loopback import serving
 
 SERVED, NEWER = "a" * 40, "b" * 40

@@ -15,12 +15,12 @@ from common.drafts.rotary import Rotary
 from common.engines.hf.engine import HfEngine
 from common.engines.protocol import Request, Sampling, Speculation
 from common.errors import StepError
-from common.steps.dump.options import DumpOptions
+from common.states.options import DumpOptions
 from common.targets.config import TargetShape
 from common.targets.target import Target
 from common.targets.teacher import NORM_KINDS, TargetHead, normalised
 from common.targets.tensor_names import tensor_names
-from common.targets.twin import build_twin
+from common.targets.twin.build import build_twin
 from common.targets.weights import TargetWeights
 from tests.support.tiny import SHAPE, save_tiny_model
 
@@ -124,7 +124,7 @@ def test_the_draft_of_a_real_target_is_a_valid_llama_with_the_targets_rope(name,
 
 
 def test_a_twin_that_fails_on_a_classs_defaults_asks_for_the_real_config(tmp_path, monkeypatch):
-    monkeypatch.setattr("common.targets.twin.MAX_PARAMETERS", 1)
+    monkeypatch.setattr("common.targets.twin.build.MAX_PARAMETERS", 1)
     with pytest.raises(StepError, match=r"too large.*put the real config\.json in reach"):
         build_twin(tmp_path / "twin", None, "llama")
     with pytest.raises(StepError, match="too large") as caught:

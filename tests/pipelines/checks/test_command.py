@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pipelines.review import destination_of, obstacles, review_file
+from pipelines.checks.review import destination_of, obstacles, review_file
 from tests.support.commands import ROOT
 from tests.support.recipes import EAGLE3, LISTS, codes, dry_run, not_checked, only_error
 

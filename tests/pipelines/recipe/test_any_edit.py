@@ -12,10 +12,10 @@ from common.engines.table import ENGINES
 from common.options.declaration import options_of
 from common.steps.table import SCRIPTS
 from pipelines.bundled import CODE_ROOT
-from pipelines.cli.dryrun import review_json, show_review
+from pipelines.checks.review import destination_of, obstacles, review_file
 from pipelines.cli.output import Output
+from pipelines.cli.render.review import review_json, show_review
 from pipelines.recipe.schema import ModelFacts, Pipeline, Task, Top
-from pipelines.review import destination_of, obstacles, review_file
 from slurm_factory.settings import SlurmConfig
 from tests.support.recipes import EAGLE3, LISTS, checkpoint, profile
 

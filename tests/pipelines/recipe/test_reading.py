@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipelines.findings import Place
+from pipelines.recipe.nodes import to_yaml
 from pipelines.recipe.reader import parse_yaml
-from pipelines.recipe.writer import to_yaml
 from tests.support.recipes import EAGLE3, LISTS, dry_run, only_error, task
 
 

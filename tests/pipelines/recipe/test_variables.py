@@ -8,8 +8,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from pipelines.checks.review import destination_of, review_file
+from pipelines.plan.chain import chain_of
 from pipelines.recipe.inline import inline_command
-from pipelines.review import destination_of, review_file
 from tests.support.recipes import EAGLE3, dry_run, only_error, task, value_after
 
 NASTY = """a  b'c"d $(touch ran) `touch ran`; * \\ $HOME\n#{x}"""
@@ -24,7 +25,7 @@ def run_inline(folder, code, value):
     (folder / "r.yaml").write_text(recipe(value, inline=code))
     review = review_file(str(folder / "r.yaml"), [], None, lambda r: destination_of(r, "local"))
     assert review.ok, review.findings
-    [job] = review.plan.chain()
+    [job] = chain_of(review.plan)
     environment = os.environ | job.environment
     return subprocess.check_output(job.command, env=environment, cwd=folder, text=True)
 

@@ -74,6 +74,6 @@ def test_an_element_that_says_nothing_is_unknown_and_a_good_run_has_no_cause(lau
         ("python -c 'open(\"absent\")'", {}, 1),
     ],
 )
-def test_only_a_passing_fault_is_retried_and_not_for_ever(launcher, failure, settings, starts):
+def test_only_a_transient_failure_is_retried_and_not_for_ever(launcher, failure, settings, starts):
     launcher.local(shell_recipe(launcher, f"echo >> starts; {failure}", **settings), expect=1)
     assert (launcher.folder / "starts").read_text() == "\n" * starts

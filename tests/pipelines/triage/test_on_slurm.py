@@ -117,7 +117,7 @@ def test_a_dead_server_is_named_and_resumed(cluster, stand_ins, tiny_model):
     assert "succeeded" in states(run_printed_command(cluster, said))
 
 
-def test_passing_faults_are_retried_with_no_launcher_and_the_first_to_fail_is_named(cluster):
+def test_transient_failures_are_retried_with_no_launcher_and_the_first_to_fail_is_named(cluster):
     # Element 0 never gets its port, 1 gets it at its second start, and 2 fails for good at once.
     command = f"""echo $DRAFTLINE_INDEX >> /scratchspace/starts
         case $DRAFTLINE_INDEX.${{SLURM_RESTART_COUNT:-0}} in

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 from common.failures.catalogue import modes
 from pipelines.findings import CommandError
-from pipelines.triage.outcomes import Outcome, Outcomes, read_outcomes
+from pipelines.triage.outcomes import Outcomes, StageOutcome, read_outcomes
 from pipelines.triage.page import render_page
 from tests.support.commands import ROOT
 from tests.support.recipes import EAGLE3
@@ -16,7 +16,7 @@ from tests.support.recipes import EAGLE3
 
 def outcome(level, cause=None, date="2026-01-01", model="acme/model", **facts):
     named = {"model": model, "algorithm": "eagle3", "stage": "bench", "run": "1"}
-    return Outcome(level=level, cause=cause, date=date, **named, **facts)
+    return StageOutcome(level=level, cause=cause, date=date, **named, **facts)
 
 
 def row(folder, *outcomes):

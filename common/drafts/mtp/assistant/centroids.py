@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...distillation import Lesson, distil
+from ...distillation import DistillationTargets, distil
 from ...network import linear
 
 _POWER_STEPS = 4
@@ -62,25 +62,27 @@ class Centroids(nn.Module):
         tokens = self.token_ordering.view(-1, self._size)[best].flatten(-2)
         return tokens, (head[tokens] @ hidden[..., None])[..., 0]
 
-    def learn(self, hidden: Tensor, head: Tensor, lesson: Lesson, weight: float) -> Tensor:
+    def distillation_loss(
+        self, hidden: Tensor, head: Tensor, targets: DistillationTargets, weight: float
+    ) -> Tensor:
         """The token's loss over the whole vocabulary, plus `weight` times the centroid's.
 
         Drafting compares logits across groups. A softmax within the right group alone would leave
         each group free to shift its own.
         """
         count = self.centroids.out_features
-        masses = [lesson.weights.new_zeros(0, count)]
+        masses = [targets.weights.new_zeros(0, count)]
 
-        def teacher(final: Tensor, room: Tensor) -> Tensor:
-            logits = lesson.teacher(final, room)
+        def teacher(final: Tensor, buffer: Tensor) -> Tensor:
+            logits = targets.teacher(final, buffer)
             mass = logits.new_zeros(len(logits), count)
             masses.append(mass.index_add_(1, self.centroid_of, logits.softmax(-1)))
             return logits
 
-        for_tokens = distil(hidden, head, replace(lesson, teacher=teacher))
-        guessed, wanted = self.centroids(hidden).float().log_softmax(-1), torch.cat(masses)
-        apart = torch.xlogy(wanted, wanted).sum(-1) - (wanted * guessed).sum(-1)
-        labels = self.centroid_of[lesson.labels].expand(len(guessed), -1)
-        missed = -guessed.gather(-1, labels[..., None])[..., 0]
-        losses: Tensor = apart.lerp(missed, lesson.ce_share) * lesson.weights
+        for_tokens = distil(hidden, head, replace(targets, teacher=teacher))
+        is_guessed, wanted = self.centroids(hidden).float().log_softmax(-1), torch.cat(masses)
+        apart = torch.xlogy(wanted, wanted).sum(-1) - (wanted * is_guessed).sum(-1)
+        labels = self.centroid_of[targets.labels].expand(len(is_guessed), -1)
+        missed = -is_guessed.gather(-1, labels[..., None])[..., 0]
+        losses: Tensor = apart.lerp(missed, targets.ce_share) * targets.weights
         return for_tokens + weight * losses.sum()

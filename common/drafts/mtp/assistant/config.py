@@ -52,7 +52,8 @@ class AssistantConfig:
 
     @classmethod
     def for_target(cls, target: TargetShape, geometry: AssistantGeometry) -> "AssistantConfig":
-        if fault := geometry.centroid_fault(target.vocab_size):
+        fault = geometry.centroid_fault(target.vocab_size)
+        if fault:
             raise StepError("bad-argument", fault)
         sliding, whole = (kv_sources(target.text)[kind] for kind in (SLIDING, GLOBAL))
         hidden = geometry.hidden_size or min(ASSISTANT_HIDDEN_SIZE, target.hidden_size)

@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ....data.names import FINAL, INPUT_IDS
-from ....data.samples import Batch, send
 from ....errors import StepError
+from ....formats.names import FINAL, INPUT_IDS
+from ....samples.batch import Batch, to_device
 from ....targets.mtp import Attention
 from ....targets.weights import TargetWeights
 from ...attention.layout import Layout
@@ -19,9 +19,9 @@ from ...attention.merged import attend
 from ...chain.draft import ChainDraft
 from ...chain.unroll import Anchors, check_alignment
 from ...config import write_config
-from ...distillation import Lesson
+from ...distillation import DistillationTargets
 from ...files import WEIGHTS, write_weights
-from ..fingerprint import fingerprint
+from ..export_checks import export_checks
 from ..options import MtpOptions
 from .config import AssistantConfig
 from .model import AssistantModel
@@ -40,8 +40,9 @@ def _narrowed(head: Tensor, width: int) -> Tensor:
 
 
 def _stored_name(name: str) -> str:
-    inside = "model." * name.startswith(("layers.", "norm."))
-    return _STORED_HEAD if name == _HEAD else inside + name
+    if name == _HEAD:
+        return _STORED_HEAD
+    return f"model.{name}" if name.startswith(("layers.", "norm.")) else name
 
 
 class AssistantDraft(ChainDraft):
@@ -75,7 +76,8 @@ class AssistantDraft(ChainDraft):
         model = AssistantModel(AssistantConfig.read(folder, target.shape), target)
         try:
             stored = load_file(folder / WEIGHTS)
-            if (tied := stored.pop(_STORED_HEAD, None)) is not None:
+            tied = stored.pop(_STORED_HEAD, None)
+            if tied is not None:
                 stored.setdefault(_HEAD, tied)
             own = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
             model.load_state_dict(own | {"d2t": model.d2t})
@@ -94,7 +96,7 @@ class AssistantDraft(ChainDraft):
 
     def unrolled(self, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
         model, tokens = self.model, batch.tensors[INPUT_IDS]
-        positions = send(batch.positions(), tokens.device)
+        positions = to_device(batch.positions(), tokens.device)
         context = model.context(batch.tensors, positions)
         windows = {layer.window for layer in model.config.layers}
         layouts = {w: Layout(batch.lengths, anchors.rows, tokens.device, w) for w in windows}
@@ -102,20 +104,21 @@ class AssistantDraft(ChainDraft):
         def attention(layer: Attention, queries: Tensor) -> Tensor:
             return attend(queries, context[layer.kind], [], layouts[layer.window])
 
-        rows, predicted = (send(x, tokens.device) for x in (anchors.rows, anchors.predicted))
+        rows, predicted = (to_device(x, tokens.device) for x in (anchors.rows, anchors.predicted))
         state = batch.tensors[FINAL][rows]
         for fed in (rows + 1, *predicted[:-1]):
             hidden = model.step(tokens[fed], state, positions[rows], attention)
             state = model.post_projection(hidden)
             yield hidden
 
-    def learn(self, hidden: Tensor, lesson: Lesson) -> Tensor:
-        if (centroids := self.model.masked_embedding) is None:
-            return super().learn(hidden, lesson)
-        return centroids.learn(hidden, self.model.head, lesson, self._centroid_weight)
+    def distillation_loss(self, hidden: Tensor, targets: DistillationTargets) -> Tensor:
+        centroids = self.model.masked_embedding
+        if centroids is None:
+            return super().distillation_loss(hidden, targets)
+        return centroids.distillation_loss(hidden, self.model.head, targets, self._centroid_weight)
 
-    def fingerprint(self) -> dict[str, Tensor]:
-        return fingerprint(self)
+    def export_checks(self) -> dict[str, Tensor]:
+        return export_checks(self)
 
     def proposer(self) -> AssistantProposer:
         return AssistantProposer(self.model)

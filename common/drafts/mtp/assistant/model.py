@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ....data.names import layer_name
+from ....formats.names import layer_name
 from ....targets.mtp import Attention, kv_sources
 from ....targets.weights import TargetWeights
-from ...network import Mlp, Predictor, linear
-from ...precision import product_type
+from ...network import DraftNetwork, Mlp, linear
+from ...precision import matmul_dtype
 from ...rotary import Rotary
 from .centroids import Centroids
 from .config import AssistantConfig
@@ -73,7 +73,7 @@ class Layer(nn.Module):
         return output
 
 
-class AssistantModel(Predictor):
+class AssistantModel(DraftNetwork):
     lm_head: nn.Linear
     reads_final = True
 
@@ -103,7 +103,7 @@ class AssistantModel(Predictor):
         self, states: Mapping[str, Tensor], positions: Tensor
     ) -> dict[str, tuple[Tensor, Tensor]]:
         """By kind of attention: the target's keys and values."""
-        dtype = product_type(self.norm.weight)
+        dtype = matmul_dtype(self.norm.weight)
         return {
             each.source.kind: each(states[layer_name(each.source.layer)].to(dtype), positions)
             for each in self._sources

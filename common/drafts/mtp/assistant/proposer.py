@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ....data.names import FINAL
+from ....formats.names import FINAL
 from ....speculation import Verified
 from ....targets.mtp import Attention
 from ...cache import DraftCache

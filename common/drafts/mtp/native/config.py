@@ -24,13 +24,16 @@ class NativeConfig(DraftConfig):
     @classmethod
     def of(cls, target: TargetShape, positions: Positions) -> "NativeConfig":
         text, rope = target.text, draft_geometry(target).rope
-        if (count := text.get("mtp_num_hidden_layers") or 1) > 1 or text.get("attention_bias"):
+        count = text.get("mtp_num_hidden_layers") or 1
+        if count > 1 or text.get("attention_bias"):
             said = f"{count} layers" if count > 1 else "a bias in its attention"
             raise StepError("unsupported-model", f"we cannot train an MTP head that has {said}")
         experts = text.get("num_experts") or 0
         return cls(
             hidden_size=target.hidden_size,
-            intermediate_size=text[f"{'shared_expert_' * bool(experts)}intermediate_size"],
+            intermediate_size=text[
+                "shared_expert_intermediate_size" if experts else "intermediate_size"
+            ],
             num_attention_heads=target.attention_heads,
             num_key_value_heads=target.kv_heads,
             head_dim=target.head_size,

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ....data.samples import Batch
 from ....errors import StepError
+from ....samples.batch import Batch
 from ....targets.derived import write_with_head
 from ....targets.mtp import HEAD_PREFIX
 from ....targets.shards import Shards
@@ -17,11 +17,10 @@ from ....targets.weights import TargetWeights
 from ...chain.draft import ChainDraft
 from ...chain.proposer import ChainProposer
 from ...chain.unroll import Anchors, check_alignment, unroll
-from ..fingerprint import fingerprint
+from ..export_checks import export_checks
 from ..options import MtpOptions
 from .config import NativeConfig
-from .model import NativeModel
-from .tensors import from_stored, has_stacked_experts, to_stored
+from .model import NativeModel, from_stored, has_stacked_experts, to_stored
 
 
 class NativeDraft(ChainDraft):
@@ -51,7 +50,8 @@ class NativeDraft(ChainDraft):
     @classmethod
     def read(cls, options: MtpOptions, target: TargetWeights, folder: Path) -> "NativeDraft":
         checkpoint = Target(str(folder.absolute()))
-        if not (stored := Shards(checkpoint).head()):
+        stored = Shards(checkpoint).head()
+        if not stored:
             raise StepError("unsupported-draft", f"{folder} has no tensors named {HEAD_PREFIX}*")
         if "draft_positions" not in options.model_fields_set:
             trained = checkpoint.stored_config().get("draft_positions", "index")
@@ -65,8 +65,8 @@ class NativeDraft(ChainDraft):
     def unrolled(self, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
         return unroll(self.model, batch, anchors)
 
-    def fingerprint(self) -> dict[str, Tensor]:
-        return fingerprint(self)
+    def export_checks(self) -> dict[str, Tensor]:
+        return export_checks(self)
 
     def proposer(self) -> ChainProposer:
         return ChainProposer(self.model)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...network import Mlp, linear
-from ...precision import product_type
+from ...precision import matmul_dtype
 from .config import NativeConfig
 
 
@@ -21,7 +21,7 @@ class _Experts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
         """x [tokens, hidden], chosen [tokens, k] -> [tokens, k, hidden]."""
-        dtype, (experts, order) = product_type(x), chosen.flatten().sort(stable=True)
+        dtype, (experts, order) = matmul_dtype(x), chosen.flatten().sort(stable=True)
         every = torch.arange(len(self.down_proj), device=x.device)
         ends = torch.searchsorted(experts, every, right=True, out_int32=True)
         rows = x.to(dtype).index_select(0, order // chosen.shape[1])

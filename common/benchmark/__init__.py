@@ -1,0 +1,1 @@
+"""Measure a draft against plain decoding, and judge the figures."""

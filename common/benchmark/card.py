@@ -1,0 +1,81 @@
+"""The draft's model card, from the measured figures."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from ..drafts.folder import DraftFolder
+from ..engines.flags import Flags
+from ..engines.vllm.hint import ServedDraft, measured_flags, serve_command
+from ..formats.atomic import publishing
+from ..formats.results import Results
+from ..prompts.sources import is_hub_name
+from .options import BenchOptions
+
+FILE = "README.md"
+
+
+def _text(value: object) -> str:
+    """So that a name from a user's file is neither markup nor the end of a table's cell."""
+    return re.sub(r"[\\`*_\[\]<>|&#~$]", r"\\\g<0>", " ".join(str(value).split()))
+
+
+def public_name(name: str) -> str:
+    """A Hub id as it is. A path would tell strangers about the cluster, so only its end."""
+    return name if is_hub_name(name) else Path(name).name
+
+
+@dataclass(frozen=True)
+class Card:
+    results: Results
+    settings: Mapping[str, Any]
+    """Of the benchmark's manifest."""
+    options: BenchOptions
+    is_whole_model: bool
+
+    def _serve_command(self) -> str:
+        options = self.options
+        assert self.results.verdict
+        template = options.chat_template and Path(options.chat_template).name
+        flags = measured_flags({**self.settings, "chat_template": template})
+        flags |= Flags.of({"trust-remote-code": options.trust_remote_code})
+        draft = ServedDraft(
+            options.speculative_algorithm,
+            options.upload_to or public_name(str(options.draft_model_dir)),
+            self.results.verdict.draft_length,
+            self.is_whole_model,
+        )
+        command = serve_command(public_name(options.model), self.results.revision, flags, draft)
+        return " ".join(command.splitlines())
+
+    def text(self, names_prompts: bool = False) -> str:
+        """The prompts are often the training data, so by default it says nothing about them."""
+        environment = Environment(
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            keep_trailing_newline=True,
+            autoescape=False,
+        )
+        environment.filters["text"] = _text
+        source = Path(__file__).with_name("card.md.j2").read_text("utf-8")
+        model = public_name(self.options.model)
+        return environment.from_string(source).render(
+            {**dict(self.results), "model": model, "data": public_name(self.options.data)},
+            is_on_hub="/" in model,
+            names_prompts=names_prompts or self.options.upload_provenance,
+            serve=None if self.results.failure else self._serve_command(),
+        )
+
+    def write(self, results: Path, draft: DraftFolder) -> None:
+        """Only a draft of the same run gets the card. Anyone else's folder is left as it is."""
+        cards = {results: self.text(names_prompts=True)}
+        if draft.export and draft.path.parent == results.absolute().parent:
+            cards[draft.path] = self.text()
+        for folder, text in cards.items():
+            with suppress(PermissionError), publishing(folder / FILE) as temporary:
+                temporary.write_text(text, "utf-8")

@@ -1,1 +1,0 @@
-"""Prompts, conversations, hidden states, and the folders that hold them."""

@@ -1,0 +1,102 @@
+"""The one answer to "what is this draft?", for an export of ours or for anyone's folder."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from ..errors import StepError
+from ..formats.export import Export
+from ..formats.fingerprints import checkpoint_fingerprint
+from ..formats.held_out import HeldOut, read_held_out
+from ..formats.manifest import has_manifest, read_manifest
+from ..prompts.sources import is_hub_name
+from ..speculation import Proposer
+from ..targets.shards import INDEX, SINGLE_FILE, Shards
+from ..targets.target import Target
+from ..targets.weights import TargetWeights
+from .options import Algorithm
+from .protocol import module_of
+from .table import ALGORITHMS
+
+
+@dataclass(frozen=True)
+class DraftFolder:
+    path: Path
+    algorithm: Algorithm | None
+    """None for a method that only a serving engine knows."""
+    export: Export | None = None
+    """What we recorded, if we trained it."""
+    is_target: bool = False
+    """The draft is the head in the target's own checkpoint."""
+
+    @classmethod
+    def open(cls, name: str, method: str) -> "DraftFolder":
+        """`name` is a folder or a Hub id, and `method` the algorithm that it is said to be of."""
+        path = Target(name).folder() if is_hub_name(name) else Path(os.path.abspath(name))
+        if not (path / "config.json").is_file():
+            raise StepError("missing-input", f"{name} holds no draft: it has no config.json")
+        export = Export.of(read_manifest(path, "draft")) if has_manifest(path) else None
+        return cls(path, ALGORITHMS.get(method), export)
+
+    @classmethod
+    def own_head(cls, target: Target, algorithm: Algorithm) -> "DraftFolder":
+        return cls(target.folder(), algorithm, is_target=True)
+
+    @cached_property
+    def is_whole_model(self) -> bool:
+        """Whether it is a checkpoint with its own head, which a server loads as the target."""
+        if not (self.algorithm and self.algorithm.is_part_of_target):
+            return False
+        has_shards = any((self.path / name).exists() for name in (INDEX, SINGLE_FILE))
+        return has_shards and Shards(Target(str(self.path))).has_head
+
+    @property
+    def digest(self) -> str:
+        """What names its content in a benchmark's manifest."""
+        if self.export:
+            return self.export.manifest.digest
+        if self.is_target:
+            return "the target's own"
+        # Anyone else's draft may be saved over.
+        return checkpoint_fingerprint(self.path) or ""
+
+    @property
+    def block_size(self) -> int | None:
+        """The tokens of a block, for a draft that was trained to draft in blocks."""
+        if self.is_whole_model:
+            return None
+        try:
+            config = json.loads((self.path / "config.json").read_bytes())
+            nested = (value for value in (config, *config.values()) if isinstance(value, dict))
+            return next(
+                (int(each["block_size"]) for each in nested if each.get("block_size")), None
+            )
+        except (ValueError, TypeError, AttributeError) as error:
+            raise StepError(
+                "missing-input", f"cannot read {self.path}/config.json: {error}"
+            ) from None
+
+    def held_out(self) -> list[HeldOut]:
+        """Training's held-out answers. An export that was moved away from it has none."""
+        name = self.export and self.export.held_out_file
+        if name and (self.path / name).exists():
+            return read_held_out(self.path / name)
+        return []
+
+    def proposer(self, target: Target, device: str, dtype: str) -> Callable[[], Proposer]:
+        """Load it for the transformers engine. Each call of the result starts a new batch."""
+        assert self.algorithm
+        weights = TargetWeights.load(target, self.algorithm.target_weights)
+        draft = module_of(self.algorithm).load(self.path, weights)
+        # Parameters only: rope frequencies must stay in full precision.
+        for parameter in draft.parameters():
+            parameter.data = parameter.data.to(getattr(torch, dtype))
+        draft.to(device)
+        if (device, dtype) == ("cpu", "float32"):
+            return draft.packed_for_cpu()
+        return draft.proposer

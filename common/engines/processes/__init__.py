@@ -1,0 +1,1 @@
+"""A serving engine's processes, on the head node and on the workers."""

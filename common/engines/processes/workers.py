@@ -1,0 +1,120 @@
+"""The worker nodes of a job. Only the head node runs the step; the workers help its server.
+
+The head sends each worker a command to start, or null to stop it. A worker answers a stop, and
+leaves when the connection ends. Messages are JSON, since unpickling would run a stranger's code.
+"""
+
+import json
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from multiprocessing.connection import Client, Connection
+
+from ...errors import StepError
+from .program import Program
+from .server import LOOPBACK, Command, ServerProcess
+
+# A node may still be pulling its container image.
+_GATHER_SECONDS = 1800
+_STOP_SECONDS = 60
+_LONGEST_ANSWER = 9
+
+
+def _send(link: Connection, message: object) -> None:
+    # A node that has gone has said why, and srun is ending the others.
+    with suppress(OSError):
+        link.send_bytes(json.dumps(message).encode())
+
+
+def _answer(link: Connection) -> bytes:
+    """A worker's next message. It is empty if the worker is gone or stays silent."""
+    with suppress(OSError, EOFError):
+        if link.poll(_STOP_SECONDS):
+            return link.recv_bytes(_LONGEST_ANSWER)
+    return b""
+
+
+@dataclass(frozen=True)
+class WorkerNodes:
+    head: str = LOOPBACK
+    links: Sequence[Connection] = field(default_factory=tuple)
+
+    @property
+    def nodes(self) -> int:
+        return len(self.links) + 1
+
+    def start(self, commands: Sequence[Command]) -> None:
+        """For the second node onwards. With fewer commands, the last nodes stay idle."""
+        for link, command in zip(self.links, commands, strict=False):
+            _send(link, asdict(command))
+
+    def stop(self) -> None:
+        for link in self.links:
+            _send(link, None)
+        for link in self.links:
+            _answer(link)
+
+
+def _listening_address(head: str) -> str:
+    """Debian gives a machine's own name an address that no other node can reach."""
+    address = socket.gethostbyname(head)
+    return "" if address == "127.0.1.1" else address
+
+
+def _late(who: str) -> StepError:
+    return StepError("server-timeout", f"{who} within {_GATHER_SECONDS // 60} minutes")
+
+
+@contextmanager
+def gather_workers(head: str, port: int, nodes: int) -> Iterator[WorkerNodes]:
+    """On the head node: wait until every worker has connected."""
+    if nodes == 1:
+        yield WorkerNodes()
+        return
+    links: dict[int, Connection] = {}
+    with ExitStack() as opened:
+        with socket.create_server((_listening_address(head), port), backlog=nodes) as listener:
+            listener.settimeout(_GATHER_SECONDS)
+            while len(links) < nodes - 1:
+                try:
+                    link = opened.enter_context(Connection(listener.accept()[0].detach()))
+                except TimeoutError:
+                    raise _late(f"only {len(links) + 1} of {nodes} nodes started") from None
+                rank = _answer(link)
+                if rank.isdigit() and 0 < int(rank) < nodes:
+                    links[int(rank)] = link
+        yield WorkerNodes(head, [links[rank] for rank in sorted(links)])
+
+
+def _connect(head: str, port: int) -> Connection:
+    deadline = time.monotonic() + _GATHER_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            return Client((head, port))
+        time.sleep(0.5)
+    raise _late(f"the first node, {head}, did not answer on port {port}")
+
+
+def serve_as_worker(head: str, port: int, rank: int) -> None:
+    """On every other node: start and stop servers as the head says, until it is done."""
+    with _connect(head, port) as link, ExitStack() as running:
+        _send(link, rank)
+        server = None
+        while True:
+            if not link.poll(0.2):
+                if server:
+                    server.check(f"on node {rank}")
+                continue
+            try:
+                order = json.loads(link.recv_bytes())
+            except (EOFError, OSError):
+                return
+            if order:
+                server = ServerProcess(Command(**order | {"program": Program(**order["program"])}))
+                running.callback(server.stop)
+            else:
+                running.close()
+                server = None
+                _send(link, "")

@@ -1,0 +1,1 @@
+"""The formats in which a run stores its data. The launcher reads them too."""

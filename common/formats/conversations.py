@@ -1,0 +1,122 @@
+"""Conversations as token ids with loss masks: their parts on disk, and what truncation costs."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ..errors import StepError
+from ..prompts.content import Message, media_in
+
+
+@dataclass
+class Tokens:
+    """`loss_mask[t]` is 1 where the target generated `input_ids[t]`."""
+
+    input_ids: list[int]
+    loss_mask: list[int]
+    asked: list[int] = field(default_factory=list)
+    """With media: for each answer, the number of messages before it, or 0 if those have none."""
+
+    @property
+    def answer_starts(self) -> list[int]:
+        pairs = enumerate(itertools.pairwise([0, *self.loss_mask]))
+        return [at for at, (before, bit) in pairs if bit and not before]
+
+    def cut(self, length: int, placeholders: Collection[int] = ()) -> "Tokens":
+        """It ends in an answer, and so never within the placeholders of an image.
+
+        A placeholder that the target generated carries no loss. Beside real media it would claim
+        some of their features, so there the sample ends before it.
+        """
+        ids, mask = self.input_ids[:length], self.loss_mask[:length]
+        for at in [at for at, token in enumerate(ids) if mask[at] and token in placeholders]:
+            mask[at] = 0
+            if self.asked:
+                del mask[at:]
+                break
+        end = max((at + 1 for at, bit in enumerate(mask) if bit), default=0)
+        kept = Tokens(ids[:end], mask[:end])
+        kept.asked = self.asked[: len(kept.answer_starts)]
+        return kept
+
+
+@dataclass
+class Conversation:
+    """`key` is that of its prompt: see `Prompt.key`."""
+
+    id: int
+    key: int
+    messages: list[Message] = field(default_factory=list)
+    samples: list[Tokens] = field(default_factory=list)
+
+    def supervised_ids(self) -> list[int]:
+        return [t for s in self.samples for t in itertools.compress(s.input_ids, s.loss_mask)]
+
+    def add_turn(self, prompt: list[int], answer: list[int], asked: int = 0) -> None:
+        """A turn extends the last sample only if the target saw exactly that sample before it.
+
+        Where the template rewrote history, by dropping reasoning say, it starts a new one.
+        `asked` is the number of messages that `prompt` renders.
+        """
+        last = self.samples[-1] if self.samples else None
+        if last is None or prompt[: len(last.input_ids)] != last.input_ids:
+            self.samples.append(last := Tokens([], []))
+        last.loss_mask += [0] * (len(prompt) - len(last.input_ids)) + [1] * len(answer)
+        last.input_ids = prompt + answer
+        if media_in(self.messages[:asked]):
+            # Its earlier answers followed no media.
+            last.asked += [0] * (len(last.answer_starts) - 1 - len(last.asked)) + [asked]
+
+
+def count_tokens(samples: Iterable[Tokens]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for sample in samples:
+        counts.update(
+            samples=1, tokens=len(sample.input_ids), supervised_tokens=sum(sample.loss_mask)
+        )
+    return counts
+
+
+def write_conversations(path: Path, conversations: Iterable[Conversation]) -> None:
+    with path.open("w", encoding="utf-8") as stream:
+        for conversation in conversations:
+            stored = asdict(conversation)
+            stored["samples"] = [{k: v for k, v in s.items() if v} for s in stored["samples"]]
+            stream.write(json.dumps(stored, separators=(",", ":")) + "\n")
+
+
+def read_conversations(path: Path) -> list[Conversation]:
+    conversations = []
+    with path.open("rb") as stream:
+        for number, line in enumerate(stream, 1):
+            try:
+                stored = json.loads(line)
+                samples = [Tokens(**sample) for sample in stored.pop("samples")]
+                conversations.append(Conversation(**stored, samples=samples))
+            except (ValueError, KeyError, TypeError) as error:
+                raise StepError(
+                    "damaged-output", f"{path}:{number} is not a stored conversation: {error}"
+                ) from None
+    return conversations
+
+
+def enforce_share(lost: int, kept: int, most: float, limit: str, allowance: str) -> None:
+    """`limit` names the option to raise, with its value, and `allowance` the one that is `most`."""
+    if lost > most * (lost + kept):
+        raise StepError(
+            "too-much-truncated",
+            f"truncation drops {lost / (lost + kept):.0%} of the supervised tokens, and "
+            f"{allowance} allows {most:.0%}. Raise {limit}.",
+        )
+
+
+def check_length(conversations: Iterable[Conversation], length: int, most: float) -> None:
+    lost = kept = longest = 0
+    for sample in (sample for each in conversations for sample in each.samples):
+        lost, kept = lost + sum(sample.loss_mask[length:]), kept + sum(sample.loss_mask[:length])
+        longest = max(longest, len(sample.loss_mask))
+    limit = f"--max-seq-len from {length}; samples have up to {longest} tokens"
+    enforce_share(lost, kept, most, limit, "--max-truncated-share")

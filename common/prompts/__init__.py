@@ -1,0 +1,1 @@
+"""Read users' prompts and conversations, from any file format, with their tools and media."""

@@ -1,0 +1,107 @@
+"""Find the rows behind a name: a file, a folder, or a Hub data set, which may be staged."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import StepError
+from .rows import Row, file_rows, is_data_file
+
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[\w.-]+)|/(?P<file>.+))?")
+_NOT_DATA = re.compile(
+    r"(readme|licen[sc]e|notice)(\..*)?|(manifest|dataset_infos?|dataset_dict|state)\.json", re.I
+)
+
+
+def is_hub_name(name: str) -> bool:
+    """`org/set`, `org/set:subset` or `org/set/path/file.jsonl`. A path never goes to the Hub."""
+    match = _HUB_NAME.fullmatch(name)
+    if not match or os.path.exists(name):
+        return False
+    return is_data_file(Path(name)) == bool(match["file"])
+
+
+def _in_split(relative: Path, split: str) -> bool:
+    return bool(re.search(rf"(^|[\W_]){re.escape(split)}([\W_]|$)", str(relative), re.I))
+
+
+def folder_files(folder: Path, split: str | None) -> list[Path]:
+    """With no split asked for, a folder that has `train` files gives only those."""
+    ours = (folder / "manifest.json").exists()
+    names = sorted(
+        name
+        for name in (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+        if is_data_file(name)
+        and not _NOT_DATA.fullmatch(name.name)
+        and not any(part.startswith((".", "__")) for part in name.parts)
+        and not (ours and name.parts[0] == "receipts")
+    )
+    chosen = [name for name in names if _in_split(name, split or "train")]
+    if not chosen and split in (None, "train"):
+        chosen = names
+    if not chosen:
+        what = f"no files of the split {split!r}" if names else "no data files"
+        raise StepError("missing-input", f"{folder} holds {what}")
+    if len(chosen) < len(names):
+        print(f"{folder}: {len(chosen)} of {len(names)} files are in the split {split or 'train'}")
+    return [folder / name for name in chosen]
+
+
+def _hub_rows(name: str, split: str | None) -> Iterator[Row]:
+    match = _HUB_NAME.fullmatch(name)
+    assert match
+    try:
+        if match["file"]:
+            from huggingface_hub import hf_hub_download
+
+            file = hf_hub_download(match["repo"], match["file"], repo_type="dataset")
+            yield from file_rows(Path(file))
+            return
+        from datasets import load_dataset
+
+        splits = load_dataset(match["repo"], match["subset"], streaming=True)
+        split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+        if split not in splits:
+            known = ", ".join(map(str, splits))
+            raise StepError("missing-input", f"{name} has no split {split!r}, only {known}")
+        # Media stay as their bytes.
+        for number, value in enumerate(splits[split].decode(False), 1):
+            yield Row(f"{name}, row {number}", value)
+    except ImportError as error:
+        raise StepError("missing-package", f"reading {name} needs {error.name}") from None
+    except (OSError, ValueError) as error:
+        raise StepError(
+            "missing-input", f"{name} is no local path, and the Hub did not give it: {error}"
+        ) from None
+
+
+def source_rows(name: str, split: str | None = None) -> Iterator[Row]:
+    path = Path(name)
+    stage = os.environ.get(STAGING_VARIABLE)
+    if stage and is_hub_name(name):
+        yield from file_rows(Path(stage, prompts_name(name, split)))
+    elif is_hub_name(name):
+        yield from _hub_rows(name, split)
+    elif path.exists():
+        for file in folder_files(path, split) if path.is_dir() else [path]:
+            folder = str(file.parent)
+            yield from (replace(row, folder=folder) for row in file_rows(file))
+    else:
+        raise StepError("missing-input", f"{path} does not exist")
+
+
+STAGING_VARIABLE = "DRAFTLINE_STAGED"
+
+
+def staged_name(kind: str, name: str, suffix: str = "") -> str:
+    """Relative to the staging folder: readable, and still one for each name."""
+    readable = re.sub(r"[^A-Za-z0-9.]+", "-", name).strip(".-")[-80:]
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+    return f"{kind}/{readable}-{digest}{suffix}"
+
+
+def prompts_name(source: str, split: str | None) -> str:
+    return staged_name("prompts", f"{source} {split}" if split else source, ".jsonl")

@@ -1,0 +1,78 @@
+"""A row's tools and recorded calls, in the form that chat templates take."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import BrokenRowError
+from .content import Message, text_of
+
+Call = dict[str, Any]
+MAX_DEPTH = 32
+
+
+def _check(value: object, what: str, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise BrokenRowError(f"{what} nests more than {MAX_DEPTH} levels")
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check(item, what, depth + 1)
+    elif not isinstance(value, int | float | None):
+        text_of(value, what)
+
+
+def _parsed(value: object, what: str) -> object:
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise BrokenRowError(f"{what} is not valid JSON") from None
+    _check(value, what)
+    return value
+
+
+def _functions(value: object, what: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each entry, and the function that it is or holds."""
+    parsed: Any = _parsed(value, what)
+    found = []
+    for entry in parsed if isinstance(parsed, list) else [parsed]:
+        function = (entry.get("function") or entry) if isinstance(entry, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise BrokenRowError(f"{what} must list functions, each with a name")
+        found.append((entry, function))
+    return found
+
+
+def tools_in(fields: Mapping[str, object]) -> list[dict[str, Any]]:
+    listed = _functions(fields.get("tools") or fields.get("functions") or [], "`tools`")
+    return [{"type": "function", "function": function} for _, function in listed]
+
+
+def call_of(name: str, arguments: dict[str, Any], call_id: object = None) -> Call:
+    named = {"id": call_id} if isinstance(call_id, str) else {}
+    return named | {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def calls_in(value: object) -> list[Call]:
+    calls = []
+    for entry, function in _functions(value, "a tool call"):
+        arguments = _parsed(function.get("arguments") or {}, "a tool call's `arguments`")
+        if not isinstance(arguments, dict):
+            raise BrokenRowError("a tool call's `arguments` must be an object")
+        calls.append(call_of(function["name"], arguments, entry.get("id")))
+    return calls
+
+
+def for_a_server(message: Message) -> Message:
+    """OpenAI's API takes arguments as text, and wants an id."""
+    sent = {key: value for key, value in message.items() if key != "tools"}
+    calls = message.get("tool_calls")
+    if calls:
+        sent["tool_calls"] = [
+            {"id": f"call{number:05}", **call}
+            | {
+                "function": call["function"]
+                | {"arguments": json.dumps(call["function"]["arguments"])}
+            }
+            for number, call in enumerate(calls)
+        ]
+    return sent

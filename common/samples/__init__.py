@@ -1,0 +1,1 @@
+"""Training samples: token ids with their hidden states, in memory and on disk."""

@@ -1,0 +1,95 @@
+"""What a trainer reads: samples, the sources that give them, and batches of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..formats.names import LOSS_MASK
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Each of `tensors` has one row per token. `extras` belong to the sample as a whole."""
+
+    tensors: dict[str, Tensor]
+    extras: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SampleIndex:
+    """Per sample: its tokens, how many of them carry loss, and its conversation's key."""
+
+    lengths: list[int]
+    supervised: list[int]
+    keys: list[int]
+
+    def add(self, length: int, supervised: int, key: int) -> None:
+        self.lengths.append(length)
+        self.supervised.append(supervised)
+        self.keys.append(key)
+
+
+class Source(Protocol):
+    """Samples by number. The trainer owns the order, so any source can resume."""
+
+    index: SampleIndex
+
+    def read(self, numbers: Sequence[int]) -> list[Sample]:
+        """Several at once, so that a source that computes them can batch."""
+
+    def tokens(self, number: int) -> tuple[Tensor, Tensor]:
+        """A sample's ids and loss mask, without the cost of its states."""
+
+
+class Batch:
+    """Samples laid end to end, with no padding: tensors are [tokens, ...].
+
+    `lengths` and `loss_mask` stay on the host, so that indexing by them never waits for the GPU.
+    That is why this is no dataclass: DDP and FSDP may move a dataclass's tensors.
+    """
+
+    def __init__(
+        self,
+        tensors: dict[str, Tensor],
+        lengths: list[int],
+        loss_mask: Tensor,
+        extras: list[dict[str, Tensor]],
+    ) -> None:
+        self.tensors, self.lengths, self.loss_mask, self.extras = (
+            tensors,
+            lengths,
+            loss_mask,
+            extras,
+        )
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> "Batch":
+        tensors = {
+            name: torch.cat([sample.tensors[name] for sample in samples])
+            for name in samples[0].tensors
+        }
+        lengths = [len(sample.tensors[LOSS_MASK]) for sample in samples]
+        loss_mask = tensors.pop(LOSS_MASK)
+        return cls(tensors, lengths, loss_mask, [sample.extras for sample in samples])
+
+    def to(self, device: torch.device) -> "Batch":
+        moved = {name: to_device(tensor, device) for name, tensor in self.tensors.items()}
+        return Batch(moved, self.lengths, self.loss_mask, self.extras)
+
+    def positions(self) -> Tensor:
+        """[tokens] on the host: each token's place in its own sample."""
+        return torch.cat([torch.arange(length) for length in self.lengths])
+
+    def tokens_after(self) -> Tensor:
+        """[tokens] on the host: how many tokens of its own sample follow each token."""
+        return torch.cat([torch.arange(length).flip(0) for length in self.lengths])
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the GPU, which takes pinned memory."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,1 @@
+"""Take the target's hidden states, for a dump or for online training."""

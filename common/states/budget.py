@@ -1,0 +1,70 @@
+"""The parts that fit a dump's size budget.
+
+They follow from the input alone, so all elements agree on them without a word, before any loads
+the model.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from ..engines.launch import Launch
+from ..errors import StepError
+from ..formats.conversations import count_tokens
+from ..formats.names import INT8_BLOCK
+from ..formats.parts import PartFolder
+from .conversations import ConversationSource
+
+# Ids, the mask and M-RoPE positions; offsets and keys; the header and the receipt.
+_TOKEN_BYTES, _SAMPLE_BYTES, _PART_BYTES = 33, 16, 8192
+
+
+def _value_bytes(launch: Launch, settings: Mapping[str, object], is_server: bool) -> float:
+    if settings["store"] == "int8":
+        return 1 + 2 / math.gcd(launch.target.shape.hidden_size, INT8_BLOCK)
+    if is_server or (launch.flags.value("dtype") or "auto") != "auto":
+        if launch.dtype in ("bfloat16", "float16", "half"):
+            return 2
+        return 4
+    return 2 if torch.cuda.is_available() else 4
+
+
+def _counts(
+    source: ConversationSource, parts: list[int]
+) -> Iterator[tuple[int, Mapping[str, int]]]:
+    if not parts:
+        return iter(())
+    if source.counts:
+        return ((part, source.counts([part])) for part in parts)
+    read = source.read(parts)
+    return ((part, count_tokens(s for c in each for s in c.samples)) for part, each in read)
+
+
+def affordable(
+    folder: PartFolder, source: ConversationSource, launch: Launch, is_server: bool, max_gb: float
+) -> list[int]:
+    """The parts to have within `max_gb`: those that exist, and then the first that still fit."""
+    settings, published = folder.manifest.settings, set(folder.published())
+    values = (len(settings["layers"]) + 1) * launch.target.shape.hidden_size
+    token = values * _value_bytes(launch, settings, is_server) + _TOKEN_BYTES
+    missing = [part for part in source.available if part not in published]
+    chosen, left = sorted(published), max_gb * 1e9
+
+    def size(counts: Mapping[str, int]) -> float:
+        samples = counts.get("samples", 0)
+        tokens = min(counts.get("tokens", 0), samples * launch.length)
+        return tokens * token + samples * _SAMPLE_BYTES + _PART_BYTES
+
+    left -= sum(size(counts) for _, counts in _counts(source, chosen))
+    for part, counts in _counts(source, missing):
+        left -= size(counts)
+        if left < 0:
+            break
+        chosen.append(part)
+    if not chosen:
+        said = f"--max-gb is {max_gb:g}, and the first part alone takes {max_gb - left / 1e9:.3g}"
+        raise StepError("bad-argument", f"{said}. Raise it, or lower the query's --part-size.")
+    if len(chosen) < len(source.available):
+        print(f"--max-gb {max_gb:g} holds {len(chosen)} of {len(source.available)} parts")
+    return chosen

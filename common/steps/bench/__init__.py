@@ -1,1 +1,0 @@
-"""Decode with the draft and its baselines, and measure them."""

@@ -1,1 +1,0 @@
-"""Store the target's hidden states for each conversation."""

@@ -1,1 +1,0 @@
-"""Regenerate the assistant turns of a prompt set with the target."""

@@ -1,1 +1,0 @@
-"""Train a draft on hidden states, and export it."""

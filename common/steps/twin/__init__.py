@@ -1,1 +1,0 @@
-"""Build the twin and the prompts of a rehearsal."""

@@ -1,0 +1,1 @@
+"""Train a draft on hidden states, and export its best checkpoint."""

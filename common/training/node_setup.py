@@ -1,0 +1,127 @@
+"""Where training's states come from, and what a node does about it before its ranks start."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..engines.flags import Flags
+from ..engines.table import ENGINES
+from ..errors import StepError
+from ..formats.manifest import Manifest, has_manifest, read_manifest
+from ..formats.names import as_output_ids
+from ..options.declaration import Content, EngineFlag, Options, find_option, options_marked
+from ..runtime.context import JobContext
+from ..runtime.engine import launch_of
+from ..states.dump import complete_dump
+from ..states.options import DumpOptions
+from ..states.source import shared_server
+from ..targets.target import Target
+from .options import TrainOptions
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+def _model_of(options: TrainOptions) -> str:
+    if options.model.model_name_or_path:
+        return options.model.model_name_or_path
+    folder = Path(options.data.data_path or "")
+    if not has_manifest(folder):
+        said = f"{folder} does not name its model: set model.model_name_or_path"
+        raise StepError("bad-argument", said)
+    return str(read_manifest(folder, "conversations").settings["model"])
+
+
+def _dumps_model(options: TrainOptions, dump: Manifest) -> str:
+    """The model that made a dump. Training may name a copy of it, if it has been moved."""
+    given = options.model.model_name_or_path
+    if given and dump.fingerprints and Target(given).fingerprints == dump.fingerprints:
+        return given
+    return str(dump.settings["model"])
+
+
+def _recorded(settings: dict[str, Any], declaration: type[Options]) -> dict[str, Any]:
+    names = options_marked(declaration, Content)
+    return {name: settings[name] for name in names if settings.get(name)}
+
+
+def states_wanted(options: TrainOptions) -> tuple[str, DumpOptions]:
+    """The engine that computes training's states, and which states those are.
+
+    A dump that exists is continued with its own engine and settings.
+    """
+    data, folder = options.data, Path(options.data.offline_data_path)
+    flags: dict[str, Any] = {}
+    if data.offline_data_path and has_manifest(folder):
+        manifest = read_manifest(folder, "hidden-states")
+        engine = manifest.facts["engine"]
+        values = _recorded(manifest.settings, DumpOptions) | {
+            "model": _dumps_model(options, manifest)
+        }
+        flags = _recorded(manifest.settings, ENGINES[engine].options)
+    else:
+        engine, layers = data.engine, options.algorithm.option_group
+        if options.asked_layers:
+            layers = ",".join(map(str, as_output_ids(options.asked_layers)))
+        values = {
+            "model": _model_of(options),
+            "aux_layers": layers,
+            "max_seq_len": options.training.training_seq_len,
+            "debug_max_num_conversations": data.num_samples,
+        }
+    values |= {
+        "input_data": data.data_path,
+        "output_dir": data.offline_data_path or options.training.output_dir,
+        "trust_remote_code": options.model.trust_remote_code,
+        "tensor_parallel_size": data.engine_gpus,
+        "max_truncated_share": data.max_truncated_share,
+    }
+    own_flags = {}
+    for name, value in data.engine_args.items():
+        shared = find_option(DumpOptions, name)
+        if shared and shared.mark(EngineFlag):
+            values[shared.name] = value
+        else:
+            own_flags[name] = value
+    values["engine_flags"] = (Flags.dashed(flags) | Flags.dashed(own_flags)).words
+    return engine, DumpOptions.model_validate(values)
+
+
+def _set_gpus_aside(wanted: int) -> str | None:
+    """Hide this node's last GPUs from the ranks, and give their names. None if it has no GPU."""
+    count = torch.cuda.device_count()
+    if not count:
+        return None
+    if count <= wanted:
+        said = f"vLLM takes {wanted} of this node's {count} GPUs, which leaves none for training"
+        raise StepError("bad-argument", f"{said}. Ask for more, or set data.engine=hf.")
+    names = (os.environ.get(_VISIBLE) or ",".join(map(str, range(count)))).split(",")
+    os.environ[_VISIBLE] = ",".join(names[:-wanted])
+    return ",".join(names[-wanted:])
+
+
+@contextmanager
+def prepare_node(options: TrainOptions, job: JobContext) -> Iterator[list[str]]:
+    """Complete the dump, or run this node's server of states. Gives the ranks' added arguments."""
+    data = options.data
+    if data.offline_data_path and data.on_missing == "generate":
+        print(f"making the states that {data.offline_data_path} lacks", flush=True)
+        engine, wanted = states_wanted(options)
+        complete_dump(wanted, engine)
+    if data.offline_data_path or data.states_url or not ENGINES[data.engine].is_server:
+        yield []
+        return
+    devices = _set_gpus_aside(data.engine_gpus)
+    engine, wanted = states_wanted(options)
+    target = Target(wanted.model, wanted.trust_remote_code)
+    launch = replace(
+        launch_of(wanted, job, target, wanted.max_seq_len),
+        devices=devices,
+        startup_seconds=job.progress.watchdog.seconds_for("loading"),
+    )
+    with shared_server(ENGINES[engine], launch, wanted.layers_of(target.shape)) as url:
+        yield [f"data.states_url={url}"]

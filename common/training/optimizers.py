@@ -1,0 +1,43 @@
+"""The optimizers of a draft, and their rate at each step."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from ..drafts.protocol import Draft
+from .options import TrainingGroup
+
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda left: left,
+    "cosine": lambda left: (1 - math.cos(math.pi * left)) / 2,
+    "warmup_stable_decay": lambda left: min(left / 0.2, 1),
+    "constant": lambda left: 1,
+}
+
+
+def learning_rate_factor(options: TrainingGroup, step: float, steps: int) -> float:
+    """Of the peak, for the step that follows `step` finished ones."""
+    warmup = min(1000, steps // 20) if options.warmup_steps is None else options.warmup_steps
+    if step < warmup:
+        return min((step + 1) / warmup, 1)
+    left = (steps - step) / (steps - warmup)
+    return _DECAYS[options.lr_scheduler_type](left)
+
+
+def _suits_muon(name: str, weight: nn.Parameter) -> bool:
+    return weight.dim() == 2 and "lm_head" not in name
+
+
+def optimizers_of(draft: Draft, options: TrainingGroup) -> list[torch.optim.Optimizer]:
+    trained = {name: weight for name, weight in draft.named_parameters() if weight.requires_grad}
+    inner = [
+        name for name in trained if options.optim == "muon" and _suits_muon(name, trained[name])
+    ]
+    matrices, decay = [trained.pop(name) for name in inner], options.weight_decay
+    adam = torch.optim.AdamW(trained.values(), betas=(0.9, 0.95), weight_decay=decay, fused=True)
+    if not matrices:
+        return [adam]
+    # Scaled so that one learning rate serves both.
+    return [adam, torch.optim.Muon(matrices, weight_decay=decay, adjust_lr_fn="match_rms_adamw")]

@@ -1,0 +1,324 @@
+"""The options of training, under Model-Optimizer's dotted names."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, create_model, field_validator, model_validator
+
+from ..drafts.options import Algorithm, DraftOptions
+from ..drafts.table import ALGORITHMS
+from ..formats.names import as_input_ids
+from ..options.declaration import (
+    SCRATCH,
+    AlsoCalled,
+    Baseline,
+    Content,
+    Elastic,
+    FromEnvironment,
+    Length,
+    Options,
+    Reads,
+    Writes,
+)
+from ..options.step import TRIAL_SAMPLES, StepOptions, Trial
+from ..targets.twin.options import MAX_LENGTH
+
+_DEFAULTS = re.compile(rf"(?:^|/)speculative_decoding/({'|'.join(ALGORITHMS)})\.yaml$")
+_ROWS, _PASSES = "training.per_device_train_batch_size", "training.gradient_accumulation_steps"
+_TRIAL_STEPS = 30
+
+
+def default_learning_rate(hidden_size: int) -> float:
+    """The default learning rate, which falls with the hidden size.
+
+    Adam moves each weight alike, so the same rate moves a wider layer's output further.
+    """
+    return min(0.5 / hidden_size, 1e-3)
+
+
+class ModelGroup(Options):
+    model_name_or_path: Annotated[str | None, Reads(("model",))] = Field(
+        None, description="The target. Default: the one that made the dump."
+    )
+    draft_name_or_path: Annotated[str | None, Content(), Reads(("draft",)), Baseline()] = Field(
+        None,
+        description="A draft to start from: a folder or a Hub id. It brings its own geometry and "
+        "vocabulary.",
+    )
+    trust_remote_code: Annotated[bool, FromEnvironment("TRUST_REMOTE_CODE")] = Field(
+        False, description="Run the Python code that the checkpoint ships."
+    )
+
+
+class DataGroup(Options):
+    offline_data_path: Annotated[str, Reads(("hidden-states",))] = Field(
+        "", description="The dump's folder: ours, or Model-Optimizer's `.pt` files."
+    )
+    data_path: Annotated[str | None, Reads(("conversations", "prompts"))] = Field(
+        None, description="Conversations. With no dump, training computes their states as it goes."
+    )
+    on_missing: Literal["skip", "generate"] = Field(
+        "skip", description="`generate` first adds to the dump what it lacks of `data.data_path`."
+    )
+    num_samples: Annotated[int | None, Content()] = Field(
+        None, ge=1, description="Use only the first so many conversations of `data.data_path`."
+    )
+    engine: Literal["hf", "vllm"] = Field(
+        "hf",
+        description="What computes states: transformers in each rank, or a vLLM server on each "
+        "node. A dump that exists keeps its own engine.",
+    )
+    engine_gpus: int = Field(
+        1, ge=1, le=2**16, description="The GPUs of each node that go to that server."
+    )
+    engine_args: dict[str, Any] = Field({}, description="That engine's flags, by name.")
+    states_url: str | None = Field(
+        None, description="The address of that server. Each node sets it for its own ranks."
+    )
+    max_truncated_share: float = Field(
+        0.2,
+        ge=0,
+        le=1,
+        description="Fail if `training.training_seq_len` drops more of the supervised tokens.",
+    )
+    held_out_share: Annotated[float, Content()] = Field(
+        0.05,
+        gt=0,
+        lt=1,
+        description="Share of the conversations kept out of training: at least 2, at most 512. "
+        "Half choose the best checkpoint, and half are left for the benchmark.",
+    )
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if not (self.offline_data_path or self.data_path):
+            raise ValueError("data.offline_data_path is required, or else data.data_path")
+        if self.on_missing == "generate" and not self.data_path:
+            raise ValueError("data.on_missing=generate needs the conversations, as data.data_path")
+        return self
+
+
+class TrainingGroup(Options):
+    output_dir: Annotated[str, Writes("training")] = Field(
+        min_length=1, description="The folder for checkpoints and metrics."
+    )
+    export_dir: Annotated[str, Writes("draft")] = Field(
+        f"{SCRATCH}/export", min_length=1, description="The folder for the best draft."
+    )
+    num_train_epochs: Annotated[float, Content(), AlsoCalled(("training.num_epochs",))] = Field(
+        1, gt=0, le=10_000, description="Passes over the data."
+    )
+    max_steps: Annotated[int | None, Content()] = Field(
+        None, description="Train for this many steps, in place of a number of epochs."
+    )
+    learning_rate: Annotated[float | None, Content(), AlsoCalled(("training.lr",))] = Field(
+        None, gt=0, description="The peak rate. Default: 0.5 over the hidden size, at most 1e-3."
+    )
+    lr_scheduler_type: Annotated[
+        Literal["linear", "cosine", "warmup_stable_decay", "constant"], Content()
+    ] = Field(
+        "linear",
+        description="How the rate falls after the warm-up. `warmup_stable_decay` holds it, and "
+        "falls over the last fifth.",
+    )
+    optim: Annotated[Literal["adamw", "muon"], Content()] = Field(
+        "adamw", description="With `muon`, the head and the norms stay on AdamW."
+    )
+    state_noise: Annotated[float, Content()] = Field(
+        0.0,
+        ge=0,
+        le=10,
+        description="Gaussian noise on the target's inner states, relative to their size.",
+    )
+    warmup_steps: Annotated[int | None, Content()] = Field(
+        None, ge=0, description="Steps of rising rate. Default: 5% of all, at most 1000."
+    )
+    weight_decay: Annotated[float, Content()] = Field(0.0, ge=0, description="Decoupled decay.")
+    max_grad_norm: Annotated[float, Content()] = Field(
+        1.0, gt=0, description="Clip gradients here."
+    )
+    training_seq_len: Annotated[int, Content(), Length()] = Field(
+        2048, ge=3, description="Tokens in a packed row. A longer sample is cut."
+    )
+    per_device_train_batch_size: Annotated[int, AlsoCalled(("training.train_bs",))] = Field(
+        1, ge=1, description="Rows in one forward pass."
+    )
+    gradient_accumulation_steps: int = Field(1, ge=1, description="Forward passes in a step.")
+    answer_only_loss: Annotated[bool, Content()] = Field(
+        True, description="Learn only the tokens that the target generated."
+    )
+    seed: Annotated[int, Content()] = Field(
+        0, ge=0, lt=2**32, description="Seeds the weights and the order of the data."
+    )
+    bf16: Annotated[bool | None, Elastic()] = Field(
+        None, description="Compute in bfloat16. Default: only on a GPU."
+    )
+    parallelism: Literal["ddp", "fsdp"] = Field(
+        "ddp", description="`ddp`, or `fsdp` to shard the weights and the optimizer over the ranks."
+    )
+    save_steps: int = Field(8192, ge=1, description="Checkpoint after so many steps.")
+    save_minutes: float = Field(15, gt=0, description="Checkpoint after so many minutes.")
+    save_total_limit: int = Field(2, ge=1, description="Checkpoints to keep beside the best.")
+    logging_steps: int | None = Field(
+        None, ge=1, description="Log after so many steps. Default: 1% of all, at most 100."
+    )
+    ar_validate_steps: Annotated[int | None, Elastic()] = Field(
+        None,
+        ge=0,
+        description="Measure held-out acceptance after so many steps, and at the end. "
+        "Default: up to eight times, within 4% of the work. 0 means only at the end.",
+    )
+    report_to: Literal["none", "tensorboard", "wandb", "mlflow"] = Field(
+        "none", description="A tracker that also gets the metrics. Its package must be installed."
+    )
+    disable_tqdm: bool = Field(True, description="No effect: logs never hold progress bars.")
+
+    @field_validator("max_steps")
+    @classmethod
+    def _steps_or_none(cls, steps: int | None) -> int | None:
+        if steps is not None and steps < 1 and steps != -1:
+            raise ValueError("it must be at least 1, or -1 to count in epochs")
+        return None if steps == -1 else steps
+
+
+def _names_the_defaults(path: str | None) -> str | None:
+    if path and not _DEFAULTS.search(path):
+        raise ValueError("config files are not read; write their settings as group.name=value")
+    return path
+
+
+class TrainOptions(StepOptions):
+    """Train a draft on dumped or live hidden states, and export the best checkpoint."""
+
+    step = "train"
+    module = "training.train"
+    layout = "per-gpu"
+    node_module = "training.node_setup"
+    elastic_settings = ("rows_per_rank", "online_engine")
+    rehearsal_proves = (
+        "training finds the target's tensors by name and rebuilds its logits, and the export "
+        "loads back unchanged"
+    )
+    forecast_options = ("training.max_steps", "training.num_train_epochs")
+    script_algorithm: ClassVar[str]
+
+    config: Annotated[str | None, AfterValidator(_names_the_defaults)] = Field(
+        None,
+        description="Model-Optimizer's `…/speculative_decoding/ALGORITHM.yaml`, which chooses that "
+        "algorithm with its defaults. The file need not exist.",
+    )
+    model: ModelGroup
+    data: DataGroup
+    training: TrainingGroup
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return ALGORITHMS[self.algorithm_of({"config": self.config})]
+
+    @property
+    def draft(self) -> DraftOptions:
+        group: DraftOptions = getattr(self, self.algorithm.option_group)
+        return group
+
+    @property
+    def asked_layers(self) -> list[int] | None:
+        """Counted by their inputs."""
+        listed = self.marked(Content)[self.algorithm.layers_option]
+        return as_input_ids(listed) if listed else None
+
+    def marked(self, mark: type) -> dict[str, Any]:
+        """Without the other algorithms' options, so that a new one changes no stored run."""
+        others = self.other_groups({"config": self.config})
+        return {k: v for k, v in super().marked(mark).items() if not k.startswith(others)}
+
+    @classmethod
+    def other_groups(cls, values: Mapping[str, Any]) -> tuple[str, ...]:
+        own = cls.algorithm_of(values)
+        return tuple(f"{each.option_group}." for each in ALGORITHMS.values() if each.name != own)
+
+    @classmethod
+    def caches(cls, values: Mapping[str, Any]) -> tuple[str, ...]:
+        if values.get("data.on_missing") == "generate":
+            return ("data.offline_data_path",)
+        return ()
+
+    @classmethod
+    def read_only_values(cls, option: str) -> dict[str, object]:
+        return {"data.on_missing": "skip"}
+
+    @classmethod
+    def live_engine_of(cls, values: Mapping[str, Any]) -> str | None:
+        if values.get("data.offline_data_path"):
+            return None
+        return values.get("data.engine")
+
+    @classmethod
+    def algorithm_of(cls, values: Mapping[str, Any]) -> str:
+        named = _DEFAULTS.search(values.get("config") or "")
+        return named[1] if named else cls.script_algorithm
+
+    @classmethod
+    def rehearsal_values(cls, values: Mapping[str, Any]) -> dict[str, object]:
+        algorithm = ALGORITHMS[cls.algorithm_of(values)]
+        own = algorithm.options.in_a_rehearsal
+        return {
+            **{f"{algorithm.option_group}.{name}": value for name, value in own.items()},
+            **{f"training.{key}": None for key in ("warmup_steps", "report_to", "logging_steps")},
+            **{f"data.{key}": None for key in ("engine", "engine_gpus", "engine_args")},
+            "data.held_out_share": 0.25,
+            "data.max_truncated_share": 1,
+            "training.max_steps": 20,
+            "training.ar_validate_steps": 10,
+            "training.training_seq_len": MAX_LENGTH,
+            _ROWS: 1,
+            _PASSES: 1,
+        }
+
+    @classmethod
+    def trial_values(cls, values: Mapping[str, Any], follows_a_query: bool) -> dict[str, object]:
+        small: dict[str, object] = {
+            "training.max_steps": _TRIAL_STEPS,
+            "training.ar_validate_steps": 0,
+            "training.warmup_steps": None,
+            "training.report_to": None,
+        }
+        if values.get("data.data_path") and not follows_a_query:
+            small["data.num_samples"] = TRIAL_SAMPLES
+        return small
+
+    @classmethod
+    def work_factor(cls, full: Mapping[str, Any], trial: Trial) -> float:
+        if full["training.max_steps"]:
+            return float(full["training.max_steps"] / trial.progress["done"])
+        epoch = trial.facts["supervised_tokens"] * trial.data_factor
+        return float(epoch * full["training.num_train_epochs"] / trial.progress["tokens"])
+
+    @classmethod
+    def smaller_batch(cls, values: Mapping[str, Any], given: Collection[str]) -> dict[str, object]:
+        # The same rows in a step, so that it stays the same work.
+        rows = values[_ROWS]
+        if rows > 1:
+            return {_ROWS: 1, _PASSES: rows * values[_PASSES]}
+        return {}
+
+    def derived_settings(self, engine: str | None) -> dict[str, object]:
+        """Splitting a step's rows into more passes changes no gradient, so the product counts."""
+        data, training = self.data, self.training
+        rows = training.per_device_train_batch_size * training.gradient_accumulation_steps
+        online = (
+            None if data.offline_data_path else [data.engine, data.engine_gpus, data.engine_args]
+        )
+        return {"algorithm": self.algorithm.name, "rows_per_rank": rows, "online_engine": online}
+
+
+def options_of_script(algorithm: Algorithm) -> type[TrainOptions]:
+    """With a group for each algorithm, since `--config` may choose another than the script's."""
+    groups: dict[str, Any] = {
+        each.option_group: (each.options, ...) for each in ALGORITHMS.values()
+    }
+    model = create_model(
+        "TrainOptions", __base__=TrainOptions, __doc__=TrainOptions.__doc__, **groups
+    )
+    model.script_algorithm = algorithm.name
+    return model

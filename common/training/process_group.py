@@ -1,0 +1,97 @@
+"""The ranks that train together: precision, wrapping, and agreeing on what to do next."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+from ..errors import StepError
+from .options import TrainingGroup
+
+
+class ProcessGroup:
+    """All ranks of a training job, as one of them sees it. A single process is a group of one."""
+
+    def __init__(self, options: TrainingGroup) -> None:
+        gpu = torch.cuda.is_available()
+        half = gpu if options.bf16 is None else options.bf16
+        self.dtype = torch.bfloat16 if half else torch.float32
+        self.accelerator: Any = Accelerator(
+            cpu=not gpu,
+            mixed_precision="bf16" if self.dtype == torch.bfloat16 else "no",
+            log_with=None if options.report_to == "none" else options.report_to,
+            project_dir=options.output_dir,
+            # The buffers are the target's frozen tensors: large, and equal on every rank.
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+        )
+        if options.report_to != "none" and not self.accelerator.log_with:
+            raise StepError("missing-package", f"training.report_to needs {options.report_to}")
+        self.device: torch.device = self.accelerator.device
+        self.rank: int = self.accelerator.process_index
+        self.size: int = self.accelerator.num_processes
+        self._shards = options.parallelism == "fsdp" and self.size > 1
+        self.is_main = self.rank == 0
+        # Flags travel between hosts, so that agreeing on them never waits for a GPU.
+        self._hosts: Any = distributed.new_group(backend="gloo") if self.size > 1 else None
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        """Wrap the model in DDP or FSDP, so that its gradients are averaged over the ranks."""
+        model.to(self.device)
+        if not self._shards:
+            # Accelerate does not offer the argument's new name.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            wrapped: nn.Module = self.accelerator.prepare(model)
+            return wrapped
+        # Directly, because Accelerate's plugin refuses a CPU, where the tests run this.
+        fully_shard(model, mesh=init_device_mesh(self.device.type, (self.size,)))
+        return model
+
+    @contextmanager
+    def unsharded(self, model: nn.Module) -> Iterator[None]:
+        """Within it, each rank may call any method of the model, as often as it likes."""
+        if isinstance(model, FSDPModule):
+            model.unshard()
+        yield
+        if isinstance(model, FSDPModule):
+            model.reshard()
+
+    @contextmanager
+    def tracking(self, name: str, settings: dict[str, Any]) -> Iterator[None]:
+        """A tracker is closed on a stop too, so that it loses nothing."""
+        config = {k: v if isinstance(v, int | float) else str(v)[:250] for k, v in settings.items()}
+        run = hashlib.sha256(f"{self.accelerator.project_dir} {name}".encode()).hexdigest()[:16]
+        # A resume goes on in the same W&B run, and starts an MLflow run of the same name.
+        arguments = {"wandb": {"id": run, "resume": "allow"}, "mlflow": {"run_name": run}}
+        self.accelerator.init_trackers("draftline", config, arguments)
+        try:
+            yield
+        finally:
+            for tracker in self.accelerator.trackers:
+                tracker.finish()
+            self.accelerator.trackers.clear()
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank raises it."""
+        votes = torch.tensor(flags, dtype=torch.int32)
+        if self._hosts is not None:
+            distributed.all_reduce(votes, group=self._hosts)
+        return [bool(vote) for vote in votes]
+
+    def barrier(self) -> None:
+        """Wait until every rank is here."""
+        self.any(False)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        total: Tensor = self.accelerator.reduce(tensor, "sum")
+        return total
+
+    def say(self, text: str) -> None:
+        if self.is_main:
+            print(text)

@@ -1,0 +1,222 @@
+"""Training: hidden states in, an exported draft out."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..drafts.files import Verifier
+from ..drafts.options import Algorithm
+from ..drafts.protocol import Draft, module_of
+from ..errors import StepError
+from ..formats import held_out
+from ..formats.conversations import enforce_share
+from ..formats.export import Export
+from ..formats.manifest import Manifest, claim, has_manifest, read_manifest
+from ..formats.names import layer_name
+from ..formats.seen import SeenPrompts, read_seen
+from ..options.declaration import Content
+from ..runtime.context import JobContext
+from ..samples.batch import Batch
+from ..targets.derived import require_plain_weights
+from ..targets.target import Target
+from ..targets.teacher import TargetHead
+from .evaluation import greedy_stretches
+from .export import check_export_is_free, export_draft
+from .feed import Feed
+from .inputs import TrainingInput, open_input
+from .options import TrainingGroup, TrainOptions
+from .order import RowOrder
+from .process_group import ProcessGroup
+from .split import Split, split
+from .trainer import Trainer
+
+_COMPARED_SAMPLES = 64
+
+
+def _token_counts(data: TrainingInput, samples: Sequence[int], answers_only: bool) -> Tensor:
+    """Count how often each token occurs in `samples`, to choose the draft's vocabulary.
+
+    Media placeholders get -1, so that they rank below every text token.
+    """
+    counts = torch.zeros(data.target.shape.vocab_size, dtype=torch.int64)
+    for number in samples:
+        ids, mask = data.source.tokens(number)
+        counts.index_add_(0, ids, mask.long() if answers_only else torch.ones_like(ids))
+    counts[[t for t in data.target.shape.placeholders.values() if t < len(counts)]] = -1
+    return counts
+
+
+def _new_draft(
+    options: TrainOptions, algorithm: Algorithm, data: TrainingInput, counts: Tensor
+) -> Draft:
+    module, start = module_of(algorithm), options.model.draft_name_or_path
+    if start:
+        draft = module.reopen(options.draft, data.weights, Target(start).folder())
+    else:
+        draft = module.create(options.draft, data.weights, data.layers, counts)
+    held = set(map(layer_name, data.layers))
+    if not set(draft.reads) <= held:
+        which = f"the draft {start}" if start else "the draft"
+        raise StepError(
+            "wrong-input",
+            f"{which} reads {', '.join(draft.reads)}, "
+            f"and the data holds {', '.join(sorted(held)) or 'only the final state'}",
+        )
+    return draft
+
+
+def _first_rows(
+    feed: Feed, samples: Sequence[int], options: TrainingGroup, job: JobContext
+) -> Iterator[Batch]:
+    """Yield the first epoch's batches for `Draft.prime`, the same on every rank."""
+    order = RowOrder(samples, feed.index.lengths, options.training_seq_len, options.seed)
+    for row in range(order.rows_in(1)):
+        job.progress.update()
+        yield feed.batch(order.row(row))
+
+
+def _load_rounded(draft: Draft, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
+    draft.load_state_dict(
+        {k: w.to(dtype) if w.is_floating_point() else w for k, w in weights.items()}
+    )
+
+
+@torch.no_grad()
+def _compared_answers(
+    draft: Draft,
+    data: TrainingInput,
+    feed: Feed,
+    samples: Sequence[int],
+    group: ProcessGroup,
+    job: JobContext,
+) -> list[held_out.HeldOut]:
+    """The longest greedy stretches of these samples, for the benchmark to replay on its engine."""
+    longest: list[held_out.HeldOut] = []
+    media, head = set(feed.placeholders.tolist()), TargetHead(data.weights).to(group.device)
+    draft.to(group.device)
+    with group.accelerator.autocast():
+        for number in samples[:_COMPARED_SAMPLES]:
+            stretches = greedy_stretches(draft, head, feed.batch([number]), _COMPARED_SAMPLES)
+            # They are replayed from their ids alone, which cannot bring an image back.
+            longest += (each for each in stretches if media.isdisjoint(each.prompt))
+            longest.sort(key=lambda each: -each.answer_tokens)
+            del longest[_COMPARED_SAMPLES:]
+            job.progress.update()
+    draft.cpu()
+    return longest
+
+
+def _ancestors(options: TrainOptions) -> SeenPrompts:
+    start = options.model.draft_name_or_path
+    if start:
+        return read_seen(Target(start).folder())
+    return SeenPrompts()
+
+
+def _start_fingerprint(options: TrainOptions) -> dict[str, str]:
+    """That of the draft which training starts from, under the name of its option."""
+    start = options.model.draft_name_or_path
+    fingerprint = Target(start).fingerprints.get("model") if start else None
+    if fingerprint:
+        return {"model.draft_name_or_path": fingerprint}
+    return {}
+
+
+def _split(options: TrainOptions, data: TrainingInput, ancestors: SeenPrompts) -> Split:
+    index, share = data.source.index, options.data.held_out_share
+    output = Path(options.training.output_dir)
+    if has_manifest(output) and "reserved_samples" not in read_manifest(output, "training").facts:
+        # This training began with none reserved, and its rows must stay as they were.
+        return split(index, share, SeenPrompts(), reserves=False)
+    return split(index, share, ancestors)
+
+
+def _verifier(target: Target) -> Verifier:
+    return Verifier(target.name, target.stored_config().get("architectures") or [])
+
+
+def _train(
+    options: TrainOptions,
+    job: JobContext,
+    algorithm: Algorithm,
+    data: TrainingInput,
+    group: ProcessGroup,
+    feed: Feed,
+) -> None:
+    training, index = options.training, data.source.index
+    limit = f"training.training_seq_len from {training.training_seq_len}"
+    most, kept = options.data.max_truncated_share, sum(index.supervised)
+    enforce_share(data.truncated_tokens, kept, most, limit, "data.max_truncated_share")
+    ancestors = _ancestors(options)
+    samples = _split(options, data, ancestors)
+    torch.manual_seed(training.seed)
+    counts = _token_counts(data, samples.training, training.answer_only_loss)
+    draft = _new_draft(options, algorithm, data, counts)
+
+    facts = {
+        "training_samples": len(samples.training),
+        "held_out_samples": len(samples.validation),
+        "reserved_samples": len(samples.reserved),
+        "supervised_tokens": int(counts.clamp(min=0).sum()),
+        "supervised_tokens_truncated": data.truncated_tokens,
+    }
+    output, export = Path(training.output_dir), Path(training.export_dir)
+    name, fingerprints = data.target.name, data.target.fingerprints
+    settings = options.marked(Content) | {"algorithm": algorithm.name, "model": name}
+    settings |= data.settings
+    inputs = fingerprints | _start_fingerprint(options)
+    trained = claim(output, Manifest("training", settings, [], facts, inputs), type(options))
+    exported = Export(algorithm.name, name, trained.digest, fingerprints)
+    check_export_is_free(export, exported.manifest)
+    if draft.exports_the_target:
+        require_plain_weights(data.target)
+
+    group.say(", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in facts.items()))
+    for note in data.notes:
+        group.say(note)
+    if draft.needs_priming:
+        draft.to(group.device).prime(_first_rows(feed, samples.training, training, job))
+    trainer = Trainer(draft, feed, samples, training, group, job)
+    with group.tracking(trained.digest, settings):
+        trainer.run()
+    if group.is_main and not has_manifest(export):
+        step, best = trainer.position.best_step, _new_draft(options, algorithm, data, counts)
+        _load_rounded(best, trainer.checkpoints.weights(step), group.dtype)
+        compared = _compared_answers(best, data, feed, samples.validation, group, job)
+        held_out.write_held_out(output / held_out.FILE, compared)
+        choosing = frozenset(index.keys[number] for number in samples.validation)
+        history = (line for line in trainer.position.history if line["step"] == step)
+        exported = replace(
+            exported,
+            reserves_prompts="reserved_samples" in trained.facts,
+            is_whole_model=best.exports_the_target,
+            held_out=next(line for line in history if "acceptance_length" in line),
+            held_out_file=os.path.relpath(output / held_out.FILE, export),
+        )
+        export_draft(
+            export,
+            exported.manifest,
+            module=module_of(algorithm),
+            draft=best,
+            target=data.weights,
+            verifier=_verifier(data.target),
+            dtype=group.dtype,
+            trained_keys=[index.keys[number] for number in samples.training],
+            also_seen=ancestors | SeenPrompts(choosing, is_complete=data.has_prompt_keys),
+        )
+        print(f"exported step {step} to {export}")
+
+
+def run(options: TrainOptions, job: JobContext, _: str | None) -> None:
+    algorithm, group = options.algorithm, ProcessGroup(options.training)
+    with ExitStack() as stack:
+        data = open_input(options, algorithm, group, stack)
+        feed = Feed(data.source, data.weights, data.norm, group.device, group.dtype, data.live)
+        stack.callback(feed.close)
+        _train(options, job, algorithm, data, group, feed)
+    group.accelerator.end_training()

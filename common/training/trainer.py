@@ -1,0 +1,289 @@
+"""The training loop. It knows a draft only by `drafts/protocol.py`, and samples by their feed.
+
+One step, in `Trainer._step`:
+
+1. `StepLayout` says which samples this rank takes, in one or more micro-batches.
+2. `Feed` has read them ahead, and put them on the device, end to end with no padding.
+3. The draft's `loss` sums over the tokens. For EAGLE3 and MTP, that is `drafts/chain/draft.py`.
+4. The sum is divided by the supervised tokens of the whole step, on all ranks. So the gradient is
+   the same however the step is split.
+5. The gradients are averaged over the ranks and clipped, and the optimizers step.
+
+Nothing in a step waits for the GPU. Losses stay on the device until they are logged.
+"""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ..drafts.protocol import Draft
+from ..errors import StepError, StopRequestedError
+from ..formats.atomic import publishing
+from ..runtime.context import JobContext
+from ..samples.batch import Batch
+from .checkpoints import Checkpoints, Position
+from .evaluation import step_counts
+from .feed import Feed
+from .micro_batches import MicroBatch, StepLayout
+from .optimizers import learning_rate_factor, optimizers_of
+from .options import TrainingGroup, default_learning_rate
+from .order import RowOrder, pack
+from .process_group import ProcessGroup
+from .split import Split
+
+METRICS = "metrics.jsonl"
+_MOST_EVALUATIONS, _EVALUATED_SHARE = 8, 0.04
+# Times the loss of an untrained draft: what a finished draft may have, and what no spike reaches.
+_DIVERGED_AT_THE_END, _DIVERGED_ON_THE_WAY = 1.5, 1000
+# Their root mean square. That of a trained transformer is below 1.
+_LARGEST_WEIGHTS = 10
+
+
+def _noisy(state: Tensor, share: float) -> Tensor:
+    """Add Gaussian noise to state [tokens, hidden], at `share` of each token's root mean square.
+
+    It is relative to each token, because their sizes differ a hundredfold.
+    """
+    size = state.norm(dim=-1, keepdim=True) * state.shape[-1] ** -0.5
+    return torch.addcmul(state, torch.randn_like(state), size, value=share)
+
+
+class Trainer:
+    def __init__(
+        self,
+        draft: Draft,
+        feed: Feed,
+        samples: Split,
+        options: TrainingGroup,
+        group: ProcessGroup,
+        job: JobContext,
+    ) -> None:
+        self._feed, self._options, self._group, self._job = feed, options, group, job
+        index, row_length = feed.index, options.training_seq_len
+        self._layout = StepLayout(
+            RowOrder(samples.training, index.lengths, row_length, options.seed),
+            index if options.answer_only_loss else replace(index, supervised=index.lengths),
+            group.size,
+            options.per_device_train_batch_size,
+            options.gradient_accumulation_steps,
+        )
+        self._held_out = pack(samples.validation, index.lengths, row_length)
+        self._draft, self._learning_rate = (
+            draft,
+            options.learning_rate or default_learning_rate(feed.hidden_size),
+        )
+        self._model = group.wrap(draft)
+        self._optimizers = optimizers_of(draft, options)
+        self.checkpoints = Checkpoints(
+            Path(options.output_dir), options.save_total_limit, group.is_main
+        )
+        self.position: Position = self.checkpoints.restore(self._model, self._optimizers)
+        self._last_row, self.steps = self._extent()
+        self.position.first_plan = self.position.first_plan or self.steps
+        self._losses: list[Tensor] = []
+        self._saved_at = time.monotonic()
+
+    def _extent(self) -> tuple[int, int]:
+        """The rows and steps at which training ends. A resume may bring more or fewer GPUs."""
+        at, steps = self.position, self._options.max_steps
+        if steps:
+            return at.rows + (steps - at.step) * self._layout.rows_per_step, steps
+        rows = self._layout.order.rows_in(self._options.num_train_epochs)
+        return rows, at.step + math.ceil((rows - at.rows) / self._layout.rows_per_step)
+
+    def run(self) -> None:
+        self._group.say(f"starting at step {self.position.step} of {self.steps}")
+        self._job.progress.plan("steps", self.steps, done=self.position.step)
+        self._job.progress.begin("working")
+        passes = self._layout.micro_batches(self._group.rank, self.position.rows, self._last_row)
+        batches = self._feed.ahead(passes, with_prompts=not self._options.answer_only_loss)
+        while self.position.step < self.steps:
+            self._step(batches)
+            self._after_step()
+        self._write_metrics()
+        self._job.progress.update(self.steps, now=True)
+
+    def _forward_and_backward(self, micro_batch: MicroBatch, batch: Batch) -> Tensor:
+        """Add one micro-batch to the gradients, and give its share of the step's loss."""
+        group, options = self._group, self._options
+        if options.state_noise:
+            for name in self._draft.reads:
+                batch.tensors[name] = _noisy(batch.tensors[name], options.state_noise)
+        with nullcontext() if micro_batch.is_last else group.accelerator.no_sync(self._model):
+            with group.accelerator.autocast():
+                loss: Tensor = self._model(batch) * micro_batch.weight
+            # The ranks' gradients are averaged, and the weight already counts all their tokens.
+            group.accelerator.backward(loss * group.size)
+        return loss.detach()
+
+    def _step(self, batches: Iterator[tuple[MicroBatch, Batch]]) -> None:
+        """Take one optimizer step, on as many of `batches` as belong to it."""
+        at, options = self.position, self._options
+        torch.manual_seed(hash((options.seed, at.step, self._group.rank)) % 2**63)
+        total = torch.zeros((), device=self._group.device)
+        for micro_batch, batch in batches:
+            total += self._forward_and_backward(micro_batch, batch)
+            if micro_batch.is_last:
+                break
+        torch.nn.utils.clip_grad_norm_(self._draft.parameters(), options.max_grad_norm)
+        # By the share of the work that is done, so that another global batch makes no jump.
+        done = at.step if options.max_steps else at.rows / self._last_row * at.first_plan
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = self._learning_rate * learning_rate_factor(
+                options, done, at.first_plan
+            )
+            optimizer.step()
+            optimizer.zero_grad()
+        self._losses.append(total)
+        at.step, at.rows, at.tokens = (
+            at.step + 1,
+            micro_batch.step_end,
+            at.tokens + micro_batch.step_tokens,
+        )
+
+    def _is_due(self, interval: int) -> bool:
+        step = self.position.step
+        return step == self.steps or (interval > 0 and step % interval == 0)
+
+    def _evaluation_steps(self) -> int:
+        """The steps between two evaluations. A held-out row costs nearly as much as any other."""
+        if self._options.ar_validate_steps is not None:
+            return self._options.ar_validate_steps
+        affordable = int(self._last_row * _EVALUATED_SHARE / len(self._held_out))
+        return math.ceil(self.steps / min(max(affordable, 1), _MOST_EVALUATIONS))
+
+    def _after_step(self) -> None:
+        """Log, evaluate, save or stop, whichever is due. All ranks decide alike."""
+        options = self._options
+        self._job.progress.update(self.position.step, tokens=self.position.tokens)
+        late = time.monotonic() - self._saved_at > options.save_minutes * 60
+        late, stop = self._group.any(late, self._job.told_to_stop)
+        evaluate = self._is_due(self._evaluation_steps())
+        save = late or stop or self._is_due(options.save_steps)
+        # Logging reads the loss, so no checkpoint is written after a NaN.
+        if (
+            save
+            or evaluate
+            or self._is_due(options.logging_steps or min(100, self.steps // 100 or 1))
+        ):
+            self._log_loss()
+        improved = evaluate and self._evaluate()
+        if save or improved:
+            self.checkpoints.save(self._model, self._optimizers, self.position)
+            self._write_metrics()
+            self._job.note_saved()
+            # A rank that left before the first has written would take that one down with it.
+            self._group.barrier()
+            self._saved_at = time.monotonic()
+        if stop and self.position.step < self.steps:
+            raise StopRequestedError
+
+    def _log_loss(self) -> None:
+        step = self.position.step
+        losses = self._group.sum(torch.stack(self._losses)).tolist()
+        self._losses = []
+        for at, value in enumerate(losses, step - len(losses) + 1):
+            if not math.isfinite(value):
+                raise StepError(
+                    "loss-not-finite",
+                    f"the loss is {value} at step {at}. Lower training.learning_rate.",
+                )
+        if step == len(losses):
+            self.position.first_loss = losses[0]
+        loss, rate = sum(losses) / len(losses), self._optimizers[0].param_groups[0]["lr"]
+        self._check_divergence("loss", loss, _DIVERGED_ON_THE_WAY)
+        self._check_weights()
+        self._record({"loss": loss, "learning_rate": rate, "tokens": self.position.tokens})
+        self._job.progress.update(loss=round(loss, 3))
+        self._group.say(f"step {step} of {self.steps}: loss {loss:.4f}")
+
+    def _check_divergence(self, name: str, loss: float, factor: float) -> None:
+        """Fail if the draft has become worse than it began, and than guessing among all tokens.
+
+        One that is merely weak is for the benchmark's gate to judge.
+        """
+        first = self.position.first_loss
+        if first is not None and loss > factor * max(first, math.log(self._feed.vocabulary_size)):
+            raise StepError(
+                "loss-diverged",
+                f"training has diverged: the {name} is {loss:.4g} at step {self.position.step}, "
+                f"and the first step's was {first:.4g}. Lower training.learning_rate from "
+                f"{self._learning_rate:g}.",
+            )
+
+    def _check_weights(self) -> None:
+        """Fail if the weights have grown huge.
+
+        They would overflow inside a norm, which then gives zeros, and a loss that looks harmless.
+        """
+        weights = [weight.detach() for weight in self._draft.parameters() if weight.requires_grad]
+        norm = torch.nn.utils.get_total_norm(weights)
+        if isinstance(norm, DTensor):
+            norm = norm.full_tensor()
+        size = float(norm) / math.sqrt(sum(weight.numel() for weight in weights))
+        if size > _LARGEST_WEIGHTS:
+            raise StepError(
+                "loss-diverged",
+                f"training has diverged: at step {self.position.step}, the weights have grown to "
+                f"about {size:.3g}. Lower training.learning_rate from {self._learning_rate:g}.",
+            )
+
+    @torch.no_grad()
+    def _evaluate(self) -> bool:
+        """Measure on the held-out rows, and tell whether this is the best draft so far."""
+        group, at = self._group, self.position
+        own = self._held_out[group.rank :: group.size]
+        sums = []
+        with group.unsharded(self._draft), group.accelerator.autocast():
+            for row in own or self._held_out[:1]:
+                batch = self._feed.batch(row)
+                counts = step_counts(self._draft, batch).to(group.device)
+                sums.append((self._draft.loss(batch), counts))
+                self._job.progress.update()
+        loss, counts = (torch.stack(each).sum(0) for each in zip(*sums, strict=True))
+        if not own:
+            # This rank has no row of its own, and went through one only to keep step.
+            loss, counts = torch.zeros_like(loss), torch.zeros_like(counts)
+        loss, counts = group.sum(loss), group.sum(counts)
+        tokens = sum(self._feed.index.supervised[n] for row in self._held_out for n in row)
+        if not math.isfinite(loss):
+            raise StepError(
+                "loss-not-finite", f"the held-out loss is {float(loss)} at step {at.step}"
+            )
+        if at.step == self.steps:
+            self._check_divergence("held-out loss", float(loss) / tokens, _DIVERGED_AT_THE_END)
+        right, reached = counts.tolist()
+        rates = [accepted / max(reached[0], 1) for accepted in right]
+        score = 1 + sum(rates)
+        self._record(
+            {
+                "held_out_loss": float(loss) / tokens,
+                "acceptance_length": score,
+                "acceptance_by_position": rates,
+            }
+        )
+        group.say(f"step {at.step}: held-out acceptance {' '.join(f'{r:.3f}' for r in rates)}")
+        if score >= at.best_score:
+            at.best_step, at.best_score = at.step, score
+        return at.best_step == at.step
+
+    def _record(self, figures: dict[str, Any]) -> None:
+        self.position.history.append({"step": self.position.step} | figures)
+        scalars = {name: value for name, value in figures.items() if not isinstance(value, list)}
+        for position, rate in enumerate(figures.get("acceptance_by_position", ()), 1):
+            scalars[f"acceptance_at_{position}"] = rate
+        self._group.accelerator.log(scalars, step=self.position.step)
+
+    def _write_metrics(self) -> None:
+        if self._group.is_main:
+            with publishing(Path(self._options.output_dir) / METRICS) as path:
+                path.write_text("".join(json.dumps(line) + "\n" for line in self.position.history))

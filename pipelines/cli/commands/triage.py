@@ -1,0 +1,72 @@
+"""`triage`: the first cause of a run's failure, or of any log's, and what fixes it."""
+
+import os
+import sys
+import zlib
+from argparse import Namespace
+from pathlib import Path
+
+from common.failures.verdict import chunks_of, read_log
+from slurm_factory.sites import LocalSite
+
+from ...bundled import CODE_ROOT
+from ...findings import CommandError
+from ...runs.run import find_run
+from ...runs.status import RunStatus, read_status
+from ...triage import outcomes, page
+from ...triage.diagnosis import Diagnosis, diagnose
+from ...triage.evidence import case_of_log
+from ...triage.recording import outcomes_of
+from ..output import Output
+from ..render.verdict import show_verdict, verdict_json, verdict_lines
+
+
+def _triage_log(name: str, output: Output) -> None:
+    try:
+        with open(sys.stdin.fileno() if name == "-" else name, "rb") as file:
+            diagnosis = Diagnosis(case_of_log(read_log(chunks_of(file)), name))
+    except (OSError, EOFError, zlib.error) as error:
+        raise CommandError(f"cannot read {name}: {error}") from None
+    if diagnosis.case.evidence:
+        show_verdict(verdict_lines(diagnosis, None), output)
+    else:
+        output.say(f"cause[unknown]: {name} shows no failure")
+    output.data(verdict_json(diagnosis, None))
+
+
+def _record(status: RunStatus, diagnosis: Diagnosis, into: str | None, output: Output) -> None:
+    """An installed draftline has no TRIAGE.md, so the current folder gets one."""
+    root = Path(into or (CODE_ROOT if (CODE_ROOT / page.FILE).exists() else ".")).absolute()
+    added = list(outcomes_of(status, diagnosis))
+    if not added:
+        raise CommandError("no query, dump, training or benchmark of this run has an outcome")
+    known = outcomes.read_outcomes(root / outcomes.FILE).with_added(added)
+    files = {outcomes.FILE: known.to_text(), page.FILE: page.render_page(root, known)}
+    LocalSite().write(str(root), {name: text.encode() for name, text in files.items()})
+    stages = ", ".join(outcome.stage for outcome in added)
+    output.say(f"recorded {stages} of {added[0].model} in {root / page.FILE}")
+
+
+def run(arguments: Namespace, output: Output) -> int:
+    name = next(iter(arguments.words), None)
+    path = os.path.expanduser(name or ".")
+    if arguments.into and not arguments.record:
+        raise CommandError("--into goes with --record")
+    if name != "-" and not os.path.exists(path):
+        raise CommandError(f"{name} does not exist; name a run folder or a log file")
+    if not os.path.isdir(path):
+        if arguments.record:
+            raise CommandError("--record takes a run: a log does not say which model and stage")
+        _triage_log(path, output)
+        return 0
+    status = read_status(find_run(name))
+    diagnosis, home = diagnose(status), str(status.run.home)
+    output.say(f"run: {home} ({status.state})")
+    if diagnosis.task:
+        show_verdict(verdict_lines(diagnosis, home), output)
+    else:
+        output.say("no task has failed")
+    if arguments.record:
+        _record(status, diagnosis, arguments.into, output)
+    output.data(verdict_json(diagnosis, home) | {"run": home, "state": status.state})
+    return 0

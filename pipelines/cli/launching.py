@@ -1,0 +1,121 @@
+"""The forms of `--yaml` that make a run: a launch, `--from`, `--trial` and `--rehearse`."""
+
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from ..checks.review import Review, destination_of, obstacles, review_file
+from ..findings import CommandError
+from ..plan.destination import Destination
+from ..plan.plan import Plan
+from ..recipe.recipe import Recipe
+from ..runs.reuse import Reuse
+from ..runs.run import find_run
+from ..runs.start import (
+    NewRun,
+    RunRequest,
+    choose_executor,
+    create_run,
+    prepare_rehearsal,
+    prepare_run,
+    review_request,
+)
+from ..runs.submit import new_run_id, submit
+from .output import Output
+from .render.follow import see_through, stopping_on_interrupt
+from .render.review import show_chain, show_findings, show_review
+
+
+def request_of(file: str | None, arguments: Namespace) -> RunRequest:
+    source = find_run(arguments.source) if arguments.source else None
+    return RunRequest(file, arguments.overrides, arguments.cluster, source, arguments.executor)
+
+
+def review_aloud(
+    request: RunRequest, place: Callable[[Recipe], Destination], output: Output
+) -> tuple[Review, Reuse]:
+    """Review the request, and say of each task whether it is reused."""
+    review, reuse = review_request(request, place)
+    for name, reason in reuse.reasons.items():
+        if reason:
+            output.say(f"{name} runs: {reason}")
+        else:
+            output.say(f"{name} is reused from {reuse.reused[name].run}")
+    return review, reuse
+
+
+def launchable(review: Review, output: Output, force: bool = False) -> Plan | None:
+    """Show the findings, and give the plan if none of them stands in its way."""
+    output.secrets |= review.secrets
+    in_the_way = obstacles(review.plan) if review.plan else []
+    review.findings += in_the_way
+    if in_the_way or review.plan is None or not (review.ok or force):
+        show_review(review, output, chain=False)
+        return None
+    show_findings(review.findings, output)
+    return review.plan
+
+
+def _submit_and_follow(new: NewRun, output: Output, detach: bool) -> int:
+    run = new.run
+    for folder in create_run(new):
+        output.say(f"warning: `clean` may not know that this run reads {folder}", "yellow")
+    with run.locked(), stopping_on_interrupt(run, output):
+        with run.submitting():
+            submit(run, new.plan, new.jobs)
+        output.say(f"run: {run.home}")
+        return see_through(run, output, detach)
+
+
+def start(file: str | None, arguments: Namespace, output: Output) -> int:
+    request = request_of(file, arguments)
+
+    def place(recipe: Recipe) -> Destination:
+        executor, reason = choose_executor(request, recipe)
+        output.say(f"executor: {executor} ({reason})")
+        return destination_of(recipe, executor, new_run_id())
+
+    review, reuse = review_aloud(request, place, output)
+    review.strict = arguments.strict
+    plan = launchable(review, output, arguments.force)
+    if plan is None:
+        return 2
+    new = prepare_run(plan, reuse, arguments.trial)
+    asks = plan.destination.executor == "slurm" and new.jobs and not arguments.yes
+    if asks or arguments.verbose:
+        show_chain(new.plan, new.jobs, output, arguments.verbose)
+    new.run.executor.verify(new.jobs)
+    if asks:
+        output.confirm(f"Submit {len(new.jobs)} jobs?")
+    return _submit_and_follow(new, output, plan.recipe.top.detach)
+
+
+def _rehearse_one(file: str, arguments: Namespace, output: Output) -> int:
+    on_cluster = partial(destination_of, executor="slurm")
+    review = review_file(file, arguments.overrides, arguments.cluster, on_cluster)
+    review.strict = arguments.strict
+    output.secrets |= review.secrets
+    if review.plan is None or not (review.ok or arguments.force):
+        show_review(review, output, chain=False)
+        return 2
+    show_findings(review.findings, output)
+    return _submit_and_follow(prepare_rehearsal(review.plan), output, review.plan.recipe.top.detach)
+
+
+def rehearse(files: list[str], arguments: Namespace, output: Output) -> int:
+    statuses = {}
+    for file in files:
+        output.say(f"rehearsing {file}", "bold")
+        try:
+            statuses[file] = _rehearse_one(file, arguments, output)
+        except CommandError as error:
+            output.error(f"{file}: {error}")
+            statuses[file] = 2
+        output.say()
+    if len(files) > 1:
+        output.say(f"{Counter(statuses.values())[0]} of {len(files)} recipes passed", "bold")
+        for file, status in statuses.items():
+            if status:
+                output.say(f"failed: {file}", "red")
+    return max(statuses.values())

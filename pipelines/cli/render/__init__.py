@@ -1,0 +1,1 @@
+"""Plans, findings, states and verdicts as text or JSON, for several commands."""

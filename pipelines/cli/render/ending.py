@@ -1,0 +1,73 @@
+"""What is said when a run has ended: its figures, or why it failed."""
+
+from contextlib import suppress
+
+from common.formats.results import Results
+from slurm_factory import paths
+from slurm_factory.errors import SiteError
+
+from ...report.html import render_report
+from ...report.notes import notes_on
+from ...report.wording import (
+    METHOD_NAMES,
+    drafted_in_words,
+    headline,
+    sameness_in_words,
+    speed_in_words,
+)
+from ...runs.outcome import command_to_offer, read_outcome, revisions_of
+from ...runs.status import RunStatus
+from ...triage.diagnosis import diagnose
+from ..output import Output, command_line
+from .tables import COLOURS
+from .verdict import show_verdict, verdict_lines
+
+_MOST_LOGS = 16
+
+
+def _show_results(results: Results, output: Output) -> None:
+    said = headline(results)
+    if said:
+        output.say(said, "bold")
+    output.say(
+        f"{results.prompts} prompts, {drafted_in_words(results)}, "
+        f"concurrency {results.concurrency}, {results.engine} on {results.hardware}:"
+    )
+    for name, method in results.methods.items():
+        line = f"  {METHOD_NAMES.get(name, name):15}{method.tokens_per_s:8.1f} tokens/s"
+        if name != "none":
+            low, high = method.acceptance_length_ci95
+            line += f"  acceptance length {method.acceptance_length:.2f} ({low:.2f} to {high:.2f})"
+            line += f"  speed-up {speed_in_words(method)}"
+        output.say(line)
+    if results.draft:
+        output.say(f"The draft's {sameness_in_words(results.draft)}.")
+    for warning in results.warnings:
+        output.say(f"warning: {warning}", "yellow")
+
+
+def show_ending(status: RunStatus, output: Output) -> None:
+    run, outcome = status.run, read_outcome(status.run)
+    output.say(f"\n{run.record.job_name}: {status.state}", COLOURS.get(status.state, "bold"))
+    notes = notes_on(status, outcome)
+    for title, lines in notes.items():
+        output.say("\n  - ".join([f"{title}:", *lines]))
+    if outcome.results and run.record.mode == "run":
+        _show_results(outcome.results, output)
+    for model, commit in revisions_of(run).items():
+        output.say(f"{model} is at revision {commit}")
+    serve = command_to_offer(outcome, has_failed=bool(status.exit_status))
+    if serve:
+        if run.record.executor == "local":
+            output.say(f"To try it here:\n  {command_line('chat', str(run.home))}")
+        output.say(f"{outcome.serve_title}:\n  {serve}")
+    verdict = []
+    if status.exit_status:
+        verdict = verdict_lines(diagnose(status, _MOST_LOGS), str(run.home))
+    report = render_report(status, outcome, notes, [output.masked(line) for line in verdict])
+    # Someone else's run may be read-only.
+    with suppress(OSError, SiteError):
+        run.write({paths.REPORT: report.encode(errors="replace")})
+        output.say(f"Report: {run.home / paths.REPORT}")
+    if verdict:
+        show_verdict(verdict, output)

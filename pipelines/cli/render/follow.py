@@ -1,0 +1,93 @@
+"""Follow a run to its end: a live table on a terminal, and plain lines elsewhere."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from slurm_factory.errors import SiteError
+
+from ...report.notes import status_json
+from ...runs.run import Run
+from ...runs.status import RunStatus, read_status
+from ..output import Output, command_line
+from .ending import show_ending
+from .tables import status_table, task_line
+
+_LINE_SECONDS = 30
+_LOOKS_THAT_MAY_FAIL = 10
+
+
+def looks(run: Run) -> Iterator[RunStatus]:
+    """Until the run ends. The pause grows while nothing changes, to spare the controller."""
+    pause, failures, states = 0.5, 0, None
+    while True:
+        try:
+            status = read_status(run)
+        except SiteError:
+            failures += 1
+            if failures > _LOOKS_THAT_MAY_FAIL:
+                raise
+        else:
+            yield status
+            if status.ended:
+                return
+            now = [task.state for task in status.tasks]
+            pause, failures, states = (pause if now == states else 0.5), 0, now
+        pause = min(pause * 1.2, run.executor.poll_seconds)
+        time.sleep(pause)
+
+
+def _plain_lines(output: Output) -> Callable[[RunStatus], None]:
+    said: dict[str, tuple[str, str, float]] = {}
+
+    def show(status: RunStatus) -> None:
+        for task in status.preflight + status.tasks:
+            state, line, at = said.get(task.record.name, ("", "", 0.0))
+            moved_on = task_line(task) != line and time.monotonic() - at > _LINE_SECONDS
+            if task.state != state or moved_on:
+                said[task.record.name] = (task.state, task_line(task), time.monotonic())
+                output.say(f"{time.strftime('%H:%M:%S')} {task_line(task)}")
+
+    return show
+
+
+def follow(run: Run, output: Output) -> RunStatus:
+    if output.is_terminal:
+        from rich.live import Live
+
+        with Live(console=output.console, auto_refresh=False) as live:
+            for status in looks(run):
+                live.update(status_table(status), refresh=True)
+    else:
+        show = _plain_lines(output)
+        for status in looks(run):
+            show(status)
+    return status
+
+
+def see_through(run: Run, output: Output, detach: bool) -> int:
+    status = read_status(run) if detach else follow(run, output)
+    if detach:
+        output.say(f"to follow it: {command_line('status', str(run.home), '--watch')}")
+    else:
+        show_ending(status, output)
+    output.data(status_json(status))
+    return 0 if detach else status.exit_status
+
+
+@contextmanager
+def stopping_on_interrupt(run: Run, output: Output) -> Iterator[None]:
+    """Ctrl-C stops a local run. Jobs on a cluster keep their place in the queue."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if run.record.executor == "local":
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            run.executor.cancel(read_status(run).alive)
+            output.say(f"\nstopped. To go on: {command_line('resume', str(run.home))}")
+        else:
+            output.say(f"\nthe jobs go on. To end them: {command_line('cancel', str(run.home))}")
+        if output.as_json:
+            output.data(read_status(run).to_json())
+        raise

@@ -1,0 +1,87 @@
+"""Download weights, prompts, container images and the vocabulary files of tiktoken."""
+
+import http.client
+import itertools
+import json
+import shutil
+import subprocess
+import sys
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+
+from common.formats.atomic import publishing, remove_leftovers
+from common.prompts.prompt_set import Prompt, PromptSet, Rejects
+from slurm_factory.containers import apptainer_name, enroot_name
+
+from ..findings import CommandError
+
+_REPORTED_ROWS = 20_000
+
+
+def fetch_weights(hub_id: str, revision: str | None, **place: Path) -> Path:
+    """`place` is a `cache_dir` or a `local_dir`. The Hub's client shows progress, and resumes."""
+    try:
+        from common.targets.download import download
+    except ImportError:
+        raise CommandError("fetch needs the whole install: run it without --only-group") from None
+    try:
+        return download(hub_id, revision, **place)
+    # Its network errors have no common base, and differ between releases.
+    except Exception as error:
+        raise OSError(f"cannot fetch {hub_id}: {error}") from None
+
+
+def _row(prompt: Prompt) -> bytes:
+    row = {"messages": prompt.messages, "category": prompt.category}
+    return json.dumps(row).encode() + b"\n"
+
+
+def fetch_prompts(
+    prompts: PromptSet, file: Path, max_broken_share: float, report: Callable[[str], None]
+) -> None:
+    """A stream has no seeking, so a second try reads past the rows that it already has."""
+    partial, rejects, rows = file.with_suffix(".partial"), Rejects(), 0
+    with partial.open("a+b") as stream:
+        stream.seek(0)
+        whole = [len(line) for line in stream if line.endswith(b"\n")]
+        stream.truncate(sum(whole))
+        rows = len(whole)
+        for prompt in itertools.islice(prompts.read(rejects), rows, None):
+            stream.write(_row(prompt))
+            if (rows := rows + 1) % _REPORTED_ROWS == 0:
+                report(f"  {rows:,} rows")
+    rejects.enforce(rows, max_broken_share)
+    partial.replace(file)
+    report(f"  {rows:,} rows in all")
+
+
+TIKTOKEN_URL = "https://openaipublic.blob.core.windows.net/encodings"
+_ENCODINGS = ("o200k_base.tiktoken", "cl100k_base.tiktoken")
+_SILENT_SECONDS = 60
+
+
+def fetch_vocabulary(mark: Path) -> None:
+    for name in (name for name in _ENCODINGS if not mark.with_name(name).exists()):
+        try:
+            with urllib.request.urlopen(f"{TIKTOKEN_URL}/{name}", timeout=_SILENT_SECONDS) as reply:
+                content = reply.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise OSError(f"cannot fetch {TIKTOKEN_URL}/{name}: {error}") from None
+        with publishing(mark.with_name(name)) as temporary:
+            temporary.write_bytes(content)
+    mark.touch()
+
+
+def fetch_image(image: str, runtime: str | None, file: Path) -> None:
+    """Both programs show progress, and keep the layers that they have."""
+    remove_leftovers(file)
+    with publishing(file) as temporary:
+        command = ["apptainer", "pull", str(temporary), apptainer_name(image)]
+        if runtime == "pyxis":
+            command = ["enroot", "import", "-o", str(temporary), f"docker://{enroot_name(image)}"]
+        if not shutil.which(command[0]):
+            raise OSError(f"cannot fetch {image}: {command[0]} is not on PATH here")
+        status = subprocess.call(command, stdout=sys.stderr)
+        if status:
+            raise OSError(f"cannot fetch {image}: {command[0]} exited with status {status}")

@@ -1,0 +1,84 @@
+"""Fetch all that the jobs of one recipe would download."""
+
+import fcntl
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from common.formats.atomic import publishing
+from common.prompts.prompt_set import PromptSet
+from slurm_factory.sites import LocalSite
+
+from ..plan.destination import MIRROR, is_under
+from ..plan.plan import HUB_CACHE, Plan
+from ..plan.staging import Need, asked_revision, needs_of
+from ..runs.teams import share_folder, sharing
+from .downloads import fetch_image, fetch_prompts, fetch_vocabulary, fetch_weights
+
+
+@contextmanager
+def _alone(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"waiting for another fetch into {folder}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:
+            pass  # Some shared file systems have no locks.
+        yield
+
+
+def _fetch(need: Need, folder: Path, say: Callable[[str], None]) -> None:
+    mark = folder / need.mark
+    mark.parent.mkdir(exist_ok=True)
+    if need.kind == "weights":
+        commit = fetch_weights(need.name, need.detail, cache_dir=folder / HUB_CACHE).name
+        with publishing(mark) as temporary:
+            temporary.write_text(commit + "\n")
+    elif need.kind == "prompts":
+        fetch_prompts(PromptSet(need.name, need.detail), mark, need.max_broken_share, say)
+    elif need.kind == "vocabulary":
+        fetch_vocabulary(mark)
+    else:
+        fetch_image(need.name, need.detail, mark)
+
+
+def _missing_in_mirror(plan: Plan) -> dict[str, Path]:
+    paths = (
+        path
+        for task in plan.active
+        for option, path in task.needs
+        if {"model", "draft"} & set(option.kinds)
+    )
+    mirrored = (p for p in paths if plan.destination.mirror and is_under(p, MIRROR))
+    folders = {p.removeprefix(f"{MIRROR}/"): Path(plan.host_path(p)) for p in mirrored}
+    return {hub_id: folder for hub_id, folder in folders.items() if not folder.exists()}
+
+
+def _fetch_all(plan: Plan, folder: Path, say: Callable[[str], None]) -> Iterator[dict[str, str]]:
+    for hub_id, home in _missing_in_mirror(plan).items():
+        say(f"fetching the weights {hub_id}")
+        partial = home.with_name(f".{home.name}.partial")
+        fetch_weights(hub_id, asked_revision(plan, hub_id), local_dir=partial).replace(home)
+        yield {"kind": "weights", "name": hub_id, "path": str(home)}
+    for need in dict.fromkeys(need for task in plan.active for need, _ in needs_of(plan, task)):
+        path = folder / need.mark
+        if need.kind == "weights" and not plan.recipe.profile.offline:
+            say(f"fetching the weights {need.name}, into the Hub's usual cache")
+            path = fetch_weights(need.name, need.detail)
+        elif path.exists():
+            say(f"already staged: the {need.kind} {need.name}")
+        else:
+            say(f"fetching the {need.kind} {need.name}")
+            _fetch(need, folder, say)
+        yield {"kind": need.kind, "name": need.name, "path": str(path)}
+
+
+def fetch_recipe(plan: Plan, say: Callable[[str], None]) -> list[dict[str, str]]:
+    """Gives the `kind`, `name` and `path` of each thing that is now in place."""
+    profile, folder = plan.recipe.profile, Path(plan.staging_folder)
+    with sharing(profile.group_writable):
+        share_folder(LocalSite(), str(folder), profile.group_writable, profile.group)
+        with _alone(folder, say):
+            return list(_fetch_all(plan, folder, say))

@@ -1,0 +1,1 @@
+"""From a recipe to tasks, their edges and their jobs. Nothing here has a side effect."""

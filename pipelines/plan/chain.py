@@ -1,0 +1,62 @@
+"""The chain of jobs: the recipe's tasks, the launcher's helpers, and the edges between them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from common.options.declaration import Reads, Writes
+from slurm_factory.arrays import Array
+from slurm_factory.jobs import Edge, Job
+
+from .destination import is_under
+from .helpers import CONTAINERS_CHECKED, HELPERS_AFTER, HELPERS_BEFORE
+from .jobs import ChainTask, job_of
+from .plan import Plan
+from .tasks import PlannedTask
+
+
+def _chain_task(plan: Plan, task: PlannedTask, is_helper: bool = False) -> ChainTask:
+    return ChainTask(
+        job_of(plan, task),
+        reads=(CONTAINERS_CHECKED, *(path for _, path in task.paths(Reads))),
+        writes=tuple(path for _, path in task.paths(Writes)),
+        is_helper=is_helper,
+        accepts_partial_input=bool(task.declaration and task.declaration.accepts_partial_input),
+    )
+
+
+def _feeds(earlier: ChainTask, task: ChainTask) -> bool:
+    return any(is_under(path, written) for path in task.reads for written in earlier.writes)
+
+
+def _edges(plan: Plan, task: ChainTask, earlier: list[ChainTask]) -> dict[str, Edge]:
+    """What a task waits for: each helper whose output it reads, and the recipe's task before it.
+
+    The recipe's tasks run in their order, so the edge to that one stands for all before it.
+    """
+    if task.job.follows_the_end:
+        return {other.job.name: "afterany" for other in earlier}
+    edges: dict[str, Edge] = {
+        other.job.name: "afterok" for other in earlier if other.is_helper and _feeds(other, task)
+    }
+    own = [other for other in earlier if not other.is_helper]
+    if own:
+        goes_on = task.accepts_partial_input and _feeds(own[-1], task)
+        goes_on = (goes_on or plan.recipe.pipeline.allow_to_fail) and not plan.stops_at_a_failure
+        edges[own[-1].job.name] = "afterany" if goes_on else "afterok"
+    return edges
+
+
+def chain_of(plan: Plan, elements: Mapping[str, Array] | None = None) -> list[Job]:
+    """The jobs to submit, in order. A resume gives `elements`: by task, those that are left."""
+    chosen = [task for task in plan.active if elements is None or task.name in elements]
+    if not chosen:
+        return []
+    tasks = [helper for make in HELPERS_BEFORE for helper in make(plan, chosen)]
+    tasks += [_chain_task(plan, task, is_helper=True) for task in plan.helpers]
+    tasks += [_chain_task(plan, task) for task in chosen]
+    tasks += [helper for make in HELPERS_AFTER for helper in make(plan, chosen)]
+    jobs = []
+    for number, task in enumerate(tasks):
+        array = (elements or {}).get(task.job.name, task.job.elements)
+        jobs.append(replace(task.job, after=_edges(plan, task, tasks[:number]), elements=array))
+    return jobs

@@ -1,0 +1,203 @@
+"""A plan: a recipe's tasks for one destination, and what their paths mean there."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+
+from common.options.declaration import SCRATCH, Reads, Writes
+from common.targets.facts import cached_snapshot
+from slurm_factory import paths
+from slurm_factory.jobs import Container
+
+from ..bundled import find_file
+from ..recipe.image import Image
+from ..recipe.recipe import Recipe
+from .destination import MIRROR, Destination, is_under
+from .targets import PlannedTarget, describe_targets
+from .tasks import MODEL, PlannedTask, follow_the_query, plan_task
+
+HUB_CACHE = "hub"
+"""The Hub's cache, within the staging folder."""
+_DEFAULT_STAGING = ".staged"
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    destination: Destination
+    tasks: list[PlannedTask]
+    """The recipe's, in their order."""
+    helpers: Sequence[PlannedTask] = ()
+    """Steps of ours that the launcher adds before them, such as the one that builds a twin."""
+    stops_at_a_failure: bool = False
+    """Whether nothing goes on after a failed task, not even with its unfinished output."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, destination: Destination) -> "Plan":
+        remote = destination.ssh is not None
+        tasks = [plan_task(task, recipe, remote) for task in recipe.tasks]
+        follow_the_query(tasks)
+        return cls(recipe, destination, tasks)
+
+    @cached_property
+    def active(self) -> list[PlannedTask]:
+        return [task for task in self.tasks if not task.skipped]
+
+    @cached_property
+    def sent_inputs(self) -> dict[str, str]:
+        """Inputs that must travel to a remote site, and their names in its run folder."""
+        local = [path for task in self.tasks for path in task.local_inputs if self.destination.ssh]
+        return {
+            path: f"{paths.INPUTS}/{self.destination.attempt}.{number}/{os.path.basename(path)}"
+            for number, path in enumerate(dict.fromkeys(local))
+        }
+
+    def host_path(self, path: str) -> str:
+        """Where a task's path lies on the site, outside any container."""
+        return self.as_given(path, in_container=False)
+
+    def as_given(self, text: str, in_container: bool) -> str:
+        for path, name in self.sent_inputs.items():
+            if text == path or text.endswith(f"={path}"):
+                return f"{text.removesuffix(path)}{self.destination.folder}/{name}"
+        return self.destination.real(text, in_container)
+
+    def script_copy(self, task: PlannedTask) -> str:
+        """Where the run keeps a user's own script."""
+        return f"{paths.CODE}/{task.name}/{Path(task.script or '').name}"
+
+    def requirements_copy(self, task: PlannedTask) -> str:
+        return f"{paths.CODE}/{task.name}/requirements.txt"
+
+    def requirements_file(self, task: PlannedTask) -> Path | None:
+        name = task.source.settings.reqs_file
+        if name:
+            return find_file(name, self.recipe.layers.bases)
+        return None
+
+    def _mounts(self, task: PlannedTask) -> Iterator[str]:
+        place = self.destination
+        yield f"{place.folder}:{place.folder}"
+        yield f"{place.scratch}:{SCRATCH}"
+        if place.mirror:
+            yield f"{place.mirror}:{MIRROR}"
+        listed = [*self.recipe.profile.mounts, *task.source.slurm.container_mounts]
+        listed = [mount if ":" in mount else f"{mount}:{mount}" for mount in listed]
+        yield from listed
+        reached = [place.folder, SCRATCH, MIRROR, *(mount.split(":")[1] for mount in listed)]
+        for _, path in () if place.ssh else task.paths(Reads) + task.paths(Writes):
+            if os.path.isabs(path) and not any(is_under(path, folder) for folder in reached):
+                nearest = path if os.path.exists(path) else os.path.dirname(path)
+                if nearest != "/" and os.path.exists(nearest):
+                    yield f"{nearest}:{nearest}"
+
+    def container(self, task: PlannedTask) -> Container | None:
+        image, profile = task.source.slurm.container, self.recipe.profile
+        if not image or profile.container_runtime == "none" or self.destination.executor == "local":
+            return None
+        mounts = tuple(dict.fromkeys(self._mounts(task)))
+        return Container(profile.container_runtime, image, mounts, tuple(profile.container_args))
+
+    def engine(self, task: PlannedTask) -> str | None:
+        """The engine that would run: a script may fall back on the one in its container."""
+        if task.step and task.step.fallback:
+            container = self.container(task)
+            if container and Image.parse(container.image).engine == task.step.fallback:
+                return task.step.fallback
+        return task.engine
+
+    def before(self, task: PlannedTask) -> list[PlannedTask]:
+        return list(takewhile(lambda other: other is not task, self.active))
+
+    def writer_of(self, path: str, reader: PlannedTask) -> PlannedTask | None:
+        """The last of our steps that writes the folder `path` before `reader` starts."""
+        writers = (
+            task
+            for task in reversed(self.before(reader))
+            for _, written in task.paths(Writes)
+            if os.path.normpath(written) == os.path.normpath(path)
+        )
+        return next(writers, None)
+
+    def producer(self, task: PlannedTask, *kinds: str) -> PlannedTask | None:
+        """The earlier task whose output `task` reads, if that output is of one of these kinds.
+
+        Of several, the kind that is listed first wins.
+        """
+        writers = [self.writer_of(path, task) for _, path in task.paths(Reads)]
+        return next((w for kind in kinds for w in writers if w and w.makes(kind)), None)
+
+    @property
+    def staging_folder(self) -> str:
+        """Where `fetch` puts what nodes without a network need."""
+        job_dir = os.path.dirname(os.path.dirname(self.destination.folder))
+        return self.recipe.profile.staging_dir or os.path.join(job_dir, _DEFAULT_STAGING)
+
+    def _locate_model(self, name: str) -> tuple[Path | None, bool]:
+        # A path on a remote site says nothing about the same path here, unless it is sent there.
+        is_sent, is_remote = name in self.sent_inputs, self.destination.ssh is not None
+        path = name if is_sent else self.host_path(name)
+        if not os.path.isabs(path):
+            if self.recipe.profile.offline and not is_remote:
+                cache = {"HF_HUB_CACHE": f"{self.staging_folder}/{HUB_CACHE}"}
+                return cached_snapshot(path, cache), False
+            return cached_snapshot(path, os.environ), False
+        in_reach = (is_sent or not is_remote) and os.path.isfile(f"{path}/config.json")
+        return Path(path) if in_reach else None, True
+
+    @cached_property
+    def targets(self) -> dict[str, PlannedTarget]:
+        """By task, for those whose model is known."""
+        names: dict[str, str] = {}
+        for task in self.active:
+            option = task.option_with(MODEL)
+            name = task.value(option)
+            # Training that names no model takes the one that made its input.
+            maker = self.producer(task, "conversations" if task.live_engine else "hidden-states")
+            if maker and not task.gives(option):
+                name = names.get(maker.name)
+            if name:
+                names[task.name] = os.path.normpath(name)
+        return describe_targets(names, self.recipe.top.model, self._locate_model)
+
+    @property
+    def public_model(self) -> str | None:
+        """The target's Hub id. Of a folder it is only the name, which is fit to be shared."""
+        block = self.recipe.top.model
+        if block and block.id:
+            return block.id
+        for target in self.targets.values():
+            name = target.name.removeprefix(f"{MIRROR}/")
+            return os.path.basename(name) if os.path.isabs(name) else name
+        return None
+
+    def argv(self, task: PlannedTask) -> list[str]:
+        in_container = self.container(task) is not None
+        return [self.as_given(word.text, in_container) for word in task.words]
+
+    def environment(self, task: PlannedTask) -> dict[str, str]:
+        in_container = self.container(task) is not None
+        return {n: self.as_given(word.text, in_container) for n, word in task.environment.items()}
+
+
+class Relocation:
+    """Keeps a plan's outputs in its own run folder, wherever the recipe puts them.
+
+    A trial's few samples in the full run's folder would make that run refuse it.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        written = [os.path.normpath(path) for task in plan.active for _, path in task.paths(Writes)]
+        written += [os.path.normpath(path) for task in plan.active for path in task.caches]
+        self._moved = {
+            path: path if is_under(path, SCRATCH) else f"{SCRATCH}/moved-{number}"
+            for number, path in enumerate(written)
+        }
+
+    def of(self, task: PlannedTask) -> dict[str, str]:
+        """By option, the new paths of what the task writes, or reads from another task."""
+        paths = ((o.name, os.path.normpath(p)) for o, p in task.paths(Reads) + task.paths(Writes))
+        return {name: self._moved[path] for name, path in paths if path in self._moved}

@@ -1,0 +1,115 @@
+"""A rehearsal: the recipe's own tasks, here, on transformers, with a twin and small sizes."""
+
+import json
+import os
+from dataclasses import replace
+from typing import Any
+
+from common.options.declaration import Baseline, Reads
+from common.steps.table import SCRIPTS, TWIN_SCRIPT, script_on
+from common.targets.twin.options import MODEL, PROMPTS
+from slurm_factory import paths
+
+from ..bundled import CODE_ROOT
+from ..findings import CommandError, Finding
+from ..recipe.layers import Layers
+from ..recipe.nodes import Node
+from ..recipe.recipe import resolve
+from .destination import Destination
+from .plan import Plan, Relocation
+from .tasks import REMOTE_CODE, PlannedTask
+
+
+def _inputs(task: PlannedTask, made: dict[str, str], twin: str) -> dict[str, object]:
+    replaced: dict[str, object] = {}
+    for option, path in task.paths(Reads):
+        kinds, is_baseline = option.kinds, option.mark(Baseline) is not None
+        if "model" in kinds:
+            replaced[option.name] = f"{twin}/{MODEL}"
+        elif "prompts" in kinds:
+            replaced[option.name] = f"{twin}/{PROMPTS}"
+        elif "media" in kinds or (is_baseline and option.name not in made):
+            # A draft from elsewhere would not fit the twin.
+            replaced[option.name] = None
+        elif "file" in kinds:
+            replaced[option.name] = path if os.path.isfile(path) else None
+        elif option.name not in made:
+            raise CommandError(
+                f"{task.name} reads {path}, which no task of this recipe makes, so it cannot be "
+                "rehearsed on a twin. Skip that task, or rehearse the whole chain"
+            )
+    return replaced | made
+
+
+def _small_task(task: PlannedTask, relocation: Relocation, twin: str) -> dict[str, object]:
+    """A user's own script may need the cluster, or change things on it. It is not run."""
+    declaration = task.declaration
+    if task.skipped or not (declaration and declaration.rehearsal_proves):
+        return {"inline": "true", "skip": True}
+    values = task.parsed.values | declaration.rehearsal_values(task.parsed.settled)
+    values |= _inputs(task, relocation.of(task), twin)
+    script = script_on("hf", str(task.script))
+    unsupported = SCRIPTS[script].options.unsupported(values | {"engine": "hf"})
+    if unsupported:
+        raise CommandError(
+            f"{task.name}: this version cannot run {', '.join(unsupported.values())}"
+        )
+    args = {
+        k: json.dumps(v) if isinstance(v, dict) else v for k, v in values.items() if v is not None
+    }
+    return {"script": script, "args": args}
+
+
+def _plan(original: Plan, tasks: dict[str, Any], destination: Destination) -> Plan:
+    recipe = original.recipe
+    at, findings = recipe.resolved.at, list[Finding]()
+    root = Node.of({"job_name": recipe.name, "pipeline": tasks}, at)
+    small = resolve(
+        recipe.file, Layers(root, recipe.layers.bases), Node({}, at), os.environ, findings
+    )
+    if findings:
+        raise CommandError(f"the recipe cannot be rehearsed: {findings[0].message}")
+    return Plan.of(small, destination)
+
+
+def _twin_arguments(plan: Plan, folder: str) -> dict[str, object]:
+    """The twin is that of the model which training uses, if tasks name several variants."""
+    steps = [task for task in plan.active if task.name in plan.targets]
+    if not steps:
+        raise CommandError(
+            "the recipe has no task that runs a model, so there is nothing to rehearse"
+        )
+    trainer = next((task for task in steps if task.makes("draft")), steps[0])
+    target = plan.targets[trainer.name]
+    readers = (
+        (task, path)
+        for task in steps
+        for option, path in task.paths(Reads)
+        if "prompts" in option.kinds
+    )
+    reader, data = next(readers, (steps[0], None))
+    block, media_root = plan.recipe.top.model, reader.value("media_root")
+    return {
+        "model": plan.host_path(target.name),
+        "model_type": target.facts.type or (block and block.type),
+        "trust_remote_code": any(task.value(task.option_with(REMOTE_CODE)) for task in steps),
+        "data": data and plan.host_path(data),
+        "data_split": reader.value("data_split"),
+        "spare_data": CODE_ROOT / "examples/prompts",
+        "media": ",".join(block.media) if block and block.media else None,
+        "media_root": media_root and plan.host_path(media_root),
+        **{name: reader.value(name) for name in ("fetch_media", "max_media_mb")},
+        "save": folder,
+    }
+
+
+def plan_rehearsal(original: Plan, destination: Destination) -> Plan:
+    """The small plan, with a helper task that builds the twin."""
+    twin, relocation = f"{destination.folder}/{paths.TWIN}", Relocation(original)
+    tasks = {task.name: _small_task(task, relocation, twin) for task in original.tasks}
+    plan = _plan(original, tasks, destination)
+    arguments = {k: v for k, v in _twin_arguments(original, twin).items() if v is not None}
+    building = {"task_0": {"script": TWIN_SCRIPT, "args": arguments}}
+    [builder] = _plan(original, building, destination).tasks
+    builder.source = replace(builder.source, name=paths.TWIN)
+    return replace(plan, helpers=[builder], stops_at_a_failure=True)

@@ -1,0 +1,99 @@
+"""What a recipe needs from the network, and where `fetch` puts it for nodes that have none."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from common.engines.table import ENGINES
+from common.prompts.sources import STAGING_VARIABLE, is_hub_name, prompts_name, staged_name
+from slurm_factory.containers import is_file
+
+from ..findings import Place
+from .destination import MIRROR
+from .plan import HUB_CACHE, Plan
+from .tasks import PlannedTask
+
+TIKTOKEN = "tiktoken"
+_OWN_CACHE = {"HF_HOME", "HF_HUB_CACHE"}
+
+Kind = Literal["weights", "prompts", "vocabulary", "image"]
+
+
+@dataclass(frozen=True)
+class Need:
+    kind: Kind
+    name: str
+    mark: str
+    """The file in the staging folder whose presence says that it is whole."""
+    detail: str | None = None
+    """A revision, a split, or a container runtime."""
+    max_broken_share: float = field(default=0, compare=False)
+
+
+def asked_revision(plan: Plan, hub_id: str) -> str | None:
+    block = plan.recipe.top.model
+    first = next((target.name.removeprefix(f"{MIRROR}/") for target in plan.targets.values()), None)
+    if block and hub_id == (block.id or first):
+        return block.revision
+    return None
+
+
+def weights_need(plan: Plan, hub_id: str) -> Need:
+    revision = asked_revision(plan, hub_id)
+    mark = staged_name("weights", f"{hub_id} {revision or 'main'}")
+    return Need("weights", hub_id, mark, revision)
+
+
+def image_need(plan: Plan, task: PlannedTask) -> Need | None:
+    container = plan.container(task)
+    if container is None or is_file(container.image):
+        return None
+    suffix = ".sqsh" if container.runtime == "pyxis" else ".sif"
+    mark = staged_name("images", container.image, suffix)
+    return Need("image", container.image, mark, container.runtime)
+
+
+def _vocabulary_variable(plan: Plan, task: PlannedTask) -> str | None:
+    """The one to set, for an engine that would download a vocabulary."""
+    engine, target = plan.engine(task) or task.live_engine, plan.targets.get(task.name)
+    names = target.family.offline_variables if target else ()
+    lacks = (
+        names and engine and ENGINES[engine].is_server and not set(names) & set(task.environment)
+    )
+    return names[-1] if lacks else None
+
+
+def needs_of(plan: Plan, task: PlannedTask) -> Iterator[tuple[Need, Place]]:
+    """Each with the line that asks for it."""
+    has_own_cache = _OWN_CACHE & set(task.environment)
+    for option, written in task.needs:
+        path, kinds = plan.host_path(written), option.kinds
+        at = task.source_of(option.name)
+        if "prompts" in kinds and is_hub_name(path):
+            split, share = task.value("data_split"), task.value("max_broken_share")
+            yield Need("prompts", path, prompts_name(path, split), split, share or 0), at
+        elif {"model", "draft"} & set(kinds) and path[:1] not in "/.~" and not has_own_cache:
+            yield weights_need(plan, path), at
+    if _vocabulary_variable(plan, task):
+        yield Need("vocabulary", "tiktoken", f"{TIKTOKEN}/complete"), task.source.node.at
+    image = image_need(plan, task)
+    if image:
+        yield image, task.source.place_of("slurm_config", "container")
+
+
+def offline_environment(plan: Plan, task: PlannedTask) -> dict[str, str]:
+    if not plan.recipe.profile.offline:
+        return {}
+    folder, vocabulary = plan.staging_folder, _vocabulary_variable(plan, task)
+    return {
+        "HF_HUB_OFFLINE": "1",
+        STAGING_VARIABLE: folder,
+        **({} if _OWN_CACHE & set(task.environment) else {"HF_HUB_CACHE": f"{folder}/{HUB_CACHE}"}),
+        **({vocabulary: f"{folder}/{TIKTOKEN}"} if vocabulary else {}),
+    }
+
+
+def requirements_of(plan: Plan, task: PlannedTask) -> list[str]:
+    """Staged prompts are JSONL, so an offline step needs nothing to read a Hub data set."""
+    is_staged = plan.recipe.profile.offline and task.step is not None
+    return [name for name in task.source.settings.reqs if not (is_staged and name == "datasets")]
