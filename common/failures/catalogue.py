@@ -21,7 +21,7 @@ Patterns = tuple[re.Pattern[str], ...]
 
 @dataclass(frozen=True)
 class Mode:
-    """TRIAGE.md says what each key means."""
+    """One known way to fail. The end of TRIAGE.md says what each field means."""
 
     id: str
     title: str
@@ -47,13 +47,14 @@ class Mode:
     unless: Patterns = ()
 
 
-def _mode(name: str, keys: dict[str, Any]) -> Mode:
+def _parse_mode(name: str, keys: dict[str, Any]) -> Mode:
     try:
         for key, choices in _CHOICES.items():
             if keys.get(key, choices[0]) not in choices:
                 raise ValueError(f"{key} must be one of {', '.join(choices)}")
         for key in keys.keys() & _PATTERN_KEYS:
-            keys[key] = tuple(map(re.compile, keys[key].strip("\n").splitlines()))
+            lines = keys[key].strip("\n").splitlines()
+            keys[key] = tuple(re.compile(line) for line in lines)
         return Mode(name, **keys)
     except (TypeError, ValueError, re.error) as error:
         raise ValueError(f"{FILE}, [{name}]: {error}") from None
@@ -61,14 +62,22 @@ def _mode(name: str, keys: dict[str, Any]) -> Mode:
 
 @cache
 def modes() -> dict[str, Mode]:
+    """All failure modes by id, in the order in which they are tried on a line."""
     entries = tomllib.loads(FILE.read_text("utf-8-sig"))
-    return {name: _mode(name, keys) for name, keys in entries.items()}
+    return {name: _parse_mode(name, keys) for name, keys in entries.items()}
 
 
 def mode_of_code(code: str) -> Mode | None:
-    """For the code of one of our own errors."""
-    return next((m for m in modes().values() if code in m.codes or code in m.vague_codes), None)
+    """The mode of a step's own `error[code]`."""
+    for mode in modes().values():
+        if code in mode.codes or code in mode.vague_codes:
+            return mode
+    return None
 
 
 def mode_of_state(slurm_state: str) -> Mode | None:
-    return next((mode for mode in modes().values() if slurm_state in mode.states), None)
+    """The mode that a job's final state in Slurm shows, such as TIMEOUT."""
+    for mode in modes().values():
+        if slurm_state in mode.states:
+            return mode
+    return None

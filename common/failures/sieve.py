@@ -30,6 +30,7 @@ _ALARMING_FIGURE = re.compile(rb"oss(?:_0)?['\"]? ?[:=] ?'?(?:0(?:\.0+)?(?![.0-9
 
 # Progress bars return, or step back, where others end their line.
 _BREAKS = bytes.maketrans(b"\r\b\0", b"\n\n\n")
+# What differs between two lines of one shape: hexadecimal digits, bars and other non-ASCII text.
 _NO_SHAPE = b"0123456789abcdef #=>.,-" + bytes(range(128, 256))
 _LOOKS_AT_A_SHAPE = 24
 _BLOCK_BYTES = 2**20
@@ -41,13 +42,18 @@ _BYTES_OF_AN_ENTRY = 100
 
 @dataclass(frozen=True)
 class Line:
+    """A line of a log, without colour codes."""
+
     number: int
     """As an editor counts: by line feeds, from 1."""
     text: str
 
 
 def blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Of bounded size, and ending with a line. A line without end is cut, with an overlap."""
+    """Regroup chunks into blocks of bounded size, each of which ends where a line ends.
+
+    A line that is longer than a block is cut, and its pieces overlap.
+    """
     rest = b""
     for chunk in chunks:
         for start in range(0, len(chunk), _BLOCK_BYTES):
@@ -62,12 +68,15 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
     yield rest
 
 
-def _line(number: int, raw: bytes) -> Line:
-    return Line(number, _COLOUR.sub(b"", raw).decode(errors="replace").strip("\ufeff \t"))
+def _decoded(number: int, raw: bytes) -> Line:
+    text = _COLOUR.sub(b"", raw).decode(errors="replace")
+    return Line(number, text.strip("\ufeff \t"))
 
 
-def _starts(lines: list[bytes]) -> list[int]:
-    return [total + breaks for breaks, total in enumerate(accumulate(map(len, lines), initial=0))]
+def _offsets(lines: list[bytes]) -> list[int]:
+    """Where each line starts, once the lines are joined by one byte."""
+    totals = accumulate(map(len, lines), initial=0)
+    return [total + breaks for breaks, total in enumerate(totals)]
 
 
 def _alarming(examples: dict[bytes, bytes]) -> set[bytes]:
@@ -78,70 +87,93 @@ def _alarming(examples: dict[bytes, bytes]) -> set[bytes]:
         at = text.find(word)
         while at >= 0:
             found.append(at)
-            at = text.find(word, text.find(b"\n", at) + 1 or len(text))
+            next_line = text.find(b"\n", at) + 1 or len(text)
+            at = text.find(word, next_line)
     if not found:
         return set()
-    shapes, starts = list(examples), _starts(text.split(b"\n"))
-    return {shapes[bisect_right(starts, at) - 1] for at in found}
+    shapes = list(examples)
+    offsets = _offsets(text.split(b"\n"))
+    return {shapes[bisect_right(offsets, at) - 1] for at in found}
 
 
 class Sieve:
+    """Takes a log's blocks in order, and gives the lines that are worth a close look.
+
+    Loops over all lines of a block use `map` and `compress`, which keeps them out of Python.
+    """
+
     def __init__(self) -> None:
-        self._first_number, self._end = 1, b""
+        self._next_number = 1
+        self._tail = b""
         self.forget()
 
     def forget(self) -> None:
+        """Treat every shape as new again."""
         self._settled: set[bytes] = set()
         self._looks: Counter[bytes] = Counter()
-        self._held = 0
+        self._held_bytes = 0
 
-    def _take(self, shape: bytes) -> bool:
+    def _deserves_look(self, shape: bytes) -> bool:
+        """Count one more line of this shape, and say whether it is among the first few."""
         self._looks[shape] += 1
         if self._looks[shape] >= _LOOKS_AT_A_SHAPE:
             self._settled.add(shape)
         return self._looks[shape] <= _LOOKS_AT_A_SHAPE
 
-    def _by_words(self, block: bytes) -> Iterator[int]:
-        """Where the lines to look at start."""
+    def _with_alarming_words(self, block: bytes) -> Iterator[int]:
+        """The offsets of the lines that hold one of the `ALARMS`."""
         shapes = block.translate(_BREAKS, _NO_SHAPE).split(b"\n")
         fresh = set(shapes) - self._settled
         if not fresh:
             return
-        self._held += sum(map(len, fresh)) + _BYTES_OF_AN_ENTRY * len(fresh)
+        self._held_bytes += sum(map(len, fresh)) + _BYTES_OF_AN_ENTRY * len(fresh)
         lines = block.translate(_BREAKS).split(b"\n")
         is_fresh = map(fresh.__contains__, shapes)
-        alarming = _alarming(dict(compress(zip(shapes, lines, strict=True), is_fresh)))
+        examples = dict(compress(zip(shapes, lines, strict=True), is_fresh))
+        alarming = _alarming(examples)
         self._settled |= fresh - alarming
-        starts = _starts(lines) if alarming else []
-        if alarming:
-            for at in compress(count(), map(alarming.__contains__, shapes)):
-                if self._take(shapes[at]):
-                    yield starts[at]
+        if not alarming:
+            return
+        offsets = _offsets(lines)
+        for index in compress(count(), map(alarming.__contains__, shapes)):
+            if self._deserves_look(shapes[index]):
+                yield offsets[index]
 
-    def _by_figures(self, block: bytes) -> Iterator[int]:
-        flat = b""
+    def _with_alarming_figures(self, block: bytes) -> Iterator[int]:
+        """The offsets of the lines that show a loss of zero or infinity."""
+        text = b""
         for match in _ALARMING_FIGURE.finditer(block):
-            flat = flat or block.translate(_BREAKS)
-            start = flat.rfind(b"\n", 0, match.start()) + 1
-            around = flat[max(start, match.start() - 8) : match.end() + 8]
-            if self._take(b"\n" + around.translate(None, b"123456789")):
+            if not text:
+                text = block.translate(_BREAKS)
+            start = text.rfind(b"\n", 0, match.start()) + 1
+            around = text[max(start, match.start() - 8) : match.end() + 8]
+            # No line's shape holds a line feed, so these are counted apart.
+            if self._deserves_look(b"\n" + around.translate(None, b"123456789")):
                 yield start
 
-    def last_lines(self) -> list[Line]:
-        """Of what was sifted. Of a progress bar, what it showed last."""
-        pieces = self._end.split(b"\n")
-        numbered = enumerate(pieces, self._first_number - len(pieces) + 1)
-        lines = (_line(n, piece.rstrip().rpartition(b"\r")[2]) for n, piece in numbered)
-        return [line for line in lines if line.text]
-
     def sift(self, block: bytes) -> Iterator[Line]:
-        if self._held > _MEMORY_BYTES:
+        """The lines of the next block that are worth a close look."""
+        if self._held_bytes > _MEMORY_BYTES:
             self.forget()
-        starts = sorted({*self._by_words(block), *self._by_figures(block)})
-        flat = block.translate(_BREAKS) + b"\n" if starts else b""
-        number, counted = self._first_number, 0
-        self._first_number += block.count(b"\n")
-        self._end = (self._end + block[-_END_BYTES:])[-_END_BYTES:]
+        starts = sorted({*self._with_alarming_words(block), *self._with_alarming_figures(block)})
+        number = self._next_number
+        self._next_number += block.count(b"\n")
+        self._tail = (self._tail + block[-_END_BYTES:])[-_END_BYTES:]
+        if not starts:
+            return
+        text = block.translate(_BREAKS) + b"\n"
+        counted_to = 0
         for start in starts:
-            number, counted = number + block.count(b"\n", counted, start), start
-            yield _line(number, flat[start : flat.index(b"\n", start)])
+            number += block.count(b"\n", counted_to, start)
+            counted_to = start
+            yield _decoded(number, text[start : text.index(b"\n", start)])
+
+    def last_lines(self) -> list[Line]:
+        """The last lines of all that was sifted. Of a progress bar, only its final state."""
+        pieces = self._tail.split(b"\n")
+        lines = []
+        for number, piece in enumerate(pieces, self._next_number - len(pieces) + 1):
+            line = _decoded(number, piece.rstrip().rpartition(b"\r")[2])
+            if line.text:
+                lines.append(line)
+        return lines

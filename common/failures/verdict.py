@@ -1,4 +1,4 @@
-"""The first cause in a log, rather than its last symptom."""
+"""Read a log, and name its first cause rather than its last symptom."""
 
 import codecs
 import gzip
@@ -20,15 +20,19 @@ _KEPT_ERRORS = 50
 # Errors this close to each other belong to one event.
 _NEAR_LINES = 200
 _MESSAGE_LINES = 4
+_CHUNK_BYTES = 2**20
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What one log says about why its program failed."""
+
     mode: Mode | None
     clues: list[Clue]
     """The evidence, with the deciding line first. With no mode, the likeliest lines."""
     may_retry: bool = False
-    """Whether the cause is one that passes, and nothing in the log speaks against that."""
+    """Whether the cause is transient, and nothing in the log speaks against that."""
     last_lines: list[Line] = field(default_factory=list)
 
     @property
@@ -37,27 +41,29 @@ class Verdict:
 
     @property
     def is_sure(self) -> bool:
-        return self.mode is not None and not (self.clues and self.clues[0].weight == Weight.HINT)
+        """Whether the cause is proved, and not only suggested by a symptom."""
+        return self.mode is not None and self.clues[0].weight != Weight.HINT
 
     @property
     def rank(self) -> int | None:
-        return next((clue.rank for clue in self.clues if clue.rank is not None), None)
-
-
-def _wording(line: Line) -> str:
-    """Ranks say the same thing, with other prefixes and numbers."""
-    return re.sub(r"[\d\W]+", "", line.text)[-60:]
+        """The first rank that the evidence names."""
+        for clue in self.clues:
+            if clue.rank is not None:
+                return clue.rank
+        return None
 
 
 def _distinct(clues: Iterable[Clue]) -> list[Clue]:
-    first: dict[str, Clue] = {}
+    """The first few clues, without the repeats that other ranks print."""
+    by_wording: dict[str, Clue] = {}
     for clue in clues:
-        first.setdefault(_wording(clue.line), clue)
-    return list(first.values())[:_EVIDENCE_LINES]
+        wording = re.sub(r"[\d\W]+", "", clue.line.text)[-60:]
+        by_wording.setdefault(wording, clue)
+    return list(by_wording.values())[:_EVIDENCE_LINES]
 
 
 class _Clues:
-    """The first few of each mode, and of the errors that no mode knows the first and the last."""
+    """A log's clues in bounded memory: the first of each kind, and the last unknown exceptions."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[str, Weight], list[Clue]] = {}
@@ -65,49 +71,63 @@ class _Clues:
         self._message_ends = 0
 
     def read(self, line: Line) -> None:
-        clue = clue_in(line, continues=line.number < self._message_ends)
+        clue = clue_in(line, follows_exception=line.number < self._message_ends)
         if clue is None:
             return
         if clue.weight in (Weight.EXCEPTION, Weight.VAGUE_CODE):
             self._message_ends = line.number + _MESSAGE_LINES
-        kept = self._first.setdefault((clue.mode.id if clue.mode else "", clue.weight), [])
+        cause = clue.mode.id if clue.mode else UNKNOWN
+        kept = self._first.setdefault((cause, clue.weight), [])
         if len(kept) < _KEPT_ERRORS:
             kept.append(clue)
         elif clue.weight == Weight.EXCEPTION:
             self._last.append(clue)
 
     def by_weight(self) -> list[Clue]:
-        clues = [*(clue for kept in self._first.values() for clue in kept), *self._last]
+        """The weightiest first, and those of one weight in the log's order."""
+        clues = chain(*self._first.values(), self._last)
         return sorted(clues, key=lambda clue: (clue.weight, clue.line.number))
 
 
 def _is_overtaken(hint: Clue, error: Clue) -> bool:
-    """A hint follows from an error just before it, or of a rank. A much later one outlived it."""
-    gap = hint.line.number - error.line.number
-    return gap < -_NEAR_LINES or (gap > 0 and (gap < _NEAR_LINES or error.rank is not None))
+    """Whether an unknown error explains the failure better than a hint does."""
+    if error.line.number > hint.line.number + _NEAR_LINES:
+        # The program went on long after the hint.
+        return True
+    if error.line.number >= hint.line.number:
+        return False
+    # The hint follows from the error. Other ranks may notice a rank's death much later.
+    return hint.line.number - error.line.number < _NEAR_LINES or error.rank is not None
 
 
 def _gives_way(clue: Clue, mode: Mode, clues: list[Clue]) -> bool:
+    """Whether the log shows, at least as surely, another cause that wins over this one."""
     for other in clues:
-        if other.mode and other.mode is not mode and other.weight <= clue.weight:
-            far_later = other.line.number > clue.line.number + _NEAR_LINES
-            if other.mode.id in mode.yields_to or (mode.may_be_survived and far_later):
-                return True
+        if other.mode is None or other.mode is mode or other.weight > clue.weight:
+            continue
+        if other.mode.id in mode.yields_to:
+            return True
+        if mode.may_be_survived and other.line.number > clue.line.number + _NEAR_LINES:
+            return True
     return False
 
 
 def _deciding(clues: list[Clue]) -> Clue | None:
+    """The weightiest and earliest clue that nothing else in the log overrules."""
     errors = [clue for clue in clues if clue.weight in (Weight.EXCEPTION, Weight.VAGUE_CODE)]
     for clue in clues:
-        if not clue.mode or (clue.weight > Weight.CODE and _gives_way(clue, clue.mode, clues)):
+        if clue.mode is None:
             continue
-        if clue.weight != Weight.HINT or not any(_is_overtaken(clue, error) for error in errors):
-            return clue
+        if clue.weight > Weight.CODE and _gives_way(clue, clue.mode, clues):
+            continue
+        if clue.weight == Weight.HINT and any(_is_overtaken(clue, error) for error in errors):
+            continue
+        return clue
     return None
 
 
 def _likeliest(clues: list[Clue]) -> list[Clue]:
-    """The last event in the log, from its first error on."""
+    """What to show when no mode fits: the last event in the log, from its first exception on."""
     errors = [clue for clue in clues if clue.weight == Weight.EXCEPTION]
     event = errors[-1:]
     for error in reversed(errors[:-1]):
@@ -117,42 +137,55 @@ def _likeliest(clues: list[Clue]) -> list[Clue]:
     return event or others or clues
 
 
+def _evidence(deciding: Clue, clues: list[Clue]) -> list[Clue]:
+    """The deciding clue, and those that support it."""
+    evidence = [deciding]
+    evidence += [clue for clue in clues if clue.mode is deciding.mode]
+    if deciding.weight == Weight.VAGUE_CODE:
+        evidence += _likeliest(clues)
+    elif deciding.weight == Weight.HINT:
+        message = range(deciding.line.number, deciding.line.number + _MESSAGE_LINES)
+        for clue in clues:
+            if clue.weight == Weight.EXCEPTION and clue.line.number in message:
+                evidence.append(clue)
+    return _distinct(evidence)
+
+
+def _proves_lasting_cause(clue: Clue) -> bool:
+    return clue.mode is not None and clue.mode.retry == "never" and clue.weight <= Weight.SIGN
+
+
 def _verdict(clues: list[Clue]) -> Verdict:
-    first = _deciding(clues)
-    if first is None or first.mode is None:
+    deciding = _deciding(clues)
+    if deciding is None or deciding.mode is None:
         return Verdict(None, _distinct(_likeliest(clues)))
-    support = [clue for clue in clues if clue.mode is first.mode]
-    if first.weight == Weight.VAGUE_CODE:
-        support += _likeliest(clues)
-    elif first.weight == Weight.HINT:
-        after = range(first.line.number, first.line.number + _MESSAGE_LINES)
-        support += [c for c in clues if c.weight == Weight.EXCEPTION and c.line.number in after]
-    lasting = any(c.mode and c.mode.retry == "never" and c.weight <= Weight.SIGN for c in clues)
-    may_retry = first.mode.retry == "automatic" and not lasting
-    return Verdict(first.mode, _distinct([first, *support]), may_retry)
+    is_transient = deciding.mode.retry == "automatic"
+    may_retry = is_transient and not any(_proves_lasting_cause(clue) for clue in clues)
+    return Verdict(deciding.mode, _evidence(deciding, clues), may_retry)
 
 
 def read_log(chunks: Iterable[bytes]) -> Verdict:
-    """Only what follows the last start of the element counts."""
+    """Give the verdict on a log. Only what follows the last start of the element counts."""
     sieve, clues = Sieve(), _Clues()
     for block in blocks(chunks):
-        start = max((match.start() for match in _START.finditer(block)), default=None)
-        if start:
-            deque(sieve.sift(block[:start]), maxlen=0)
-        if start is not None:
+        starts = [match.start() for match in _START.finditer(block)]
+        if starts:
+            # The sieve must still count the lines of earlier starts.
+            list(sieve.sift(block[: starts[-1]]))
             sieve.forget()
             clues = _Clues()
-        for line in sieve.sift(block[start:]):
+            block = block[starts[-1] :]
+        for line in sieve.sift(block):
             clues.read(line)
-    return replace(_verdict(clues.by_weight()), last_lines=sieve.last_lines()[-_EVIDENCE_LINES:])
-
-
-_CHUNK_BYTES = 2**20
+    verdict = _verdict(clues.by_weight())
+    return replace(verdict, last_lines=sieve.last_lines()[-_EVIDENCE_LINES:])
 
 
 def chunks_of(file: BufferedReader) -> Iterator[bytes]:
-    """Unpacked if it is gzip, and as UTF-8 if it is UTF-16, as PowerShell writes it."""
-    stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    """Read a log file in chunks. gzip is unpacked, and PowerShell's UTF-16 becomes UTF-8."""
+    stream: BufferedReader | gzip.GzipFile = file
+    if file.peek(2).startswith(_GZIP_MAGIC):
+        stream = gzip.GzipFile(fileobj=file)
     first = stream.read(_CHUNK_BYTES)
     chunks = chain([first], iter(lambda: stream.read(_CHUNK_BYTES), b""))
     if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -28,6 +28,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Why a run failed: the cause, where it struck first, and how to go on."""
+
     case: Case
     task: TaskStatus | None = None
     element: int | None = None
@@ -43,10 +45,13 @@ class Diagnosis:
     def fix(self) -> str:
         if self.case.mode:
             return self.case.mode.fix
-        return _NO_FIX if self.case.evidence else ""
+        if self.case.evidence:
+            return _NO_FIX
+        return ""
 
     @property
     def retry(self) -> bool:
+        """Whether an unchanged retry may help."""
         return self.case.mode is not None and self.case.mode.retry != "never"
 
 
@@ -55,83 +60,117 @@ def _stopped(task: TaskStatus) -> list[Element]:
 
 
 def _first_task(tasks: list[TaskStatus]) -> TaskStatus | None:
-    """The chain went on after a partial task, so that one is not why a later one failed."""
+    """The earliest task that stopped.
+
+    The chain went on after a partial task, so such a task counts only if no other stopped.
+    """
     stopped = [task for task in tasks if task.state != "skipped" and _stopped(task)]
     return min(stopped, key=lambda task: task.state == "partial", default=None)
 
 
+def _end_time(element: Element, end_files: dict[str, bytes]) -> float:
+    """When the element ended, by its node's clock. Infinity if it left no record."""
+    name = element.log.replace(paths.LOGS, paths.STATE, 1).removesuffix("log") + "ended"
+    text = end_files.get(name, b"")
+    # bash writes the decimal mark of the job's locale.
+    if re.fullmatch(rb"\d+([.,]\d+)?\n", text):
+        return float(text.replace(b",", b"."))
+    return math.inf
+
+
 def _in_order_of_failing(run: Run, task: TaskStatus) -> list[Element]:
-    ended = run.site.read(run.folder, [f"{paths.STATE}/{task.record.name}.*.ended"])
+    end_files = run.site.read(run.folder, [f"{paths.STATE}/{task.record.name}.*.ended"])
 
     def key(element: Element) -> tuple[bool, bool, float]:
-        name = element.log.replace(paths.LOGS, paths.STATE, 1).removesuffix("log") + "ended"
-        # bash writes the decimal mark of the job's locale.
-        time = re.fullmatch(rb"(\d+)(?:[.,](\d+))?\n", ended.get(name, b""))
-        seconds = float(time[1] + b"." + (time[2] or b"0")) if time else math.inf
-        return element.state != "failed", not element.started, seconds
+        return element.state != "failed", not element.started, _end_time(element, end_files)
 
     return sorted(_stopped(task), key=key)
 
 
 def cases_of(run: Run, task: TaskStatus, most: int | None = None) -> list[tuple[Element, Case]]:
-    """Of the elements that did not succeed, the first to fail first."""
+    """The cause of each element that did not succeed, in the order in which they failed."""
     elements = _in_order_of_failing(run, task)[:most]
-    read = verdicts(run, [element.log for element in elements])
-    return [(element, case_of_element(run, element, read[element.log])) for element in elements]
+    by_log = verdicts(run, [element.log for element in elements])
+    return [(element, case_of_element(run, element, by_log[element.log])) for element in elements]
 
 
 def _groups(cases: list[tuple[Element, Case]]) -> list[Group]:
+    """Group elements by cause, and those of an unknown cause by the wording of their error."""
     alike: dict[tuple[str, str], list[int]] = {}
     for element, case in cases:
-        wording = "" if case.mode else re.sub(r"[\d\W]+", "", case.evidence[0].text)
+        wording = ""
+        if case.mode is None:
+            wording = re.sub(r"[\d\W]+", "", case.evidence[0].text)
         alike.setdefault((case.cause, wording), []).append(element.index)
-    return [
-        Group(cause, Array.parse(",".join(map(str, sorted(indices)))))
-        for (cause, _), indices in alike.items()
-    ]
+    groups = []
+    for (cause, _), indices in alike.items():
+        listed = ",".join(str(index) for index in sorted(indices))
+        groups.append(Group(cause, Array.parse(listed)))
+    return groups
 
 
 def _full_disk(run: Run) -> Case | None:
-    """A disk that is full takes no error message either."""
+    """Ask `df` whether the run's disk is full, since a full disk takes no error message either."""
     rows = run.site.run(["df", "-Pk", "--", run.folder]).output.splitlines()
-    free = re.search(r" (\d+) +\d+% ", rows[-1]) if rows else None
-    if free and int(free[1]) < _FULL_KB:
-        said = f"its file system has {free[1]} KB free, so the log may be cut short"
-        return Case(modes()["disk-full"], [Evidence(run.folder, None, said)], sure=False)
-    return None
+    if not rows:
+        return None
+    free = re.search(r" (\d+) +\d+% ", rows[-1])
+    if free is None or int(free[1]) >= _FULL_KB:
+        return None
+    text = f"its file system has {free[1]} KB free, so the log may be cut short"
+    return Case(modes()["disk-full"], [Evidence(run.folder, None, text)], sure=False)
 
 
-def _unreachable(run: Run, element: Element, case: Case) -> Case:
+def _unreachable_folder(run: Run, element: Element, case: Case) -> Case | None:
     """Slurm fails a job whose log it cannot open, and tells only the node's own log why."""
-    if case.mode or element.started or element.slurm_state != "FAILED" or len(case.evidence) > 1:
-        return case
-    said = Evidence(run.folder, None, f"element {element.index} failed, and left no log or mark")
-    return Case(modes()["run-folder-unreachable"], [said], sure=False)
+    if element.started or element.slurm_state != "FAILED" or len(case.evidence) > 1:
+        return None
+    text = f"element {element.index} failed, and left no log or mark"
+    return Case(modes()["run-folder-unreachable"], [Evidence(run.folder, None, text)], sure=False)
 
 
-def _consequence(run: Run, task: TaskStatus) -> str:
-    if not any(element.state == "failed" for element in task.elements):
-        return "cancelled"
-    return f"failed ({cases_of(run, task, 1)[0][1].cause})"
+def _with_silent_causes(run: Run, cases: list[tuple[Element, Case]]) -> list[tuple[Element, Case]]:
+    """Where a log shows no cause, look for the two causes that keep a log from being written."""
+    _, first_case = cases[0]
+    full_disk = None
+    if first_case.mode is None:
+        full_disk = _full_disk(run)
+    explained = []
+    for element, case in cases:
+        if case.mode is None:
+            case = full_disk or _unreachable_folder(run, element, case) or case
+        explained.append((element, case))
+    return explained
+
+
+def _consequences(run: Run, later_tasks: list[TaskStatus]) -> dict[str, str]:
+    endings = {}
+    for task in later_tasks:
+        if task.state == "skipped" or not _stopped(task):
+            continue
+        if any(element.state == "failed" for element in task.elements):
+            _, case = cases_of(run, task, most=1)[0]
+            endings[task.record.name] = f"failed ({case.cause})"
+        else:
+            endings[task.record.name] = "cancelled"
+    return endings
 
 
 def diagnose(status: RunStatus, most_logs: int | None = None) -> Diagnosis:
-    run, tasks = status.run, status.preflight + status.tasks
+    """Find the first cause of a run's failure, reading at most `most_logs` logs of its task."""
+    run = status.run
+    tasks = status.preflight + status.tasks
     task = _first_task(tasks)
     if task is None:
         return Diagnosis(Case(None))
-    cases = cases_of(run, task, most_logs)
-    if cases[0][1].mode is None and (full := _full_disk(run)):
-        cases = [(element, case if case.mode else full) for element, case in cases]
-    cases = [(element, _unreachable(run, element, case)) for element, case in cases]
+    cases = _with_silent_causes(run, cases_of(run, task, most_logs))
     element, case = cases[0]
-    later = [other for other in tasks[tasks.index(task) + 1 :] if other.state != "skipped"]
     diagnosis = Diagnosis(
         case,
         task,
         element.index,
-        _groups(cases),
-        {other.record.name: _consequence(run, other) for other in later if _stopped(other)},
+        groups=_groups(cases),
+        consequences=_consequences(run, tasks[tasks.index(task) + 1 :]),
         unread=len(_stopped(task)) - len(cases),
     )
     if run.record.mode == "rehearsal" or not status.ended:

@@ -30,18 +30,22 @@ _PACKAGES = ("accelerate", "datasets", "pyarrow", "tensorboard", "tiktoken", "wa
 
 @dataclass(frozen=True)
 class Failure:
+    """A failed element, with all that a fix may look at."""
+
     run: Run
     plan: Plan
     task: PlannedTask
     element: Element
-    said: str
-    """The evidence."""
+    evidence: str
 
     def setting(self, key: str, value: object) -> str:
         return f"pipeline.{self.task.name}.{key}={value}"
 
     def option(self, name: str, value: object) -> str:
-        return self.setting(f"args.{name if '.' in name else name.replace('_', '-')}", value)
+        # A dotted name, such as training.learning_rate, keeps its underscores.
+        if "." not in name:
+            name = name.replace("_", "-")
+        return self.setting(f"args.{name}", value)
 
     def engine_flag(self, name: str, value: object) -> str:
         return self.setting(f"engine_args.{name}", value)
@@ -90,7 +94,7 @@ def _more_gpus(failure: Failure) -> Proposals:
 
 def _less_gpu_memory(failure: Failure) -> Proposals:
     task = failure.task
-    if failure.was_loading and "warming up" not in failure.said:
+    if failure.was_loading and "warming up" not in failure.evidence:
         yield from _more_gpus(failure)
         return
     share = task.value("gpu_memory_utilization") or 0
@@ -104,8 +108,10 @@ def _less_gpu_memory(failure: Failure) -> Proposals:
 def _shorter_context(failure: Failure) -> Proposals:
     task = failure.task
     needed = task.value(task.option_with(LENGTH))
-    asked = re.search(r"max seq len \((\d+)\)", failure.said)
-    held = re.search(r"maximum model length is (\d+)|stored in KV cache \((\d+)\)", failure.said)
+    asked = re.search(r"max seq len \((\d+)\)", failure.evidence)
+    held = re.search(
+        r"maximum model length is (\d+)|stored in KV cache \((\d+)\)", failure.evidence
+    )
     shorter = needed and needed < (int(asked[1]) if asked else 0) - 1
     if task.engine == "vllm" and shorter and (not held or needed <= int(held[1] or held[2])):
         yield [failure.engine_flag("max-model-len", needed)]
@@ -113,7 +119,7 @@ def _shorter_context(failure: Failure) -> Proposals:
 
 
 def _dividing_size(failure: Failure) -> Proposals:
-    count = re.search(r"heads \(?(\d+)|(\d+) is not divisible", failure.said)
+    count = re.search(r"heads \(?(\d+)|(\d+) is not divisible", failure.evidence)
     for size in range((failure.task.value("tensor_parallel_size") or 0) - 1, 0, -1):
         if count and int(count[1] or count[2]) % size == 0:
             yield [failure.engine_flag("tensor-parallel-size", size)]
@@ -157,7 +163,7 @@ def _other_model(failure: Failure) -> Proposals:
 
 def _add_package(failure: Failure) -> Proposals:
     named = re.search(
-        rf"(?:named '|needs (?:the package )?|lacks )({'|'.join(_PACKAGES)})\b", failure.said
+        rf"(?:named '|needs (?:the package )?|lacks )({'|'.join(_PACKAGES)})\b", failure.evidence
     )
     if named:
         packages = " ".join([*failure.task.source.settings.reqs, named[1]])
@@ -165,7 +171,7 @@ def _add_package(failure: Failure) -> Proposals:
 
 
 def _avoid_node(failure: Failure) -> Proposals:
-    node = re.search(r"Node failure on ([\w.\[\],-]+)", failure.said)
+    node = re.search(r"Node failure on ([\w.\[\],-]+)", failure.evidence)
     if node:
         avoided = [failure.task.source.slurm.sbatch_args.get("exclude"), node[1]]
         yield [failure.setting("slurm_config.sbatch_args.exclude", ",".join(filter(None, avoided)))]
@@ -210,11 +216,14 @@ def overrides_for(run: Run, task: str, element: Element, case: Case) -> list[str
     if case.mode is None or not case.mode.proposal:
         return []
     before = review_run(run)
-    planned = [t for t in before.plan.tasks if t.name == task] if before.plan else []
-    if before.plan is None or not planned:
+    if before.plan is None:
         return []
-    said = "\n".join(evidence.text for evidence in case.evidence)
-    for proposal in FIXES[case.mode.proposal](Failure(run, before.plan, planned[0], element, said)):
+    planned = [other for other in before.plan.tasks if other.name == task]
+    if not planned:
+        return []
+    evidence = "\n".join(line.text for line in case.evidence)
+    failure = Failure(run, before.plan, planned[0], element, evidence)
+    for proposal in FIXES[case.mode.proposal](failure):
         if FILL_IN in proposal[0] or _faults(review_run(run, proposal)) <= _faults(before):
             return proposal
     return []

@@ -25,6 +25,8 @@ class _Entry(BaseModel):
 
 
 class StageOutcome(_Entry):
+    """How one stage of one of our runs ended."""
+
     algorithm: str
     level: Level
     date: str
@@ -35,11 +37,15 @@ class StageOutcome(_Entry):
 
 
 class Report(_Entry):
+    """An outcome that someone else has published."""
+
     by: str
     source: str
 
 
 class Outcomes(BaseModel):
+    """The whole file."""
+
     model_config = ConfigDict(extra="forbid")
 
     version: int = VERSION
@@ -47,7 +53,7 @@ class Outcomes(BaseModel):
     reported: list[Report] = []
 
     def with_added(self, added: list[StageOutcome]) -> "Outcomes":
-        """An outcome replaces an earlier one that says the same, so the file stays short."""
+        """A copy with more outcomes. Each replaces an earlier one that says the same."""
         kept = {
             (o.model, o.algorithm, o.stage, o.level, o.engine, o.hardware, o.cause): o
             for o in sorted([*self.ours, *added], key=lambda outcome: outcome.date)
@@ -55,7 +61,7 @@ class Outcomes(BaseModel):
         return self.model_copy(update={"ours": sorted(kept.values(), key=lambda o: o.model)})
 
     def to_text(self) -> str:
-        """One entry a line, so that two people's records merge."""
+        """The file's JSON, with one entry a line, so that two people's records merge."""
 
         def lines(entries: list[StageOutcome] | list[Report]) -> str:
             return ",".join(f"\n  {entry.model_dump_json(exclude_none=True)}" for entry in entries)
@@ -73,7 +79,9 @@ def read_outcomes(path: Path) -> Outcomes:
         raise CommandError(f"{path}:{error.lineno}: this is not JSON: {error.msg}") from None
     except ValueError as error:
         raise CommandError(f"{path} is not text: {error}") from None
-    version = stored.get("version") if isinstance(stored, dict) else None
+    version = None
+    if isinstance(stored, dict):
+        version = stored.get("version")
     if version != VERSION:
         raise CommandError(
             f"{path} has format version {version}, and this draftline reads version {VERSION}. "
@@ -83,4 +91,5 @@ def read_outcomes(path: Path) -> Outcomes:
         return Outcomes.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
-        raise CommandError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        key = ".".join(str(part) for part in first["loc"])
+        raise CommandError(f"{path}: {key}: {first['msg']}") from None

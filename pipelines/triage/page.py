@@ -25,17 +25,18 @@ QUESTIONS = {
     "check": "Refused by a check?",
 }
 _WIDTH = 100
+_LEVELS = ("rehearsal", "trial", "run")
+# Any unusual character, an underscore at the edge of a word, and the colon of a URL.
+_MARKUP = re.compile(r"[^\w ./×,:+@-]|(?<![^\W_])_|_(?![^\W_])|:(?=/)")
 
 
 def _as_text(text: str) -> str:
-    """Neither Markdown nor HTML can find anything of its own in it."""
-    return re.sub(
-        r"[^\w ./×,:+@-]|(?<![^\W_])_|_(?![^\W_])|:(?=/)", lambda m: f"&#{ord(m[0])};", text
-    )
+    """Escape whatever Markdown or HTML would take for markup."""
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", text)
 
 
 def _wrapped(text: str, indent: str = "") -> str:
-    """A code span is never broken."""
+    """Wrap a paragraph to the page's width, without breaking a code span."""
     kept = re.sub(r"`[^`]*`", lambda span: span[0].replace(" ", "\0"), text)
     lines = textwrap.wrap(
         kept, _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
@@ -44,10 +45,20 @@ def _wrapped(text: str, indent: str = "") -> str:
 
 
 def _chart(stage: str | None) -> dict[str, list[str]]:
-    """The ids of the modes, under the question that leads to them. None: those of every stage."""
-    chosen = [m for m in modes().values() if (stage in m.stages if stage else not m.stages)]
-    by_question = {q: [m.id for m in chosen if m.when == when] for when, q in QUESTIONS.items()}
-    return {question: ids for question, ids in by_question.items() if ids}
+    """The ids of a stage's own modes, under the question that leads to them.
+
+    With no stage, those of the modes that any stage may show.
+    """
+    if stage:
+        chosen = [mode for mode in modes().values() if stage in mode.stages]
+    else:
+        chosen = [mode for mode in modes().values() if not mode.stages]
+    chart = {}
+    for when, question in QUESTIONS.items():
+        ids = [mode.id for mode in chosen if mode.when == when]
+        if ids:
+            chart[question] = ids
+    return chart
 
 
 def render_page(root: Path, outcomes: Outcomes) -> str:
@@ -69,11 +80,10 @@ def render_page(root: Path, outcomes: Outcomes) -> str:
     )
 
 
-_LEVELS = ("rehearsal", "trial", "run")
-
-
 @dataclass
 class MatrixRow:
+    """What is known of one model with one algorithm, stage by stage."""
+
     recipe: str | None = None
     """Relative to the folder of TRIAGE.md."""
     checked: set[str] = field(default_factory=set)
@@ -81,22 +91,28 @@ class MatrixRow:
 
 
 def _strength(outcome: StageOutcome) -> tuple[int, bool, str]:
-    """On real weights, a success shows that it can be done. Of rehearsals, the latest counts."""
+    """A key that sorts outcomes from the weakest evidence to the strongest.
+
+    On real weights, a success shows that it can be done. Of rehearsals, the latest counts.
+    """
     real = outcome.level != "rehearsal"
     return _LEVELS.index(outcome.level), real and outcome.cause is None, outcome.date
 
 
 def rows(root: Path, outcomes: list[StageOutcome]) -> dict[tuple[str, str], MatrixRow]:
-    """By model and algorithm. Each recipe under `examples/` gets its dry run now."""
+    """The matrix, by model and algorithm. Each recipe under `examples/` gets its dry run now."""
     found: dict[tuple[str, str], MatrixRow] = defaultdict(MatrixRow)
     # By stem, so that a model's own recipe comes before its variants.
     for path in sorted(root.glob("examples/**/*.yaml"), key=lambda path: (path.stem, path)):
         review = review_file(str(path), (), None, lambda recipe: destination_of(recipe, "slurm"))
-        model = review.plan and review.plan.public_model
-        if review.plan and model:
-            row = found[model, algorithm_of(review.plan)]
-            row.recipe = row.recipe or path.relative_to(root).as_posix()
-            row.checked |= {t.step_name for t in review.plan.active if review.ok} & set(STAGES)
+        plan = review.plan
+        if plan is None or not plan.public_model:
+            continue
+        row = found[plan.public_model, algorithm_of(plan)]
+        if row.recipe is None:
+            row.recipe = path.relative_to(root).as_posix()
+        if review.ok:
+            row.checked |= {task.step_name for task in plan.active} & set(STAGES)
     for outcome in sorted(outcomes, key=_strength):
         found[outcome.model, outcome.algorithm].best[outcome.stage] = outcome
     return dict(sorted(found.items(), key=lambda item: (item[0][0].lower(), item[0][1])))

@@ -18,23 +18,31 @@ from .outcomes import StageOutcome
 
 
 def algorithm_of(plan: Plan) -> str:
-    trainers = (task for task in plan.tasks if task.makes("draft"))
-    return next((task.algorithm for task in trainers if task.algorithm), "eagle3")
+    """The algorithm that a plan trains. One that trains nothing is filed under EAGLE3."""
+    for task in plan.tasks:
+        if task.makes("draft") and task.algorithm:
+            return task.algorithm
+    return "eagle3"
 
 
 def _hardware(plan: Plan, task: PlannedTask, results: Results | None) -> str | None:
-    """Only the benchmark sees its hardware. Another task's is known from there or the profile."""
-    local = plan.destination.executor == "local"
-    if results and (local or task.makes("benchmark")):
+    """What a task ran on: what the benchmark saw, or else what the task asked of Slurm."""
+    is_local = plan.destination.executor == "local"
+    if results and (is_local or task.makes("benchmark")):
         return results.hardware
-    gpus, kind = task.source.slurm.gpus, plan.recipe.profile.gpu_type
-    if local:
+    if is_local:
         return None
-    return f"{gpus} × {kind or 'GPU'}" if gpus else "CPU"
+    gpus = task.source.slurm.gpus
+    if not gpus:
+        return "CPU"
+    return f"{gpus} × {plan.recipe.profile.gpu_type or 'GPU'}"
 
 
 def outcomes_of(status: RunStatus, diagnosis: Diagnosis) -> Iterator[StageOutcome]:
-    """A cancel, and what only follows from an earlier failure, say nothing about the model."""
+    """The outcome of each stage that succeeded, and of the first that failed.
+
+    A cancel, and what only follows from an earlier failure, say nothing about the model.
+    """
     run, plan = status.run, review_run(status.run).plan
     model = run.record.target or (plan and plan.public_model)
     if not status.ended:
@@ -42,27 +50,29 @@ def outcomes_of(status: RunStatus, diagnosis: Diagnosis) -> Iterator[StageOutcom
     if plan is None or not model:
         raise CommandError("the run names no model, so there is nothing to record")
     results = read_outcome(run).results
-    level = "rehearsal" if results and results.rehearsal else run.record.mode
+    level = run.record.mode
+    if results and results.rehearsal:
+        level = "rehearsal"
     planned = {task.name: task for task in plan.tasks}
     for task in status.tasks:
         failed = task is diagnosis.task and task.state == "failed"
-        if task.record.step not in STAGES or not (failed or task.state in ("succeeded", "partial")):
+        succeeded = task.state in ("succeeded", "partial")
+        if task.record.step not in STAGES or not (failed or succeeded):
             continue
+        entry: dict[str, object] = {
+            "model": model,
+            "algorithm": algorithm_of(plan),
+            "stage": task.record.step,
+            "level": level,
+            "date": task.record.attempts[-1].submitted,
+            "run": os.path.basename(run.folder),
+            "hardware": _hardware(plan, planned[task.record.name], results),
+        }
+        if failed:
+            entry["cause"] = diagnosis.case.cause
         engine = plan.engine(planned[task.record.name])
-        draft = results.draft if results and task.record.output("benchmark") else None
-        yield StageOutcome.model_validate(
-            {
-                "model": model,
-                "algorithm": algorithm_of(plan),
-                "stage": task.record.step,
-                "level": level,
-                "cause": diagnosis.case.cause if failed else None,
-                "date": task.record.attempts[-1].submitted,
-                "run": os.path.basename(run.folder),
-                "engine": engine and ENGINES[engine].name,
-                "hardware": _hardware(plan, planned[task.record.name], results),
-                "acceptance_length": round(draft.acceptance_length, 3)
-                if draft and level == "run"
-                else None,
-            }
-        )
+        if engine:
+            entry["engine"] = ENGINES[engine].name
+        if level == "run" and task.record.output("benchmark") and results and results.draft:
+            entry["acceptance_length"] = round(results.draft.acceptance_length, 3)
+        yield StageOutcome.model_validate(entry)

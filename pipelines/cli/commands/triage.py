@@ -22,11 +22,15 @@ from ..render.verdict import show_verdict, verdict_json, verdict_lines
 
 
 def _triage_log(name: str, output: Output) -> None:
+    source: str | int = name
+    if name == "-":
+        source = sys.stdin.fileno()
     try:
-        with open(sys.stdin.fileno() if name == "-" else name, "rb") as file:
-            diagnosis = Diagnosis(case_of_log(read_log(chunks_of(file)), name))
+        with open(source, "rb") as file:
+            verdict = read_log(chunks_of(file))
     except (OSError, EOFError, zlib.error) as error:
         raise CommandError(f"cannot read {name}: {error}") from None
+    diagnosis = Diagnosis(case_of_log(verdict, name))
     if diagnosis.case.evidence:
         show_verdict(verdict_lines(diagnosis, None), output)
     else:
@@ -34,9 +38,18 @@ def _triage_log(name: str, output: Output) -> None:
     output.data(verdict_json(diagnosis, None))
 
 
+def _folder_of_page(into: str | None) -> Path:
+    """Where TRIAGE.md goes. An installed draftline has none, so the current folder gets one."""
+    if into:
+        return Path(into).absolute()
+    if (CODE_ROOT / page.FILE).exists():
+        return CODE_ROOT.absolute()
+    return Path.cwd()
+
+
 def _record(status: RunStatus, diagnosis: Diagnosis, into: str | None, output: Output) -> None:
-    """An installed draftline has no TRIAGE.md, so the current folder gets one."""
-    root = Path(into or (CODE_ROOT if (CODE_ROOT / page.FILE).exists() else ".")).absolute()
+    """Add the run's outcomes to the record, and write TRIAGE.md again."""
+    root = _folder_of_page(into)
     added = list(outcomes_of(status, diagnosis))
     if not added:
         raise CommandError("no query, dump, training or benchmark of this run has an outcome")

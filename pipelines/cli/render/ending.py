@@ -26,9 +26,9 @@ _MOST_LOGS = 16
 
 
 def _show_results(results: Results, output: Output) -> None:
-    said = headline(results)
-    if said:
-        output.say(said, "bold")
+    summary = headline(results)
+    if summary:
+        output.say(summary, "bold")
     output.say(
         f"{results.prompts} prompts, {drafted_in_words(results)}, "
         f"concurrency {results.concurrency}, {results.engine} on {results.hardware}:"
@@ -47,6 +47,7 @@ def _show_results(results: Results, output: Output) -> None:
 
 
 def show_ending(status: RunStatus, output: Output) -> None:
+    """Print how the run ended, with its figures or its diagnosis, and write its report."""
     run, outcome = status.run, read_outcome(status.run)
     output.say(f"\n{run.record.job_name}: {status.state}", COLOURS.get(status.state, "bold"))
     notes = notes_on(status, outcome)

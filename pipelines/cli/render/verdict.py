@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ...triage.diagnosis import Diagnosis
+from ...triage.evidence import Case
 from ...triage.fixes import FILL_IN
 from ..output import Output, command_line
 
@@ -21,49 +22,83 @@ def _command(diagnosis: Diagnosis, run: str | None) -> str | None:
 
 
 def _place(diagnosis: Diagnosis) -> list[str]:
-    task, rank = diagnosis.task, diagnosis.case.rank
-    said = []
+    """The task, the element and the rank, as far as they are known and tell anything."""
+    task = diagnosis.task
+    parts = []
     if task:
-        name, step = task.record.name, task.record.step
-        said.append(f"{name} ({step})" if step else name)
+        name = task.record.name
+        if task.record.step:
+            name += f" ({task.record.step})"
+        parts.append(name)
         if len(task.elements) > 1:
-            said.append(f"element {diagnosis.element}")
-    if rank is not None:
-        said.append(f"rank {rank}")
-    return said
+            parts.append(f"element {diagnosis.element}")
+    if diagnosis.case.rank is not None:
+        parts.append(f"rank {diagnosis.case.rank}")
+    return parts
 
 
-def verdict_lines(diagnosis: Diagnosis, run: str | None) -> list[str]:
-    """The first is the headline."""
-    case, mode = diagnosis.case, diagnosis.case.mode
-    title = "No known failure mode fits; these are the likeliest lines"
-    if mode:
-        title = mode.title if case.sure else f"{mode.title} (probably)"
-    lines = [f"cause[{case.cause}]: {title}"]
-    place = _place(diagnosis)
-    if place:
-        lines.append(f"  in {', '.join(place)}")
-    if case.evidence:
-        first = case.evidence[0]
-        lines.append(f"  {first.file}:{first.line}" if first.line else f"  {first.file}")
-    lines += [f"  {evidence.line or '':>6} │ {evidence.text}" for evidence in case.evidence]
-    if len(diagnosis.groups) > 1 or any(len(g.elements.indices) > 1 for g in diagnosis.groups):
-        groups = (f"{group.elements} {group.cause}" for group in diagnosis.groups)
-        lines.append(f"  elements: {'; '.join(groups)}")
+def _headline(case: Case) -> str:
+    if case.mode is None:
+        title = "No known failure mode fits; these are the likeliest lines"
+    elif case.sure:
+        title = case.mode.title
+    else:
+        title = f"{case.mode.title} (probably)"
+    return f"cause[{case.cause}]: {title}"
+
+
+def _evidence_lines(case: Case) -> list[str]:
+    if not case.evidence:
+        return []
+    first = case.evidence[0]
+    location = first.file
+    if first.line:
+        location += f":{first.line}"
+    lines = [f"  {location}"]
+    for evidence in case.evidence:
+        lines.append(f"  {evidence.line or '':>6} │ {evidence.text}")
+    return lines
+
+
+def _extent_lines(diagnosis: Diagnosis) -> list[str]:
+    """What else stopped: other elements of the task, and later tasks."""
+    lines = []
+    if sum(len(group.elements.indices) for group in diagnosis.groups) > 1:
+        groups = "; ".join(f"{group.elements} {group.cause}" for group in diagnosis.groups)
+        lines.append(f"  elements: {groups}")
     if diagnosis.unread:
         lines.append(f"  {diagnosis.unread} more elements stopped; `triage` reads their logs too")
     if diagnosis.consequences:
-        later = (f"{name} {ending}" for name, ending in diagnosis.consequences.items())
-        lines.append(f"  consequences: {', '.join(later)}")
+        later = ", ".join(f"{name} {ending}" for name, ending in diagnosis.consequences.items())
+        lines.append(f"  consequences: {later}")
+    return lines
+
+
+def _command_lines(diagnosis: Diagnosis, run: str | None) -> list[str]:
+    command = _command(diagnosis, run)
+    if command is None:
+        return []
+    if FILL_IN in command:
+        lead = f"To fix it, fill in {FILL_IN}:"
+    elif any("=" in word for word in diagnosis.resume or ()):
+        lead = "To fix it:"
+    else:
+        lead = "To go on:"
+    return [lead, f"  {command}"]
+
+
+def verdict_lines(diagnosis: Diagnosis, run: str | None) -> list[str]:
+    """The diagnosis as lines of text, of which the first is the headline."""
+    lines = [_headline(diagnosis.case)]
+    place = _place(diagnosis)
+    if place:
+        lines.append(f"  in {', '.join(place)}")
+    lines += _evidence_lines(diagnosis.case)
+    lines += _extent_lines(diagnosis)
+    mode = diagnosis.case.mode
     if mode:
         lines += [f"  why: {mode.cause}", f"  retry: {_RETRY[mode.retry]}", f"  fix: {mode.fix}"]
-    command = _command(diagnosis, run)
-    if command:
-        lead = "To fix it" if any("=" in word for word in diagnosis.resume or ()) else "To go on"
-        if FILL_IN in command:
-            lead += f", fill in {FILL_IN}"
-        lines += [f"{lead}:", f"  {command}"]
-    return lines
+    return lines + _command_lines(diagnosis, run)
 
 
 def show_verdict(lines: list[str], output: Output) -> None:
@@ -72,12 +107,16 @@ def show_verdict(lines: list[str], output: Output) -> None:
 
 
 def verdict_json(diagnosis: Diagnosis, run: str | None) -> dict[str, Any]:
+    """The diagnosis under the keys that docs/triage.md lists."""
     case, command = diagnosis.case, _command(diagnosis, run)
+    fix = diagnosis.fix
+    if command:
+        fix += f" Then run: {command}"
     return {
         "cause": case.cause,
         "task": diagnosis.task.record.name if diagnosis.task else None,
         "evidence": [asdict(evidence) for evidence in case.evidence],
-        "fix": f"{diagnosis.fix} Then run: {command}" if command else diagnosis.fix,
+        "fix": fix,
         "retry": diagnosis.retry,
         "sure": bool(case.mode and case.sure),
         "element": diagnosis.element,
