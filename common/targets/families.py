@@ -25,8 +25,6 @@ class Family:
     """Values that latent attention caches for a token in a layer, in place of keys and values."""
     tokenizer_mode: str | None = None
     """It ships no chat template, and this is vLLM's encoder for it."""
-    offline_variables: tuple[str, ...] = ()
-    """A serving engine downloads a vocabulary as it starts, unless one of these is set."""
     mtp: Literal["native", "assistant"] | None = None
     """The kind of multi-token prediction that we can train for it."""
     named_with_other_mtp: str = ""
@@ -63,11 +61,7 @@ FAMILIES = {
     ),
     "gemma4": replace(_USUAL, mtp="assistant"),
     "glm_moe_dsa": replace(_LATENT, named_with_other_mtp="^glm-"),
-    "gpt_oss": replace(
-        _USUAL,
-        named="gpt-oss",
-        offline_variables=("TIKTOKEN_RS_CACHE_DIR", "TIKTOKEN_ENCODINGS_BASE"),
-    ),
+    "gpt_oss": replace(_USUAL, named="gpt-oss"),
     "granitemoehybrid": Family(
         published_config={"num_hidden_layers": 6, "layer_types": [*["mamba"] * 5, "attention"]}
     ),

@@ -1,5 +1,4 @@
-# gpt-oss is an MXFP4 mixture of experts. vLLM downloads its vocabulary as it starts, so on
-# nodes without internet, fill the cache below from a machine that has it.
+# gpt-oss is a mixture of experts whose experts are stored in MXFP4, so one GPU holds it.
 extends: eagle3
 job_name: gpt-oss-20b_EAGLE3
 model:
@@ -20,5 +19,4 @@ pipeline:
     array: 0-7
     num_samples: 50000
     bench_data: philschmid/mt-bench/question.jsonl
-  environment: {TIKTOKEN_RS_CACHE_DIR: /hf-local/tiktoken_cache}
   task_0: {reqs: [datasets]} # To read the template's Hub data set; the image may lack it.

@@ -44,7 +44,6 @@ SILENCEABLE = {
     "model-facts-differ": "The `model` block disagrees with the checkpoint, or names another.",
     "no-chat-template": "The target has no chat template, and the task gives none.",
     "target-not-supported": "The engine, or our MTP, cannot work with this family.",
-    "missing-environment": "The target needs a variable, such as `TIKTOKEN_RS_CACHE_DIR`.",
     "gpus-too-few": "An engine has more ranks than GPUs, or a task wants more than a node has.",
     "idle-nodes": "The engine's ranks leave whole nodes unused.",
     "one-node-engine": "transformers runs on one node, and the task asks for several.",
@@ -58,3 +57,6 @@ SILENCEABLE = {
     "needs-network": "The profile is offline, and a job would need the network.",
     "too-large-for-here": "This machine cannot hold a local run.",
 }
+
+# No check gives these any more, but a recipe may still list them under `silence`.
+RETIRED = frozenset({"missing-environment"})

@@ -115,19 +115,3 @@ def engine_gives_states(task: PlannedTask, target: PlannedTarget, plan: Plan) ->
             "use transformers: common/eagle3/dump_offline_data_hf.sh and --engine HF, "
             "or the template's variables dump_engine, train_engine and bench_engine",
         )
-
-
-def vocabulary_is_offline(
-    task: PlannedTask, target: PlannedTarget, plan: Plan
-) -> Iterator[Finding]:
-    engine, names = plan.engine(task), target.family.offline_variables
-    if plan.recipe.profile.offline:
-        return
-    if engine and ENGINES[engine].is_server and names and not set(names) & set(task.environment):
-        yield Finding.warning(
-            "missing-environment",
-            f"{task.name} lacks {names[0]}, so its engine downloads the vocabulary of "
-            f"{target.name} as it starts, which fails on a node without internet",
-            _named_at(task),
-            f"set pipeline.environment.{names[0]} to a filled cache, or use `fetch`",
-        )

@@ -66,7 +66,6 @@ TARGET_CHECKS: tuple[Callable[[PlannedTask, PlannedTarget, Plan], Iterable[Resul
     model.block_agrees,
     model.chats_can_be_rendered,
     model.engine_gives_states,
-    model.vocabulary_is_offline,
     mtp.family_is_supported,
     mtp.options_suit_target,
     hardware.heads_divide,

@@ -8,7 +8,7 @@ from ..findings import Finding, Unchecked
 from ..plan.plan import Plan
 from ..recipe.secrets import Secret
 from ..recipe.variables import REFERENCE
-from .codes import READING, SILENCEABLE
+from .codes import READING, RETIRED, SILENCEABLE
 
 
 def _variable_for(secret: Secret) -> str:
@@ -42,7 +42,7 @@ def silenced_codes_exist(plan: Plan) -> Iterator[Finding]:
         at = plan.recipe.resolved.nearest(["silence", number]).at
         if code in READING:
             yield Finding.error("bad-value", f"{code} cannot be silenced", at, "fix its cause")
-        elif code not in SILENCEABLE:
+        elif code not in SILENCEABLE and code not in RETIRED:
             fix = did_you_mean(code, SILENCEABLE, "docs/checks.md lists the codes")
             yield Finding.error("bad-value", f"no finding has the code {code}", at, fix)
 

@@ -1,12 +1,10 @@
-"""Download weights, prompts, container images and the vocabulary files of tiktoken."""
+"""Download weights, prompts and container images."""
 
-import http.client
 import itertools
 import json
 import shutil
 import subprocess
 import sys
-import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
@@ -54,23 +52,6 @@ def fetch_prompts(
     rejects.enforce(rows, max_broken_share)
     partial.replace(file)
     report(f"  {rows:,} rows in all")
-
-
-TIKTOKEN_URL = "https://openaipublic.blob.core.windows.net/encodings"
-_ENCODINGS = ("o200k_base.tiktoken", "cl100k_base.tiktoken")
-_SILENT_SECONDS = 60
-
-
-def fetch_vocabulary(mark: Path) -> None:
-    for name in (name for name in _ENCODINGS if not mark.with_name(name).exists()):
-        try:
-            with urllib.request.urlopen(f"{TIKTOKEN_URL}/{name}", timeout=_SILENT_SECONDS) as reply:
-                content = reply.read()
-        except (OSError, http.client.HTTPException) as error:
-            raise OSError(f"cannot fetch {TIKTOKEN_URL}/{name}: {error}") from None
-        with publishing(mark.with_name(name)) as temporary:
-            temporary.write_bytes(content)
-    mark.touch()
 
 
 def fetch_image(image: str, runtime: str | None, file: Path) -> None:

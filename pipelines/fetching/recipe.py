@@ -13,7 +13,7 @@ from ..plan.destination import MIRROR, is_under
 from ..plan.plan import HUB_CACHE, Plan
 from ..plan.staging import Need, asked_revision, needs_of
 from ..runs.teams import share_folder, sharing
-from .downloads import fetch_image, fetch_prompts, fetch_vocabulary, fetch_weights
+from .downloads import fetch_image, fetch_prompts, fetch_weights
 
 
 @contextmanager
@@ -38,8 +38,6 @@ def _fetch(need: Need, folder: Path, say: Callable[[str], None]) -> None:
             temporary.write_text(commit + "\n")
     elif need.kind == "prompts":
         fetch_prompts(PromptSet(need.name, need.detail), mark, need.max_broken_share, say)
-    elif need.kind == "vocabulary":
-        fetch_vocabulary(mark)
     else:
         fetch_image(need.name, need.detail, mark)
 

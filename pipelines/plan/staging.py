@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from common.engines.table import ENGINES
 from common.prompts.sources import STAGING_VARIABLE, is_hub_name, prompts_name, staged_name
 from slurm_factory.containers import is_file
 
@@ -13,10 +12,9 @@ from .destination import MIRROR
 from .plan import HUB_CACHE, Plan
 from .tasks import PlannedTask
 
-TIKTOKEN = "tiktoken"
 _OWN_CACHE = {"HF_HOME", "HF_HUB_CACHE"}
 
-Kind = Literal["weights", "prompts", "vocabulary", "image"]
+Kind = Literal["weights", "prompts", "image"]
 
 
 @dataclass(frozen=True)
@@ -53,16 +51,6 @@ def image_need(plan: Plan, task: PlannedTask) -> Need | None:
     return Need("image", container.image, mark, container.runtime)
 
 
-def _vocabulary_variable(plan: Plan, task: PlannedTask) -> str | None:
-    """The one to set, for an engine that would download a vocabulary."""
-    engine, target = plan.engine(task) or task.live_engine, plan.targets.get(task.name)
-    names = target.family.offline_variables if target else ()
-    lacks = (
-        names and engine and ENGINES[engine].is_server and not set(names) & set(task.environment)
-    )
-    return names[-1] if lacks else None
-
-
 def needs_of(plan: Plan, task: PlannedTask) -> Iterator[tuple[Need, Place]]:
     """Each with the line that asks for it."""
     has_own_cache = _OWN_CACHE & set(task.environment)
@@ -74,8 +62,6 @@ def needs_of(plan: Plan, task: PlannedTask) -> Iterator[tuple[Need, Place]]:
             yield Need("prompts", path, prompts_name(path, split), split, share or 0), at
         elif {"model", "draft"} & set(kinds) and path[:1] not in "/.~" and not has_own_cache:
             yield weights_need(plan, path), at
-    if _vocabulary_variable(plan, task):
-        yield Need("vocabulary", "tiktoken", f"{TIKTOKEN}/complete"), task.source.node.at
     image = image_need(plan, task)
     if image:
         yield image, task.source.place_of("slurm_config", "container")
@@ -84,12 +70,11 @@ def needs_of(plan: Plan, task: PlannedTask) -> Iterator[tuple[Need, Place]]:
 def offline_environment(plan: Plan, task: PlannedTask) -> dict[str, str]:
     if not plan.recipe.profile.offline:
         return {}
-    folder, vocabulary = plan.staging_folder, _vocabulary_variable(plan, task)
+    folder = plan.staging_folder
     return {
         "HF_HUB_OFFLINE": "1",
         STAGING_VARIABLE: folder,
         **({} if _OWN_CACHE & set(task.environment) else {"HF_HUB_CACHE": f"{folder}/{HUB_CACHE}"}),
-        **({vocabulary: f"{folder}/{TIKTOKEN}"} if vocabulary else {}),
     }
 
 

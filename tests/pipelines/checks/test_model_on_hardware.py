@@ -158,6 +158,7 @@ def test_a_target_needs_a_chat_template_from_somewhere(check, folder, tmp_path):
 
 
 TRUST = variable("trust_remote_code", "true")
+SILENCED = "silence=missing-environment"
 TRANSFORMERS = [variable("dump_engine", "hf"), variable("bench_engine", "hf")]
 
 
@@ -167,8 +168,8 @@ TRANSFORMERS = [variable("dump_engine", "hf"), variable("bench_engine", "hf")]
         ("step3p5", [TRUST], [(E, "target-not-supported")]),
         ("step3p5", TRANSFORMERS, [(E, "remote-code")]),
         ("step3p5", [TRUST, *TRANSFORMERS], []),
-        ("gpt_oss", [], [(W, "missing-environment")]),
-        ("gpt_oss", ["pipeline.environment.TIKTOKEN_RS_CACHE_DIR=/cache"], []),
+        ("gpt_oss", [], []),
+        ("gpt_oss", ["pipeline.environment.TIKTOKEN_RS_CACHE_DIR=/cache", SILENCED], []),
         ("deepseek_v32", [], [(W, "no-chat-template")]),
         ("deepseek_v32", [variable("engine", "hf")], [(E, "no-chat-template")]),
         ("deepseek_v32", ["pipeline.engine_args.tokenizer-mode=deepseek_v32"], []),

@@ -11,7 +11,6 @@ from common.prompts.prompt_set import PromptSet
 from common.prompts.rows import Row
 from common.targets.target import Target
 from pipelines.cli import main
-from pipelines.fetching import downloads
 from pipelines.fetching.downloads import fetch_prompts
 from tests.support.commands import ROOT, states
 from tests.support.recipes import EAGLE3, codes, dry_run, profile, task
@@ -77,14 +76,11 @@ def test_prompts_go_on_after_an_interruption_and_jobs_then_read_them(tmp_path, m
     assert [p.messages for p in PromptSet(str(file)).read()] == [p.messages for p in prompts.read()]
 
 
-def test_fetch_stages_prompts_vocabulary_and_image_and_the_jobs_use_them(tmp_path, monkeypatch):
-    """With stand-ins for the Hub's data set, the vocabulary's server and enroot."""
-    for name in ("o200k_base.tiktoken", "cl100k_base.tiktoken"):
-        (tmp_path / name).write_text(name)
+def test_fetch_stages_prompts_and_image_and_the_jobs_use_them(tmp_path, monkeypatch):
+    """With stand-ins for the Hub's data set and enroot."""
     (tmp_path / "enroot").write_text('#!/bin/sh\necho "$4" >> "$3"\n')
     (tmp_path / "enroot").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr(downloads, "TIKTOKEN_URL", tmp_path.as_uri())
     rows = [Row("1", "Hello"), Row("2", {}), Row("3", {})]
     monkeypatch.setattr("common.prompts.sources._hub_rows", lambda *_: iter(rows))
     monkeypatch.setattr("signal.signal", lambda *_: None)
@@ -93,7 +89,7 @@ def test_fetch_stages_prompts_vocabulary_and_image_and_the_jobs_use_them(tmp_pat
     words = [f"pipeline.global_vars.{name}={value}" for name, value in settings.items()]
     words, site = [*words, "pipeline.task_0.reqs=[datasets]"], offline(tmp_path)
     lacking = dry_run(tmp_path, EAGLE3, *words, cluster=site)["findings"]
-    assert {each["message"].split()[4] for each in lacking} == {"prompts", "vocabulary", "image"}
+    assert {each["message"].split()[4] for each in lacking} == {"prompts", "image"}
     fetch = ["fetch", str(tmp_path / "recipe.yaml"), "--cluster", str(site), *words]
     assert main(fetch) == 1
     for _ in range(2):
@@ -102,9 +98,7 @@ def test_fetch_stages_prompts_vocabulary_and_image_and_the_jobs_use_them(tmp_pat
     [image] = staged.glob("images/*.sqsh")
     assert (said["findings"], image.read_text()) == ([], "docker://example.com#vllm:v0.33.0\n")
     script = task(said, 0)["job_script"]
-    assert all(
-        f"{each}" in script for each in (image, f"BASE={staged}/tiktoken", f"{staged}:{staged}")
-    )
+    assert all(f"{each}" in script for each in (image, f"{staged}:{staged}"))
     assert "install_requirements" not in script
     monkeypatch.delattr("common.prompts.sources._hub_rows")
     monkeypatch.setenv("DRAFTLINE_STAGED", str(staged))
