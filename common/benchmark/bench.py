@@ -29,13 +29,11 @@ from .card import Card
 from .figures import against_training, sweep
 from .measurements import MeasurementFolder
 from .measuring import UNIT, Measurer
-from .options import BASELINES, BenchOptions
+from .options import BASELINES, HELD_OUT_ANSWERS, BenchOptions
 from .schedule import DOUBLINGS, Schedule
 from .selection import Selection, select
 from .upload import upload
 from .verdict import verdict_of
-
-_HELD_OUT_ANSWERS = 32
 
 
 def _drafts(
@@ -66,7 +64,7 @@ def _methods(options: BenchOptions, drafts: dict[str, DraftFolder]) -> list[str]
 def _held_out(options: BenchOptions, draft: DraftFolder | None, most_tokens: int) -> list[HeldOut]:
     samples = draft.held_out() if draft else []
     fitting = [each for each in samples if len(each.prompt) + each.answer_tokens <= most_tokens]
-    return fitting[: min(options.num_requests, _HELD_OUT_ANSWERS)]
+    return fitting[: min(options.num_requests, HELD_OUT_ANSWERS)]
 
 
 def _manifest(

@@ -68,6 +68,7 @@ class Measurer:
             tree=tree,
             is_whole_model=draft.is_whole_model and not draft.is_target,
             name_in_sglang=draft.algorithm.name_in_sglang if draft.algorithm else "",
+            reads_aux_states=bool(draft.algorithm and draft.algorithm.reads_aux_states),
         )
 
     def _speculation(self, setting: Setting) -> Speculation | None:

@@ -36,6 +36,9 @@ from ..targets.twin.options import MAX_LENGTH
 
 BASELINES = ("none", "ngram", "suffix")
 MOST_DRAFTED = 32
+HELD_OUT_ANSWERS = 32
+"""The most of training's held-out answers that the benchmark decodes again."""
+_SEARCHED_CONCURRENCIES = (4, 16, 64)
 _TRIAL_REQUESTS, _TRIAL_ANSWER_TOKENS = 4, 256
 _GATES_AND_UPLOAD = ("min_acceptance_length", "min_speedup", "upload_to")
 _ONLY_ON = {"suffix": "vllm", "eagle": "sglang"}
@@ -72,6 +75,11 @@ def _numbers(most: int) -> BeforeValidator:
         return numbers
 
     return BeforeValidator(read)
+
+
+def searched_concurrencies(prompts: int) -> list[int]:
+    """The concurrencies that the benchmark tries beside its default: up to half of its prompts."""
+    return [concurrency for concurrency in _SEARCHED_CONCURRENCIES if 2 * concurrency <= prompts]
 
 
 class BenchOptions(SamplingOptions, EngineStepOptions):
@@ -218,6 +226,15 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:
         name = values.get("speculative_algorithm")
         return None if name in BASELINES else name
+
+    @classmethod
+    def concurrency_of(cls, values: Mapping[str, Any], given: Collection[str]) -> int | None:
+        prompts = values.get("num_requests") or 1
+        # The held-out answers are not timed, so they are sent all at once.
+        sent = [*(values.get("concurrency") or ()), min(prompts, HELD_OUT_ANSWERS)]
+        if values.get("search") and "concurrency" not in given:
+            sent += searched_concurrencies(prompts)
+        return int(max(sent))
 
     @classmethod
     def unsupported(cls, values: Mapping[str, Any]) -> dict[str, str]:

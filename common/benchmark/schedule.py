@@ -12,10 +12,9 @@ from ..formats.results import BEFORE, DRAFT, PLAIN, GatedFigure, GateResult
 from .figures import best_length, method_figures
 from .gates import judge
 from .measurements import PLAINLY, Measurement, Round, Setting, Taken, prompts_of
-from .options import BenchOptions
+from .options import BenchOptions, searched_concurrencies
 from .speed import LEAST_ROUNDS
 
-OTHER_CONCURRENCIES = (4, 16, 64)
 DOUBLINGS = 3
 """How often an undecided gate doubles the evidence."""
 _SAMPLE_ROUNDS = 12
@@ -49,7 +48,7 @@ class Schedule:
             lengths = (options.algorithm or Algorithm).searched_lengths
             self._other_settings = [Setting(self._method, length) for length in lengths]
         if self._method != PLAIN and options.searches("concurrency"):
-            self._other_concurrencies = [n for n in OTHER_CONCURRENCIES if 2 * n <= self._count]
+            self._other_concurrencies = searched_concurrencies(self._count)
 
     @property
     def most_answers(self) -> int:

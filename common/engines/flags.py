@@ -61,6 +61,10 @@ class Flags:
             return group[1] if group[1:] else group[0].partition("=")[2]
         return None
 
+    def text(self, name: str) -> str:
+        """All that is written for a flag, whether as JSON or as several `--flag.key value`."""
+        return " ".join(word for group in self.groups if _name(group) == name for word in group)
+
     def without(self, names: Collection[str]) -> "Flags":
         return Flags(tuple(group for group in self.groups if _name(group) not in names))
 

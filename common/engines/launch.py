@@ -22,6 +22,8 @@ class Launch:
     tensor_parallel: int = 1
     expert_parallel: int = 1
     expert_tensor_parallel: int = 1
+    concurrency: int | None = None
+    """The most requests that the step has under way. None leaves that to the engine's default."""
     measures: bool = False
     """Whether answers are timed, so that nothing may be cached between requests."""
     workers: WorkerNodes = field(default_factory=WorkerNodes)

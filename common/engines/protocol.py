@@ -59,6 +59,8 @@ class Speculation:
     """`folder` holds the target too, and a server loads it in the target's place."""
     name_in_sglang: str = ""
     """Where that is not `method` in capitals."""
+    reads_aux_states: bool = False
+    """Whether the draft reads the target's inner states."""
 
 
 @dataclass

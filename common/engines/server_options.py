@@ -8,13 +8,15 @@ from pydantic import BeforeValidator, Field
 from ..options.declaration import AlsoCalled, Content, Options, canonical
 
 
-def _token_count(text: object) -> object:
+def token_count(text: object) -> object:
     """vLLM reads 32k as 32,000 and 32K as 32,768. `auto` and -1 leave the length to it."""
     if text in ("auto", "-1"):
         return None
     short = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([kKmM])", str(text))
     units = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-    return int(float(short[1]) * units[short[2]]) if short else text
+    if short is None:
+        return text
+    return int(float(short[1]) * units[short[2]])
 
 
 def _names(text: str) -> frozenset[str]:
@@ -35,13 +37,15 @@ class VllmOptions(ServingOptions):
         1, ge=1, le=2**16, description="Replicas of the model."
     )
     gpu_memory_utilization: float = Field(
-        0.9, gt=0, le=1, description="Share of each GPU for weights and KV cache."
+        0.92, gt=0, le=1, description="Share of each GPU for weights and KV cache."
     )
     cpu_offload_gb: float = Field(0, ge=0, description="Weights of each GPU to keep on the host.")
-    max_model_len: Annotated[int | None, BeforeValidator(_token_count)] = Field(
+    max_model_len: Annotated[int | None, BeforeValidator(token_count)] = Field(
         None, ge=1, le=2**31, description="The longest sequence, in tokens."
     )
-    max_num_seqs: int | None = Field(None, ge=1, description="Sequences in a batch.")
+    max_num_seqs: int | None = Field(
+        None, ge=1, description="Sequences in a batch. Default: as many as the step sends."
+    )
     dtype: Annotated[str, Content()] = Field("auto", description="Type of weights and states.")
     tokenizer_mode: Annotated[str, Content()] = Field(
         "auto", description="The encoder of chats, for a target that needs one of vLLM's own."
@@ -67,24 +71,31 @@ VLLM_FLAGS = _names(
     code-revision compilation-config config config-format data-parallel-address
     data-parallel-backend data-parallel-rank data-parallel-rpc-port data-parallel-size-local
     data-parallel-start-rank decode-context-parallel-size default-chat-template-kwargs
-    disable-cascade-attn disable-custom-all-reduce disable-hybrid-kv-cache-manager
-    disable-log-requests disable-log-stats disable-sliding-window disable-uvicorn-access-log
-    distributed-executor-backend download-dir enable-auto-tool-choice enable-chunked-prefill
-    enable-eplb enable-expert-parallel enable-log-outputs enable-log-requests enable-lora
-    enable-flashinfer-autotune
+    disable-custom-all-reduce disable-hybrid-kv-cache-manager disable-log-stats
+    disable-sliding-window disable-uvicorn-access-log distributed-executor-backend download-dir
+    enable-auto-tool-choice enable-chunked-prefill enable-eplb enable-expert-parallel
+    enable-flashinfer-autotune enable-log-outputs enable-log-requests enable-lora
     enable-prefix-caching enable-sleep-mode enforce-eager generation-config headless hf-config-path
     hf-overrides hf-token host kv-cache-dtype kv-cache-memory-bytes kv-events-config
     kv-transfer-config language-model-only limit-mm-per-prompt load-format logprobs-mode
-    mamba-block-size mamba-cache-dtype mamba-cache-mode mamba-ssm-cache-dtype master-addr
-    master-port max-cudagraph-capture-size max-log-len max-logprobs max-num-batched-tokens
-    mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type media-io-kwargs model-impl
-    model-loader-extra-config moe-backend nnodes node-rank override-generation-config
+    mamba-block-size mamba-cache-dtype mamba-ssm-cache-dtype master-addr master-port
+    max-cudagraph-capture-size max-log-len max-logprobs max-num-batched-tokens media-io-kwargs
+    mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type model-class-overrides
+    model-impl model-loader-extra-config moe-backend nnodes node-rank override-generation-config
     prefill-context-parallel-size reasoning-config reasoning-parser revision runner
     safetensors-load-strategy scheduling-policy seed served-model-name skip-mm-profiling
-    skip-tokenizer-init speculative-config structured-outputs-config swap-space tokenizer
-    tokenizer-revision tool-call-parser uvicorn-log-level
+    skip-tokenizer-init speculative-config structured-outputs-config tokenizer tokenizer-revision
+    tool-call-parser uvicorn-log-level
     """
 )
+"""Flags that every supported release has."""
+VLLM_REMOVED_FLAGS: dict[str, tuple[int, ...]] = {
+    "disable_cascade_attn": (0, 35),
+    "disable_log_requests": (0, 32),
+    "mamba_cache_mode": (0, 35),
+    "swap_space": (0, 32),
+}
+"""Flags that older recipes have, each with the first supported release that refuses it."""
 SGLANG_FLAGS = _names(
     """
     attention-backend chunked-prefill-size context-length cuda-graph-max-bs disable-cuda-graph

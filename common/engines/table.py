@@ -1,13 +1,14 @@
 """The engines, without importing any."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from ..options.declaration import Content, Options
 from . import server_options
+from .draft_faults import no_faults, sglang_faults
 from .flags import Flags
 from .hf.options import HfOptions
 from .processes import program
@@ -57,6 +58,10 @@ class EngineEntry:
     """A pattern for the repository of its makers' container images."""
     oldest: tuple[int, ...] = ()
     """The first release that we support, where one is set."""
+    removed_flags: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Flags that it once had, each with the first supported release that refuses it."""
+    draft_faults: Callable[[str, Mapping[str, Any], int | None], dict[str, str]] = no_faults
+    """What it would silently get wrong about a draft. `sglang_faults` describes the arguments."""
 
     @property
     def is_server(self) -> bool:
@@ -85,6 +90,7 @@ ENGINES = {
         media="served",
         images=r"vllm/vllm-openai[\w-]*",
         oldest=(0, 32),
+        removed_flags=server_options.VLLM_REMOVED_FLAGS,
     ),
     "sglang": EngineEntry(
         "SGLang",
@@ -95,6 +101,7 @@ ENGINES = {
         packages=("sglang", "aiohttp"),
         server=program.SGLANG,
         images="lmsysorg/sglang",
+        draft_faults=sglang_faults,
     ),
     "trtllm": EngineEntry(
         "TensorRT-LLM",

@@ -126,6 +126,10 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
         return {**dict.fromkeys(_SHARD_OPTIONS), **few}
 
     @classmethod
+    def concurrency_of(cls, values: Mapping[str, Any], given: Collection[str]) -> int | None:
+        return values.get("batch_size")
+
+    @classmethod
     def smaller_batch(cls, values: Mapping[str, Any], given: Collection[str]) -> dict[str, object]:
         # Only transformers needs memory for each request. A server's is set aside at its start.
         if cls.engine_of(values) != "hf":

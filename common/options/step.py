@@ -108,6 +108,11 @@ class StepOptions(Options):
         """Values with which it needs less memory, and its finished work stays good."""
         return {}
 
+    @classmethod
+    def concurrency_of(cls, values: Mapping[str, Any], given: Collection[str]) -> int | None:
+        """The most requests that it has under way on a server. None is the engine's default."""
+        return None
+
     def derived_settings(self, engine: str | None) -> dict[str, object]:
         """What decides its output and is no single option. `engine` is the one that it names."""
         return {}

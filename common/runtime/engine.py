@@ -39,6 +39,7 @@ def launch_of(
         max_length,
         options.tensor_parallel_size,
         options.expert_parallel_size,
+        concurrency=options.concurrency_of(dict(options), options.model_fields_set),
         workers=job.workers,
         startup_seconds=options.startup_timeout,
         media=Flags.dashed(rendering) if media else None,

@@ -19,6 +19,8 @@ class Family:
     """A pattern for its checkpoints' names, to guess the family where nothing states it."""
     eagle3_in_vllm: bool | None = None
     """Whether vLLM hands out its inner states, which dumps and drafts need."""
+    vllm_class_overrides: Mapping[str, str] = field(default_factory=dict)
+    """Where vLLM's class on a GPU gives wrong states: by architecture, a class that is right."""
     remote_code: bool | None = None
     """Whether it loads only with its own code."""
     latent_size: int | None = None
@@ -44,6 +46,7 @@ def _qwen_rope(sections: list[int]) -> dict[str, Any]:
 
 _USUAL = Family(eagle3_in_vllm=True, remote_code=False)
 _LATENT = replace(_USUAL, latent_size=512 + 64)
+_GENERIC_DEEPSEEK = "vllm.model_executor.models.deepseek_v2"
 _HUNYUAN = Family(published_config={"head_dim": 128})
 _QWEN3_5 = replace(
     _USUAL,
@@ -57,10 +60,19 @@ _QWEN3_5 = replace(
 FAMILIES = {
     "deepseek_v3": replace(_LATENT, named_with_other_mtp=r"^deepseek-(v[3-9]|r1(?!-distill))"),
     "deepseek_v32": replace(
-        _LATENT, named=r"deepseek-v3\.2(?!-exp)", tokenizer_mode="deepseek_v32"
+        _LATENT,
+        named=r"deepseek-v3\.2(?!-exp)",
+        tokenizer_mode="deepseek_v32",
+        vllm_class_overrides={
+            "DeepseekV32ForCausalLM": f"{_GENERIC_DEEPSEEK}:DeepseekV3ForCausalLM"
+        },
     ),
     "gemma4": replace(_USUAL, mtp="assistant"),
-    "glm_moe_dsa": replace(_LATENT, named_with_other_mtp="^glm-"),
+    "glm_moe_dsa": replace(
+        _LATENT,
+        named_with_other_mtp="^glm-",
+        vllm_class_overrides={"GlmMoeDsaForCausalLM": f"{_GENERIC_DEEPSEEK}:GlmMoeDsaForCausalLM"},
+    ),
     "gpt_oss": replace(_USUAL, named="gpt-oss"),
     "granitemoehybrid": Family(
         published_config={"num_hidden_layers": 6, "layer_types": [*["mamba"] * 5, "attention"]}

@@ -12,6 +12,7 @@ from typing import Any
 
 from aiohttp import ClientResponse
 
+from ..concurrency import DEFAULT_CONCURRENCY
 from ..launch import Launch
 from ..protocol import Answer, Request, Sampling, Speculation, Ticket, logits_not_finite
 from .client import RequestRefusedError, UnansweredError, events, whole
@@ -19,7 +20,6 @@ from .connection import Connection
 from .identity import Served, identify
 from .replies import Dialect, Reply, gains_of
 
-CAPACITY = 256
 _TOO_LONG = re.compile(
     r"context (length|window|size)|too long|longer than|max_(model|seq|input)_len|max_num_tokens",
     re.IGNORECASE,
@@ -42,7 +42,7 @@ class ServedDecoder(ExitStack):
         connect: Callable[[Speculation | None], AbstractContextManager[Connection]],
         *,
         ranks: int = 1,
-        capacity: int = CAPACITY,
+        capacity: int = DEFAULT_CONCURRENCY,
         remembering: Sequence[str] = (),
     ) -> None:
         """`remembering` names the methods that draft from the answers to earlier requests."""

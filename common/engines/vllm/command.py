@@ -8,7 +8,11 @@ import sys
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+import torch
+
 from ...errors import StepError
+from ...targets.families import FAMILIES
+from ..concurrency import max_num_seqs
 from ..flags import Flags
 from ..launch import Launch
 from ..processes.program import VLLM
@@ -17,6 +21,7 @@ from ..protocol import Speculation
 from ..server.connection import Connection, serving
 from ..server_options import PLACEMENT, VllmOptions
 from .hint import SPECULATION
+from .model_class import StateFault, state_fault
 
 # As drafts/ngram.py looks, so that the baseline is the same on every engine.
 _LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 4}
@@ -30,6 +35,18 @@ _HAS_SUFFIX = (
 def ranks_of(launch: Launch) -> int:
     options = launch.flags.typed(VllmOptions)
     return launch.tensor_parallel * options.pipeline_parallel_size * options.data_parallel_size
+
+
+def state_fault_of(launch: Launch) -> StateFault | None:
+    """What is wrong with the states of the class that vLLM picks for the target on this node."""
+    if not torch.cuda.is_available():
+        return None
+    # vLLM goes by the architecture, which a converted checkpoint may keep under another type.
+    architectures = launch.target.config.architectures or ()
+    for family in FAMILIES.values():
+        if not family.vllm_class_overrides.keys().isdisjoint(architectures):
+            return state_fault(family, launch.flags)
+    return None
 
 
 def has_suffix_decoding() -> bool:
@@ -69,6 +86,7 @@ def _defaults(launch: Launch) -> Flags:
         {
             # A model's full context may need more KV cache than the GPUs have left.
             "max-model-len": launch.length,
+            "max-num-seqs": max_num_seqs(launch.flags, launch.concurrency),
             "revision": launch.target.revision,
             # Else the checkpoint's own penalties and limits would apply, unasked.
             "generation-config": "vllm",

@@ -2,12 +2,13 @@
 
 from contextlib import AbstractContextManager
 
+from ..concurrency import DEFAULT_CONCURRENCY
 from ..launch import Launch
 from ..protocol import Speculation
 from ..server.connection import Connection
-from ..server.decoder import CAPACITY, ServedDecoder
+from ..server.decoder import ServedDecoder
 from ..server_options import VllmOptions
-from .command import has_suffix_decoding, ranks_of, serve, speculation_flags
+from .command import has_suffix_decoding, ranks_of, serve, speculation_flags, state_fault_of
 from .dialect import dialect
 from .states import extracting, serving_states
 
@@ -18,10 +19,19 @@ def baselines() -> list[str]:
     return ["ngram", "suffix"] if has_suffix_decoding() else ["ngram"]
 
 
+def _warn_of_partial_states(launch: Launch) -> None:
+    """The benchmark goes on, since it measures what a user of these flags would get."""
+    fault = state_fault_of(launch)
+    if fault and launch.tensor_parallel > 1:
+        print(f"warning: the draft gets other states than it was trained on: {fault}")
+
+
 def decoding(launch: Launch) -> ServedDecoder:
     def connect(speculation: Speculation | None) -> AbstractContextManager[Connection]:
         # A query keeps a draft of the recipe's own: it only makes the query faster.
         flags = speculation_flags(launch.flags, speculation) if launch.measures else launch.flags
+        if speculation and speculation.reads_aux_states:
+            _warn_of_partial_states(launch)
         return serve(launch.for_draft(speculation), flags)
 
     options = launch.flags.typed(VllmOptions)
@@ -32,6 +42,6 @@ def decoding(launch: Launch) -> ServedDecoder:
         dialect(timed=launch.measures),
         connect,
         ranks=ranks_of(launch),
-        capacity=max(batch, CAPACITY) * options.data_parallel_size,
+        capacity=max(batch, DEFAULT_CONCURRENCY) * options.data_parallel_size,
         remembering=["suffix"],
     )

@@ -18,15 +18,15 @@ from torch import Tensor
 from ...errors import StepError
 from ...formats.names import FINAL, layer_name
 from ...targets.chat import Media
+from ..concurrency import DEFAULT_CONCURRENCY
 from ..flags import Flags
 from ..launch import Launch
 from ..protocol import REFERENCE_TOKENS
 from ..server.client import whole
 from ..server.connection import Connection, visiting
-from ..server.decoder import CAPACITY
 from ..server.identity import identify
 from ..server_options import VllmOptions
-from .command import api_key, serve, speculation_flags
+from .command import api_key, serve, speculation_flags, state_fault_of
 
 _WRITE_SECONDS = 600
 
@@ -59,8 +59,16 @@ def _captured(launch: Launch, layers: Sequence[int]) -> list[int]:
     return sorted({*layers, launch.target.shape.layers})
 
 
+def _require_right_states(launch: Launch) -> None:
+    """Fail before the weights load, if vLLM's class for the target would give wrong states."""
+    fault = state_fault_of(launch)
+    if fault:
+        raise StepError("wrong-model-class", str(fault))
+
+
 @contextmanager
 def serving_states(launch: Launch, layers: Sequence[int]) -> Iterator[Connection]:
+    _require_right_states(launch)
     # The first rank of each replica writes. Only replicas put one on another node.
     is_spread = launch.workers.nodes > 1 and launch.flags.typed(VllmOptions).data_parallel_size > 1
     place = launch.shared_folder if is_spread else None
@@ -140,7 +148,7 @@ class VllmExtractor:
         flying: deque[tuple[int, Future[Any]]] = deque()
         sent = held = 0
         while flying or sent < len(samples):
-            while sent < len(samples) and len(flying) < CAPACITY:
+            while sent < len(samples) and len(flying) < DEFAULT_CONCURRENCY:
                 if len(flying) > 1 and held + len(samples[sent]) > 2 * batch_tokens:
                     break
                 flying.append((sent, self._send(samples[sent], (media or {}).get(sent))))

@@ -85,6 +85,11 @@ def test_a_sweep_starts_one_server_for_each_way_to_draft(bench, stand_ins, tmp_p
     assert not stand_ins.processes
 
 
+def test_a_server_runs_as_many_requests_at_once_as_the_benchmark_sends(bench, stand_ins):
+    bench("--speculative_algorithm", "NONE", "--concurrency", "1,96")
+    assert all("--max-num-seqs 96 " in command for command in stand_ins.commands)
+
+
 def test_suffix_decoding_is_measured_where_installed_and_never_on_answers_that_it_knows(
     bench, stand_ins
 ):

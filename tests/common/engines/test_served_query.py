@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from contextlib import ExitStack
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -251,6 +252,26 @@ def test_several_mpi_ranks_go_through_tensorrt_llms_launcher(stand_ins, words, t
     said = start(TRTLLM, words("--tp_size", 2), PROCESSES=2).communicate()[0]
     assert said.count("launcher") == 1
     assert_answered(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "more", "expected"),
+    [
+        ((), (), ["256"]),
+        ((), ("--batch-size", 48), ["48"]),
+        (("-dp", 2), ("--batch-size", 800), ["400"]),
+        (("--max-num-batched-tokens", 128), (), ["128"]),
+        (("--max_num_seqs=8",), (), []),
+        (("--config", "serving.yaml"), (), []),
+    ],
+)
+def test_vllm_sets_memory_aside_only_for_the_requests_that_it_will_get(
+    stand_ins, words, flags, more, expected
+):
+    """Its own default is 1024, for which a hybrid model's recurrent states may not fit."""
+    run_step(VLLM, *words(*flags, more=more))
+    [started] = stand_ins.noted("words")
+    assert [value for flag, value in pairwise(started) if flag == "--max-num-seqs"] == expected
 
 
 def test_another_type_never_adds_to_stored_conversations(stand_ins, words, tmp_path):
