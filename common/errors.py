@@ -16,6 +16,12 @@ class StepError(Exception):
         self.code = code
 
 
+class TransientError(StepError):
+    """A failure that may pass by itself, so the job script starts the step again."""
+
+    exit_status = RETRY_STATUS
+
+
 class StopRequestedError(StepError):
     """The step was told to stop and has saved its work. Running it again continues."""
 

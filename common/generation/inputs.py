@@ -9,6 +9,7 @@ from ..prompts.content import Message, kinds_in
 from ..prompts.media import MediaAccess
 from ..prompts.prompt_set import PromptSet
 from ..targets.target import Target
+from .hub_copy import rows_for_run
 
 
 def prompts_of(
@@ -25,7 +26,9 @@ def prompts_of(
         require(messages)
 
     access = MediaAccess(options.media_root, options.fetch_media, options.max_media_mb)
-    return PromptSet(source, options.data_split, limit, check, access=access)
+    return PromptSet(
+        source, options.data_split, limit, check, access=access, read_rows=rows_for_run
+    )
 
 
 def require_media(engine: EngineEntry, target: Target, kinds: Collection[str]) -> None:

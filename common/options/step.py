@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from ..prompts.sources import is_hub_name
 from .declaration import (
     AlsoCalled,
     Content,
@@ -20,6 +21,7 @@ from .declaration import (
     Options,
     Reads,
     Separator,
+    options_marked,
 )
 
 Layout = Literal["one", "per-node", "per-gpu", "mpi"]
@@ -39,6 +41,23 @@ class Trial:
     """Its last report: what is `done`, and its other figures."""
     data_factor: float
     """How many times the trial's samples the full run has."""
+
+
+@dataclass(frozen=True)
+class HubSource:
+    """Something that a step reads from the Hugging Face Hub."""
+
+    kind: Literal["model", "prompts"]
+    """A draft counts as a model."""
+    name: str
+    split: str | None = None
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The words with which `python -m common.steps.reach` tries it."""
+        if self.split:
+            return (f"--{self.kind}", self.name, self.split)
+        return (f"--{self.kind}", self.name)
 
 
 class StepOptions(Options):
@@ -77,6 +96,20 @@ class StepOptions(Options):
     def caches(cls, values: Mapping[str, Any]) -> tuple[str, ...]:
         """The options that name an input which the step makes itself, where it is missing."""
         return ()
+
+    @classmethod
+    def hub_sources(cls, values: Mapping[str, Any]) -> list[HubSource]:
+        """The inputs that it reads from the Hub, which a preflight can try before any work."""
+        sources = []
+        for name, option in options_marked(cls, Reads).items():
+            value = values.get(name)
+            if not value:
+                continue
+            if "prompts" in option.kinds and is_hub_name(value):
+                sources.append(HubSource("prompts", value, values.get("data_split")))
+            elif {"model", "draft"} & set(option.kinds) and value[0] not in "/.~":
+                sources.append(HubSource("model", value))
+        return sources
 
     @classmethod
     def read_only_values(cls, option: str) -> dict[str, object]:

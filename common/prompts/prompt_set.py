@@ -11,6 +11,7 @@ from ..errors import BrokenRowError, StepError
 from .content import Message, kinds_in, media_in, plain_text, source_of
 from .media import MediaAccess
 from .messages import fields_of, to_messages
+from .rows import Row
 from .sources import source_rows
 
 _REPORTED_ROWS = 50
@@ -87,6 +88,8 @@ class PromptSet:
     """Rows that follow the source's, and whose `blank_turns` the target writes."""
     blank_turns: int = 1
     access: MediaAccess = field(default_factory=MediaAccess)
+    read_rows: Callable[[str, str | None], Iterator[Row]] = source_rows
+    """Gives the rows of a source and a split."""
 
     def read(self, rejects: Rejects | None = None) -> Iterator[Prompt]:
         first = 0
@@ -100,7 +103,7 @@ class PromptSet:
     def _usable(self, rejects: Rejects | None) -> Iterator[Prompt]:
         ids = itertools.count()
         if self.source:
-            for row in source_rows(self.source, self.split):
+            for row in self.read_rows(self.source, self.split):
                 try:
                     if row.problem:
                         raise BrokenRowError(row.problem)

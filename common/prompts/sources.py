@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import StepError
+from .hub import HUB_NAME, hub_rows
 from .rows import Row, file_rows, is_data_file
 
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[\w.-]+)|/(?P<file>.+))?")
+STAGING_VARIABLE = "DRAFTLINE_STAGED"
 _NOT_DATA = re.compile(
     r"(readme|licen[sc]e|notice)(\..*)?|(manifest|dataset_infos?|dataset_dict|state)\.json", re.I
 )
@@ -18,7 +19,7 @@ _NOT_DATA = re.compile(
 
 def is_hub_name(name: str) -> bool:
     """`org/set`, `org/set:subset` or `org/set/path/file.jsonl`. A path never goes to the Hub."""
-    match = _HUB_NAME.fullmatch(name)
+    match = HUB_NAME.fullmatch(name)
     if not match or os.path.exists(name):
         return False
     return is_data_file(Path(name)) == bool(match["file"])
@@ -50,50 +51,19 @@ def folder_files(folder: Path, split: str | None) -> list[Path]:
     return [folder / name for name in chosen]
 
 
-def _hub_rows(name: str, split: str | None) -> Iterator[Row]:
-    match = _HUB_NAME.fullmatch(name)
-    assert match
-    try:
-        if match["file"]:
-            from huggingface_hub import hf_hub_download
-
-            file = hf_hub_download(match["repo"], match["file"], repo_type="dataset")
-            yield from file_rows(Path(file))
-            return
-        from datasets import load_dataset
-
-        splits = load_dataset(match["repo"], match["subset"], streaming=True)
-        split = split or (next(iter(splits)) if len(splits) == 1 else "train")
-        if split not in splits:
-            known = ", ".join(map(str, splits))
-            raise StepError("missing-input", f"{name} has no split {split!r}, only {known}")
-        # Media stay as their bytes.
-        for number, value in enumerate(splits[split].decode(False), 1):
-            yield Row(f"{name}, row {number}", value)
-    except ImportError as error:
-        raise StepError("missing-package", f"reading {name} needs {error.name}") from None
-    except (OSError, ValueError) as error:
-        raise StepError(
-            "missing-input", f"{name} is no local path, and the Hub did not give it: {error}"
-        ) from None
-
-
 def source_rows(name: str, split: str | None = None) -> Iterator[Row]:
     path = Path(name)
     stage = os.environ.get(STAGING_VARIABLE)
     if stage and is_hub_name(name):
         yield from file_rows(Path(stage, prompts_name(name, split)))
     elif is_hub_name(name):
-        yield from _hub_rows(name, split)
+        yield from hub_rows(name, split)
     elif path.exists():
         for file in folder_files(path, split) if path.is_dir() else [path]:
             folder = str(file.parent)
             yield from (replace(row, folder=folder) for row in file_rows(file))
     else:
         raise StepError("missing-input", f"{path} does not exist")
-
-
-STAGING_VARIABLE = "DRAFTLINE_STAGED"
 
 
 def staged_name(kind: str, name: str, suffix: str = "") -> str:

@@ -1,9 +1,19 @@
 """A whole checkpoint from the Hub, at the commit that a job would load."""
 
+import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import (
+    hf_hub_download,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+
+from ..hub import raise_if_transient
 
 # What a repository holds beside the checkpoint that we load.
 IGNORE_PATTERNS = [
@@ -17,6 +27,45 @@ IGNORE_PATTERNS = [
     "onnx/*",
     "runs/*",
 ]
+# Files that transformers takes for absent when the Hub fails to answer for them.
+OPTIONAL_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "model.safetensors.index.json",
+)
+
+
+def _has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    if not index.is_file():
+        return (folder / "model.safetensors").is_file()
+    shards = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
+    return all((folder / shard).is_file() for shard in shards)
+
+
+def prefetch(hub_id: str, commit: str | None, names: Iterable[str]) -> None:
+    """Bring files into the cache, or the fact that they are absent. Raise a transient failure.
+
+    After a 429, transformers would go on without the chat template or the stop tokens. A cache
+    that has the weights already is trusted, so that it serves a node without a network.
+    """
+    if not commit:
+        return
+    config = try_to_load_from_cache(hub_id, "config.json", revision=commit)
+    if isinstance(config, str) and _has_weights(Path(config).parent):
+        return
+    for name in names:
+        if try_to_load_from_cache(hub_id, name, revision=commit) is None:
+            try:
+                hf_hub_download(hub_id, name, revision=commit)
+            except Exception as error:  # The loader that follows reports any lasting failure.
+                raise_if_transient(error, f"{name} of {hub_id}")
 
 
 def download(
@@ -27,12 +76,20 @@ def download(
     with suppress(OSError):
         config = hf_hub_download(hub_id, "config.json", revision=revision, cache_dir=cache_dir)
         revision = Path(config).parent.name
-    return Path(
-        snapshot_download(
-            hub_id,
-            revision=revision,
-            ignore_patterns=IGNORE_PATTERNS,
-            cache_dir=cache_dir,
-            local_dir=local_dir,
+
+    def snapshot() -> Path:
+        places: dict[str, Any] = {"cache_dir": cache_dir, "local_dir": local_dir}
+        return Path(
+            snapshot_download(hub_id, revision=revision, ignore_patterns=IGNORE_PATTERNS, **places)
         )
-    )
+
+    folder = snapshot()
+    if _has_weights(folder):
+        return folder
+    # When the Hub fails to list the files, its client silently gives what the cache has.
+    try:
+        list_repo_files(hub_id, revision=revision)
+    except Exception as error:  # After a lasting failure, the cache is all that there is.
+        raise_if_transient(error, f"the files of {hub_id}")
+        return folder
+    return snapshot()

@@ -15,10 +15,11 @@ from transformers.utils import cached_file
 
 from ..errors import StepError
 from ..formats.fingerprints import checkpoint_fingerprint
+from ..hub import lasting_reason, raise_if_transient
 from ..prompts.decoding import MEDIA_EXTRA
 from .classes import auto_classes, text_generator, without_speech
 from .config import TargetShape
-from .download import download
+from .download import OPTIONAL_FILES, download, prefetch
 from .revisions import COMMIT, pinned
 
 TWIN_MARK = "draftline_twin"
@@ -47,9 +48,13 @@ class Target:
             raise StepError("model-not-found", f"the model folder {self.name} does not exist")
         try:
             yield
-        except (OSError, ValueError) as error:
+        except Exception as error:
+            if not isinstance(error, StepError) and not Path(self.name).is_dir():
+                raise_if_transient(error, f"{what} of {self.name}")
+            if not isinstance(error, OSError | ValueError):
+                raise
             raise StepError(
-                "model-not-loaded", f"cannot load {what} of {self.name}: {error}"
+                "model-not-loaded", f"cannot load {what} of {self.name}: {lasting_reason(error)}"
             ) from None
 
     @cached_property
@@ -79,6 +84,10 @@ class Target:
 
     def _from_pretrained(self, auto_class: str, what: str, **settings: Any) -> Any:
         with self._loading(what):
+            if auto_class != "AutoConfig":
+                prefetch(self.name, self.revision, OPTIONAL_FILES)
+            if auto_class.startswith("AutoModel"):
+                prefetch(self.name, self.revision, ["model.safetensors"])
             return getattr(transformers, auto_class).from_pretrained(
                 self.name,
                 revision=self.revision,
@@ -120,6 +129,7 @@ class Target:
     def file(self, name: str) -> Path | None:
         """One file of the checkpoint, fetched alone if it is on the Hub."""
         with self._loading(name):
+            prefetch(self.name, self.revision, [name])
             path = cached_file(
                 self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
             )

@@ -165,13 +165,9 @@ def test_only_names_that_cannot_be_paths_go_to_the_hub():
     assert not any(map(is_hub_name, ["/org/set", "./org/set", "data/a.jsonl", "a", "a/b/c"]))
 
 
-def test_a_hub_data_set_is_streamed_by_split(tmp_path, monkeypatch):
-    import datasets
-
-    (tmp_path / "train.jsonl").write_text(JSONL)
-    (tmp_path / "test.jsonl").write_text('{"prompt": "held back"}\n')
-    load, folders = datasets.load_dataset, {"acme/prompts": str(tmp_path)}
-    monkeypatch.setattr(datasets, "load_dataset", lambda r, *a, **k: load(folders[r], *a, **k))
+def test_a_hub_data_set_is_streamed_by_split(hub):
+    held_back = b'{"prompt": "held back"}\n'
+    hub.push("acme/prompts", {"train.jsonl": JSONL.encode(), "test.jsonl": held_back})
     assert asked("acme/prompts") == TEXTS
     assert asked("acme/prompts", split="test") == ["held back"]
     with pytest.raises(StepError, match="no split 'dev'"):

@@ -5,7 +5,7 @@ import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 from common.targets.facts import cached_snapshot
 from common.targets.target import Target
@@ -53,6 +53,7 @@ def proxy(tmp_path, monkeypatch):
         files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, home)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
         monkeypatch.setattr(constants, "ENDPOINT", home)
+        monkeypatch.setattr(hf_api.api, "endpoint", home)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         yield server

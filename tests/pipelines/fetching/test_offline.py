@@ -65,13 +65,13 @@ def test_prompts_go_on_after_an_interruption_and_jobs_then_read_them(tmp_path, m
             yield Row(f"row {number}", {"prompt": f"Say {number}", "category": "x"})
 
     prompts, file = PromptSet("acme/prompts"), tmp_path / "prompts.jsonl"
-    monkeypatch.setattr("common.prompts.sources._hub_rows", lambda *x: hub_rows(*x, stop=4))
+    monkeypatch.setattr("common.prompts.sources.hub_rows", lambda *x: hub_rows(*x, stop=4))
     with pytest.raises(KeyboardInterrupt):
         fetch_prompts(prompts, file, 0, print)
     assert not file.exists()
     with file.with_suffix(".partial").open("a") as stream:
         stream.write('{"messages": [{"ro')
-    monkeypatch.setattr("common.prompts.sources._hub_rows", hub_rows)
+    monkeypatch.setattr("common.prompts.sources.hub_rows", hub_rows)
     fetch_prompts(prompts, file, 0, print)
     assert [p.messages for p in PromptSet(str(file)).read()] == [p.messages for p in prompts.read()]
 
@@ -82,7 +82,7 @@ def test_fetch_stages_prompts_and_image_and_the_jobs_use_them(tmp_path, monkeypa
     (tmp_path / "enroot").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     rows = [Row("1", "Hello"), Row("2", {}), Row("3", {})]
-    monkeypatch.setattr("common.prompts.sources._hub_rows", lambda *_: iter(rows))
+    monkeypatch.setattr("common.prompts.sources.hub_rows", lambda *_: iter(rows))
     monkeypatch.setattr("signal.signal", lambda *_: None)
     settings = {"hf_model": "/models/gpt-oss-20b", "data": "acme/prompts", "engine": "vllm"}
     settings["container"] = "example.com/vllm:v0.33.0"
@@ -100,7 +100,7 @@ def test_fetch_stages_prompts_and_image_and_the_jobs_use_them(tmp_path, monkeypa
     script = task(said, 0)["job_script"]
     assert all(f"{each}" in script for each in (image, f"{staged}:{staged}"))
     assert "install_requirements" not in script
-    monkeypatch.delattr("common.prompts.sources._hub_rows")
+    monkeypatch.delattr("common.prompts.sources.hub_rows")
     monkeypatch.setenv("DRAFTLINE_STAGED", str(staged))
     assert [p.messages[0]["content"] for p in PromptSet("acme/prompts").read()] == ["Hello"]
 
