@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict
@@ -124,12 +124,12 @@ class Options(BaseModel):
     @classmethod
     def unsupported(cls, values: Mapping[str, Any]) -> dict[str, str]:
         """What `values` ask for that this version cannot run, by option."""
-        asked = ((o, o.mark(Planned), values.get(o.name)) for o in options_of(cls))
-        return {
-            option.name: f"{option.spelling}{'=' if len(option.path) > 1 else ' '}{value}"
-            for option, planned, value in asked
-            if planned and value is not None and re.fullmatch(planned.values, str(value), re.S)
-        }
+        found = {}
+        for name, option in options_marked(cls, Planned).items():
+            planned, value = option.mark(Planned), values.get(name)
+            if planned and value is not None and re.fullmatch(planned.values, str(value), re.S):
+                found[name] = option.written_with(value)
+        return found
 
     def value_of(self, option: "Option") -> Any:
         value: Any = self
@@ -139,62 +139,82 @@ class Options(BaseModel):
 
     def marked(self, mark: type) -> dict[str, Any]:
         """The values of the options that carry `mark`, by name."""
-        return {o.name: self.value_of(o) for o in options_of(type(self)) if o.mark(mark)}
+        options = options_marked(type(self), mark)
+        return {name: self.value_of(option) for name, option in options.items()}
 
 
+@cache
 def canonical(name: str) -> str:
-    """`--max-tokens` and `max_tokens` are one name."""
+    """The one form of a name: `--max-tokens` and `max_tokens` both give `max_tokens`."""
     return name.lstrip("-").replace("-", "_")
 
 
 @dataclass(frozen=True)
 class Option:
+    """One declared option. The dry run asks about it thousands of times, so answers are cached."""
+
     path: tuple[str, ...]
+    """The names of its groups, and then its own."""
     field: FieldInfo
 
-    @property
+    @cached_property
     def name(self) -> str:
         return ".".join(self.path)
 
     @property
     def spelling(self) -> str:
-        """As the docs write it."""
+        """The name as the docs write it: `--max-tokens`, or `training.lr` in a group."""
         if len(self.path) > 1:
             return self.name
         return "--" + self.name.replace("_", "-")
 
-    @property
+    def written_with(self, value: object) -> str:
+        """The option and a value, as a command line has them."""
+        if len(self.path) > 1:
+            return f"{self.spelling}={value}"
+        return f"{self.spelling} {value}"
+
+    @cached_property
     def names(self) -> tuple[str, ...]:
+        """Its name, followed by the others that it is known by."""
         others = self.mark(AlsoCalled)
-        return (self.name, *(others.names if others else ()))
+        if others:
+            return (self.name, *others.names)
+        return (self.name,)
 
     @property
     def default(self) -> Any:
-        """None for an option that is required."""
-        return None if self.field.is_required() else self.field.default
+        """The default value, which is None for an option that is required."""
+        if self.field.is_required():
+            return None
+        return self.field.default
 
-    @property
+    @cached_property
     def kinds(self) -> tuple[str, ...]:
         """The kinds of data that its path may hold. Empty if it names no input and no output."""
         reads, writes = self.mark(Reads), self.mark(Writes)
         if writes:
             return (writes.kind,)
-        return reads.kinds if reads else ()
+        if reads:
+            return reads.kinds
+        return ()
 
     @property
     def is_switch(self) -> bool:
         return self.field.annotation is bool
 
-    @property
+    @cached_property
     def is_mapping(self) -> bool:
         kinds = (self.field.annotation, *get_args(self.field.annotation))
         return any(get_origin(kind) is dict for kind in kinds)
 
+    @cached_property
+    def _marks(self) -> dict[type, Any]:
+        return {type(mark): mark for mark in reversed(self.field.metadata)}
+
     def mark(self, kind: type[Mark]) -> Mark | None:
-        for mark in self.field.metadata:
-            if isinstance(mark, kind):
-                return mark
-        return None
+        """Its mark of this class, if it has one."""
+        return self._marks.get(kind)
 
 
 def _walk(model: type[Options], prefix: tuple[str, ...]) -> Iterator[Option]:
@@ -207,21 +227,29 @@ def _walk(model: type[Options], prefix: tuple[str, ...]) -> Iterator[Option]:
 
 @cache
 def options_of(model: type[Options]) -> tuple[Option, ...]:
+    """All options of a declaration, including those in its groups."""
     return tuple(_walk(model, ()))
 
 
 @cache
 def options_marked(model: type[Options], kind: type[object]) -> dict[str, Option]:
+    """By name, the options that have a mark of the class `kind`."""
     return {option.name: option for option in options_of(model) if option.mark(kind)}
 
 
 @cache
 def options_by_name(model: type[Options]) -> dict[str, Option]:
+    """Each option under every name that it has."""
     return {name: option for option in options_of(model) for name in option.names}
 
 
+@cache
 def find_option(model: type[Options], name: str) -> Option | None:
     """The option that `name` sets, whole or, as in `rope_parameters.factor`, by one of its keys."""
     known, name = options_by_name(model), canonical(name)
+    if name in known:
+        return known[name]
     outer = known.get(name.rpartition(".")[0])
-    return known.get(name) or (outer if outer and outer.is_mapping else None)
+    if outer and outer.is_mapping:
+        return outer
+    return None

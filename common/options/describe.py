@@ -23,15 +23,22 @@ def _default(option: Option) -> str:
     value = option.field.get_default(call_default_factory=True)
     if value in (None, {}, ""):
         return ""
-    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+    if isinstance(value, str):
+        return f"`{value}`"
+    return f"`{json.dumps(value)}`"
+
+
+def _spelling(name: str) -> str:
+    if "." in name:
+        return name
+    return "--" + name.replace("_", "-")
 
 
 def _meaning(option: Option, model: type[Options]) -> str:
     notes = [option.field.description or ""]
     others = option.names[1:]
     if others:
-        spelt = (name if "." in name else "--" + name.replace("_", "-") for name in others)
-        notes.append(f"Also `{'`, `'.join(spelt)}`.")
+        notes.append(f"Also `{'`, `'.join(map(_spelling, others))}`.")
     variable = option.mark(FromEnvironment)
     if variable:
         notes.append(f"Or set `{variable.name}`.")
@@ -49,8 +56,10 @@ def _meaning(option: Option, model: type[Options]) -> str:
 def help_text(model: type[Options]) -> str:
     lines = [model.__doc__ or "", ""]
     for option in options_of(model):
-        default = f"  ({_default(option)})" if _default(option) else ""
-        lines.append(f"  {option.spelling}{default}")
+        heading = f"  {option.spelling}"
+        if _default(option):
+            heading += f"  ({_default(option)})"
+        lines.append(heading)
         lines += textwrap.wrap(
             _meaning(option, model), 96, initial_indent=" " * 6, subsequent_indent=" " * 6
         )
@@ -60,8 +69,9 @@ def help_text(model: type[Options]) -> str:
 def markdown_table(model: type[Options]) -> str:
     lines = ["| Option | Default | Meaning |", "| --- | --- | --- |"]
     for option in options_of(model):
-        decides_output = option.mark(Content) or option.mark(Elastic) or option.mark(Reads)
-        star = " †" if decides_output else ""
-        cells = (f"`{option.spelling}`{star}", _default(option) or "none", _meaning(option, model))
+        name = f"`{option.spelling}`"
+        if option.mark(Content) or option.mark(Elastic) or option.mark(Reads):
+            name += " †"
+        cells = (name, _default(option) or "none", _meaning(option, model))
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

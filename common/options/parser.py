@@ -20,6 +20,7 @@ from .declaration import (
     canonical,
     find_option,
     options_by_name,
+    options_marked,
     options_of,
 )
 
@@ -30,7 +31,10 @@ SWITCH_VALUES = ("true", "false", "yes", "no", "on", "off", "1", "0")
 
 @dataclass(frozen=True)
 class Problem:
-    """`source` is the index of the word at fault, or the name of the environment variable."""
+    """A fault in the arguments.
+
+    `source` is the index of the word at fault, or the name of the environment variable.
+    """
 
     code: str
     message: str
@@ -40,7 +44,10 @@ class Problem:
 
 @dataclass
 class Parsed(Generic[Model]):
-    """`options` is None if there are problems. `values` are as given, and `sources` say where."""
+    """The result of parsing.
+
+    `options` is None if there are problems. `values` are as given, and `sources` say where.
+    """
 
     options: Model | None = None
     problems: list[Problem] = field(default_factory=list)
@@ -58,9 +65,11 @@ def is_flag(word: str) -> bool:
 
 
 def _loose(text: str) -> object:
-    """A value inside a mapping, where no declared type says how to read it."""
+    """Read a value inside a mapping, which has no declared type: as JSON, or else as text."""
+    if text in ("True", "False"):
+        return text == "True"
     try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
+        return json.loads(text)
     except (ValueError, RecursionError):
         return text
 
@@ -70,20 +79,22 @@ class _Parser(Generic[Model]):
         self.model, self.words = model, words
         self.parsed: Parsed[Model] = Parsed()
         self.values = self.parsed.values
+        # The options whose fault is reported already, and must not be reported again.
         self.excused: set[str] = set()
 
     def _problem(self, code: str, message: str, fix: str, source: int | str | None) -> None:
         self.parsed.problems.append(Problem(code, message, fix, source))
 
     def read_environment(self, environment: Mapping[str, str]) -> None:
-        for option in options_of(self.model):
-            variable = option.mark(FromEnvironment)
+        scratch = environment.get(SCRATCH_VARIABLE, SCRATCH)
+        for name, option in options_marked(self.model, Writes).items():
             default = option.field.default
+            if str(default).startswith(SCRATCH):
+                self.values[name] = scratch + default.removeprefix(SCRATCH)
+        for name, option in options_marked(self.model, FromEnvironment).items():
+            variable = option.mark(FromEnvironment)
             if variable and environment.get(variable.name):
-                self._set(option, option.name, environment[variable.name], variable.name)
-            elif option.mark(Writes) and str(default).startswith(SCRATCH):
-                scratch = environment.get(SCRATCH_VARIABLE, SCRATCH)
-                self.values[option.name] = scratch + default.removeprefix(SCRATCH)
+                self._set(option, name, environment[variable.name], variable.name)
 
     def read_words(self) -> None:
         split = -1
@@ -99,21 +110,36 @@ class _Parser(Generic[Model]):
             return
         at = 0
         while at < len(self.words):
-            at += 1 if at == split else self._read_one(at, for_engine=at < split)
+            if at == split:
+                at += 1
+            else:
+                at += self._read_one(at, for_engine=at < split)
 
     def _read_one(self, at: int, for_engine: bool) -> int:
         """Read the setting that starts at word `at`, and give the number of its words."""
         word = self.words[at]
         name, equals, value = word.partition("=")
-        following = self.words[at + 1] if at + 1 < len(self.words) else "--"
+        following = "--"
+        if at + 1 < len(self.words):
+            following = self.words[at + 1]
         has_next = following != "--" and not is_flag(following)
-        option = find_option(self.model, name) if is_flag(word) or equals else None
+        is_setting = bool(equals) or is_flag(word)
+        option = None
+        if is_setting:
+            option = find_option(self.model, name)
         if for_engine and not (option and option.mark(EngineFlag)):
             self.parsed.engine_words.append(at)
             return 1
+        if not is_setting:
+            fix = "quote a value that holds spaces, and put a flag before it"
+            self._problem("bad-argument", f"unexpected argument {word!r}", fix, at)
+            return 1
         if option is None:
-            self._unknown(at, name if is_flag(word) or equals else None)
-            return 2 if is_flag(word) and not equals and has_next else 1
+            self._unknown(at, name)
+            # The next word is taken for the unknown flag's value, and is not reported too.
+            if has_next and not equals:
+                return 2
+            return 1
         if equals:
             self._set(option, name, value, at)
             return 1
@@ -127,11 +153,7 @@ class _Parser(Generic[Model]):
         self._set(option, name, following, at)
         return 2
 
-    def _unknown(self, at: int, name: str | None) -> None:
-        if name is None:
-            fix = "quote a value that holds spaces, and put a flag before it"
-            self._problem("bad-argument", f"unexpected argument {self.words[at]!r}", fix, at)
-            return
+    def _unknown(self, at: int, name: str) -> None:
         known = options_by_name(self.model)
         leaves = {full.rpartition(".")[2]: full for full in known}
         match = leaves.get(canonical(name).rpartition(".")[2]) or closest(canonical(name), known)
@@ -149,8 +171,9 @@ class _Parser(Generic[Model]):
                 self.parsed.repeats[int(source)] = option.spelling
             self.values[option.name] = text
             return
-        whole = canonical(name) in option.names
-        given = _loose(text) if whole else {name.rpartition(".")[2]: _loose(text)}
+        given = _loose(text)
+        if canonical(name) not in option.names:
+            given = {name.rpartition(".")[2]: given}
         if isinstance(given, dict):
             self.values[option.name] = self.values.get(option.name, {}) | given
         else:
@@ -202,7 +225,9 @@ class _Parser(Generic[Model]):
             self._problem("bad-argument", message, fix, self.parsed.sources.get(option.name))
         elif option.name not in self.excused:
             variable = option.mark(FromEnvironment)
-            what = f"the environment variable {variable.name}" if variable else option.spelling
+            what = option.spelling
+            if variable:
+                what = f"the environment variable {variable.name}"
             self._problem("missing-argument", f"{what} is required", _purpose(option), None)
 
 

@@ -1,7 +1,6 @@
 """The entry scripts that recipes name, and the step behind each."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..benchmark.options import BenchOptions
 from ..drafts.table import ALGORITHMS
@@ -19,8 +18,6 @@ from ..states.options import DumpOptions, TrtllmDumpOptions, VllmDumpOptions
 from ..targets.twin.options import TwinOptions
 from ..training.options import options_of_script
 
-if TYPE_CHECKING:
-    pass
 TWIN_SCRIPT = "common/hf/twin.sh"
 
 

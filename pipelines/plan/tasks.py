@@ -147,8 +147,11 @@ class PlannedTask:
 
     def option_with(self, mark: object) -> str:
         """The name of the step's option that carries this mark. Empty if none does."""
-        declared = options_of(self.step.options) if self.step else ()
-        return next((option.name for option in declared if mark in option.field.metadata), "")
+        if self.step:
+            for name, option in options_marked(self.step.options, type(mark)).items():
+                if option.mark(type(mark)) == mark:
+                    return name
+        return ""
 
     def value(self, option: str) -> Any:
         """The value of an option of the step or of its engine.
