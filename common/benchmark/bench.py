@@ -52,6 +52,21 @@ def _drafts(
     return {DRAFT: draft} if draft else {}
 
 
+def _require_right_draft(options: BenchOptions, draft: DraftFolder, target: Target) -> None:
+    """Fail before any server starts, if the engine would compute the draft wrongly."""
+    if draft.is_target or draft.is_whole_model:
+        return
+    faults = ENGINES[options.engine].draft_faults(
+        options.speculative_algorithm, draft.config, target.shape.vocab_size
+    )
+    if faults:
+        raise StepError(
+            "not-supported",
+            f"the acceptance of {draft.path} would be wrong: {'. '.join(faults.values())}. "
+            "With --engine VLLM or HF, it is computed as it was trained.",
+        )
+
+
 def _methods(options: BenchOptions, drafts: dict[str, DraftFolder]) -> list[str]:
     """The last is the one that was asked for."""
     algorithm = options.speculative_algorithm
@@ -114,6 +129,7 @@ def _results(bench: Measurer, schedule: Schedule, selection: Selection) -> Resul
         algorithm=options.speculative_algorithm,
         data=options.data,
         hardware=bench.folder.engine_facts["hardware"],
+        cores=min(bench.folder.recorded("cores"), default=None),
         dtype=bench.folder.engine_facts["dtype"],
         prompts=points[0].methods[method].prompts,
         output_length=options.output_length,
@@ -130,7 +146,7 @@ def _results(bench: Measurer, schedule: Schedule, selection: Selection) -> Resul
             for point in best
         ],
         held_out=against_training(schedule.taken, bench.held_out),
-        warnings=gates.warnings(points[0].methods),
+        warnings=gates.warnings(points[0].methods) + bench.folder.recorded("core_shortage"),
         sweep=points,
         trained_prompts_left_out=selection.left_out,
         prompts_are_unseen=selection.are_unseen,
@@ -175,6 +191,8 @@ def run(options: BenchOptions, job: JobContext, _: str | None) -> None:
     options = options.with_blocks_of(draft.block_size if draft else None)
     target = Target(options.model, options.trust_remote_code)
     drafts = _drafts(options, target, draft)
+    for each in drafts.values():
+        _require_right_draft(options, each, target)
     methods = _methods(options, drafts)
 
     most = options.num_requests

@@ -27,7 +27,9 @@ def _text(value: object) -> str:
 
 def public_name(name: str) -> str:
     """A Hub id as it is. A path would tell strangers about the cluster, so only its end."""
-    return name if is_hub_name(name) else Path(name).name
+    if is_hub_name(name):
+        return name
+    return Path(name).name
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,15 @@ class Card:
         )
         environment.filters["text"] = _text
         source = Path(__file__).with_name("card.md.j2").read_text("utf-8")
-        model = public_name(self.options.model)
+        model, serve = public_name(self.options.model), None
+        if not self.results.failure:
+            serve = self._serve_command()
         return environment.from_string(source).render(
             {**dict(self.results), "model": model, "data": public_name(self.options.data)},
+            machine=self.results.machine,
             is_on_hub="/" in model,
             names_prompts=names_prompts or self.options.upload_provenance,
-            serve=None if self.results.failure else self._serve_command(),
+            serve=serve,
         )
 
     def write(self, results: Path, draft: DraftFolder) -> None:

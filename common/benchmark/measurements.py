@@ -135,6 +135,11 @@ class MeasurementFolder:
         """What `publish` was told about the engine, the first time."""
         return self._folder.receipt(self._parts[0])
 
+    def recorded(self, fact: str) -> list[Any]:
+        """The values that a fact has had, each once. A resume may run on another node."""
+        values = (self._folder.receipt(part).get(fact) for part in self._parts)
+        return list(dict.fromkeys(value for value in values if value is not None))
+
     def publish(self, taken: Taken, engine_facts: dict[str, Any]) -> None:
         part = max(self._parts, default=-1) + 1
         entries = [

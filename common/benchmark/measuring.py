@@ -7,10 +7,12 @@ from functools import cache, cached_property
 from ..drafts.folder import DraftFolder
 from ..drafts.ngram import NgramProposer
 from ..engines.protocol import Decoder, Speculation
+from ..engines.table import ENGINES
 from ..formats.held_out import HeldOut
 from ..formats.results import BEFORE, DRAFT, Tree
 from ..prompts.prompt_set import Prompt
 from ..runtime.context import JobContext
+from ..runtime.cores import core_shortage, usable_cores
 from ..targets.chat import Chat
 from ..targets.target import Target
 from .measurements import PLAINLY, Measured, Measurement, MeasurementFolder, Setting, Taken
@@ -136,6 +138,8 @@ class Measurer:
                 name: getattr(engine, name)
                 for name in ("hardware", "dtype", "speculates_in_batches")
             }
+            facts["cores"] = usable_cores()
+            facts["core_shortage"] = core_shortage(ENGINES[self.options.engine].layout)
             self.folder.publish(taken, facts)
             self.job.note_saved()
             self.job.progress.update(self.done)

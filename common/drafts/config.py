@@ -130,6 +130,14 @@ class DraftConfig:
         """The target's layers whose inputs it reads."""
         raise NotImplementedError
 
+    @property
+    def rope_keys_for_sglang(self) -> dict[str, Any]:
+        """SGLang reads a partial rotary factor only at the top of `config.json`."""
+        factor = self.rope_parameters.get("partial_rotary_factor", 1)
+        if factor == 1:
+            return {}
+        return {"partial_rotary_factor": factor}
+
     @classmethod
     def _read(
         cls,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -65,13 +66,22 @@ class DraftFolder:
         # Anyone else's draft may be saved over.
         return checkpoint_fingerprint(self.path) or ""
 
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Its `config.json`, as it is stored."""
+        file = self.path / "config.json"
+        try:
+            return dict(json.loads(file.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise StepError("missing-input", f"cannot read {file}: {error}") from None
+
     @property
     def block_size(self) -> int | None:
         """The tokens of a block, for a draft that was trained to draft in blocks."""
         if self.is_whole_model:
             return None
         try:
-            config = json.loads((self.path / "config.json").read_bytes())
+            config = self.config
             nested = (value for value in (config, *config.values()) if isinstance(value, dict))
             return next(
                 (int(each["block_size"]) for each in nested if each.get("block_size")), None

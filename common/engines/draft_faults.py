@@ -9,7 +9,21 @@ from typing import Any
 
 
 def no_faults(method: str, draft: Mapping[str, Any], vocab_size: int | None) -> dict[str, str]:
+    """For an engine that computes every draft as we do."""
     return {}
+
+
+def _section(draft: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    section = draft.get(key)
+    if isinstance(section, Mapping):
+        return section
+    return {}
+
+
+def _is_reduced(draft_vocab_size: object, vocab_size: int | None) -> bool:
+    if not isinstance(draft_vocab_size, int):
+        return False
+    return vocab_size is None or draft_vocab_size < vocab_size
 
 
 def sglang_faults(method: str, draft: Mapping[str, Any], vocab_size: int | None) -> dict[str, str]:
@@ -19,19 +33,21 @@ def sglang_faults(method: str, draft: Mapping[str, Any], vocab_size: int | None)
     key, after the last dot. `vocab_size` is the target's, if it is known.
     """
     faults = {}
-    drafted = draft.get("draft_vocab_size")
-    if method == "dflash" and drafted and (vocab_size is None or drafted < vocab_size):
+    if method == "dflash" and _is_reduced(draft.get("draft_vocab_size"), vocab_size):
         faults["draft_vocab_size"] = (
             "SGLang ignores the head of a DFlash draft with a reduced vocabulary, and drafts "
             "with the target's head"
         )
-    # The format of `speculators` has it on, unless it says otherwise.
-    is_speculators_format = "transformer_layer_config" in draft
-    nested = draft.get("eagle_config") or {}
-    default = nested.get("norm_before_residual", is_speculators_format)
-    if method == "eagle3" and draft.get("norm_before_residual", default):
+    nested = _section(draft, "eagle_config").get("norm_before_residual")
+    if method == "eagle3" and draft.get("norm_before_residual", nested):
         faults["norm_before_residual"] = (
             "SGLang ignores norm_before_residual, and starts the draft's residual from the state "
             "before its norm"
+        )
+    factor = _section(draft, "rope_parameters").get("partial_rotary_factor", 1)
+    if method in ("eagle3", "dflash") and factor != 1 and "partial_rotary_factor" not in draft:
+        faults["rope_parameters"] = (
+            "SGLang does not read partial_rotary_factor from rope_parameters, and rotates the "
+            f'whole head. Add "partial_rotary_factor": {factor} at the top of its config.json'
         )
     return faults

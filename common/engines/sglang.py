@@ -29,7 +29,10 @@ def _body(request: Request, sampling: Sampling, _: str) -> dict[str, Any]:
 def _read(event: dict[str, Any], reply: Reply) -> None:
     facts, ids = event["meta_info"], event["output_ids"]
     # An event holds all tokens so far, or with --incremental-streaming-output the new ones.
-    reply.tokens = ids if len(ids) == facts["completion_tokens"] else reply.tokens + ids
+    if len(ids) == facts["completion_tokens"]:
+        reply.tokens = ids
+    else:
+        reply.tokens = reply.tokens + ids
     reason = facts.get("finish_reason")
     if reason:
         reply.end(reason["type"], reason.get("matched"))
@@ -49,19 +52,62 @@ def _read_scores(answer: Any) -> dict[int, float]:
 
 
 def _speculation(speculation: Speculation) -> dict[str, object]:
+    """The flags of this way to draft."""
     tree = speculation.tree
-    chain = {
+    flags: dict[str, object] = {
         "speculative-algorithm": speculation.name_in_sglang or speculation.method.upper(),
         "speculative-num-steps": speculation.length,
         "speculative-num-draft-tokens": tree.drafted(speculation.length) + 1,
     }
     if speculation.method == "ngram":
-        return chain | {"speculative-ngram-max-bfs-breadth": 1}
-    return chain | {
-        "speculative-draft-model-path": None if speculation.is_whole_model else speculation.folder,
+        return flags | {"speculative-ngram-max-bfs-breadth": 1}
+    if speculation.method == "dflash":
+        # It drafts its whole block in one step, and SGLang refuses any other count.
+        flags["speculative-num-steps"] = 1
+    if not speculation.is_whole_model:
+        flags["speculative-draft-model-path"] = speculation.folder
+    return flags | {
         "speculative-eagle-topk": tree.top_k,
         "enable-multi-layer-eagle": tree.multi_layer,
     }
+
+
+def _node_flags(launch: Launch, nodes: int) -> list[Flags]:
+    if nodes == 1:
+        return [Flags()]
+    meeting = {"nnodes": nodes, "dist-init-addr": f"{launch.workers.head}:{free_port()}"}
+    return [Flags.of(meeting | {"node-rank": node}) for node in range(nodes)]
+
+
+def _ranks_of(launch: Launch) -> int:
+    return launch.tensor_parallel * launch.flags.typed(SglangOptions).pipeline_parallel_size
+
+
+def _commands(launch: Launch, speculation: Speculation | None) -> list[Command]:
+    """The server's command for each node that takes part."""
+    flags = launch.flags.without(PLACEMENT)
+    if launch.measures:
+        # With a draft, SGLang would run only 48 requests at once, and queue the others.
+        flags = Flags.of({"max-running-requests": launch.concurrency}) | flags
+        if speculation is None or speculation.method == "ngram":
+            flags = flags.without([name for name in flags.names if name.startswith("speculative")])
+    target = launch.for_draft(speculation).target
+    ours = {
+        "model-path": target.name,
+        "revision": target.revision,
+        "tp-size": launch.tensor_parallel,
+        "ep-size": launch.expert_parallel,
+        "trust-remote-code": target.trust_remote_code,
+        "disable-radix-cache": launch.measures,
+    }
+    flags |= Flags.of(ours)
+    if speculation:
+        flags |= Flags.of(_speculation(speculation))
+    nodes = _node_flags(launch, launch.nodes_for(_ranks_of(launch)))
+    return [
+        Command(SGLANG, (flags | own).words, {"SGLANG_HOST_IP": address})
+        for own, address in zip(nodes, launch.workers.addresses, strict=False)
+    ]
 
 
 def baselines() -> list[str]:
@@ -69,26 +115,8 @@ def baselines() -> list[str]:
 
 
 def decoding(launch: Launch) -> ServedDecoder:
-    ranks = launch.tensor_parallel * launch.flags.typed(SglangOptions).pipeline_parallel_size
-    nodes = launch.nodes_for(ranks)
-
     def connect(speculation: Speculation | None) -> AbstractContextManager[Connection]:
-        flags = launch.flags.without(PLACEMENT)
-        if launch.measures and not (speculation and speculation.method != "ngram"):
-            flags = flags.without([name for name in flags.names if name.startswith("speculative")])
-        ours = {
-            "model-path": launch.for_draft(speculation).target.name,
-            "revision": launch.for_draft(speculation).target.revision,
-            "tp-size": launch.tensor_parallel,
-            "ep-size": launch.expert_parallel,
-            "trust-remote-code": launch.target.trust_remote_code,
-            "disable-radix-cache": launch.measures,
-            **(_speculation(speculation) if speculation else {}),
-        }
-        meeting = {"nnodes": nodes, "dist-init-addr": f"{launch.workers.head}:{free_port()}"}
-        places = [meeting | {"node-rank": n} for n in range(nodes)] if nodes > 1 else [{}]
-        commands = [Command(SGLANG, (flags | Flags.of(ours | place)).words) for place in places]
-        return serving(launch, commands, flags.value("api_key"))
+        return serving(launch, _commands(launch, speculation), launch.flags.value("api_key"))
 
     dialect = Dialect("/generate", _body, _read, scoring=Scoring(_scoring_body, _read_scores))
-    return ServedDecoder(launch, dialect, connect, ranks=ranks, remembering=["ngram"])
+    return ServedDecoder(launch, dialect, connect, ranks=_ranks_of(launch), remembering=["ngram"])

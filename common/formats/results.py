@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from ..errors import StepError
+from ..errors import StepError, counted
 
 FILE = "results.json"
 VERSION = 2
@@ -35,7 +35,9 @@ class Tree:
 
     def drafted(self, length: int) -> int:
         """The drafted tokens that one step verifies, where the draft takes `length` steps."""
-        return self.tokens - 1 if self.tokens else length * self.top_k
+        if self.tokens:
+            return self.tokens - 1
+        return length * self.top_k
 
     def in_words(self, length: int) -> str:
         if self.top_k > 1:
@@ -167,6 +169,8 @@ class Results(Point):
     algorithm: str
     data: str
     hardware: str
+    cores: int | None = None
+    """The CPU cores that the job had. If it was resumed, the fewest."""
     dtype: str
     prompts: int
     output_length: int
@@ -186,6 +190,13 @@ class Results(Point):
     @property
     def draft(self) -> MethodFigures | None:
         return self.methods.get(DRAFT)
+
+    @property
+    def machine(self) -> str:
+        """The hardware and its cores, as words for a sentence."""
+        if self.cores is None:
+            return self.hardware
+        return f"{self.hardware} with {counted(self.cores, 'core')}"
 
 
 def _withhold_impossible_speedups(results: Results) -> None:

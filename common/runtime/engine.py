@@ -31,8 +31,11 @@ def launch_of(
     max_length: int,
     media: Collection[str] = (),
 ) -> Launch:
-    """`media` are the kinds that the prompts hold."""
-    rendering = {name: getattr(options, name) for name in ("chat_template", "mm_processor_kwargs")}
+    """What a step with these options tells its engine. `media` are the kinds that prompts hold."""
+    rendering = None
+    if media:
+        names = ("chat_template", "mm_processor_kwargs")
+        rendering = Flags.dashed({name: getattr(options, name) for name in names})
     return Launch(
         target,
         Flags.parse(options.engine_flags),
@@ -42,13 +45,29 @@ def launch_of(
         concurrency=options.concurrency_of(dict(options), options.model_fields_set),
         workers=job.workers,
         startup_seconds=options.startup_timeout,
-        media=Flags.dashed(rendering) if media else None,
+        media=rendering,
     )
 
 
+def _hide_srun_from_mpi() -> None:
+    """MPI cannot spawn ranks where it takes itself for a task that srun started.
+
+    The launcher hides the same variables from its command.
+    """
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "PMIX_", "PMI_")):
+            del os.environ[name]
+
+
 def _join_mpi(job: JobContext, argv: list[str]) -> None:
-    """Its launcher runs this step again on the first rank, and a worker on every other."""
-    if job.processes == 1 or _UNDER_MPI_LAUNCHER in os.environ:
+    """Become TensorRT-LLM's launcher, which runs this step on the first rank and workers on all.
+
+    A job of one task needs no launcher, since TensorRT-LLM then spawns its ranks itself.
+    """
+    if _UNDER_MPI_LAUNCHER in os.environ:
+        return
+    if job.processes == 1:
+        _hide_srun_from_mpi()
         return
     launcher = shutil.which(_MPI_LAUNCHER)
     if not launcher:
@@ -59,7 +78,11 @@ def _join_mpi(job: JobContext, argv: list[str]) -> None:
 @contextmanager
 def leading(job: JobContext, engine: str | None, argv: list[str]) -> Iterator[JobContext]:
     """The job of the one process that runs the step. The others serve its engine, and exit."""
-    layout = ENGINES[engine].layout if engine else None
+    layout, server_nodes = None, 1
+    if engine:
+        layout = ENGINES[engine].layout
+    if layout == "per-node":
+        server_nodes = job.nodes
     if layout == "mpi":
         _join_mpi(job, argv)
     if layout == "per-node" and not job.is_first_on_node:
@@ -69,9 +92,7 @@ def leading(job: JobContext, engine: str | None, argv: list[str]) -> Iterator[Jo
             serve_as_worker(job.head, job.port, job.node_rank)
             sys.exit(0)
         job.progress.watchdog.start()
-        with gather_workers(
-            job.head, job.port, job.nodes if layout == "per-node" else 1
-        ) as workers:
+        with gather_workers(job.head, job.port, server_nodes) as workers:
             yield replace(job, workers=workers)
     except StepError as error:
         # Slurm's TERM reaches the server too.

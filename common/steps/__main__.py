@@ -11,6 +11,7 @@ from types import ModuleType
 from ..options.describe import help_text
 from ..options.parser import parse_or_fail
 from ..runtime.context import JobContext, is_rank
+from ..runtime.cores import warn_of_few_cores
 from ..runtime.engine import leading
 from ..runtime.lifecycle import begin_step, exit_status_of
 from ..runtime.ranks import become_ranks
@@ -46,7 +47,9 @@ def _run(job: JobContext, name: str, words: list[str]) -> None:
             become_ranks(job, [name, *words])
         options, engine = choose_engine(script, options)
         with leading(job, engine, [name, *words]) as own:
-            _load(options.module).run(options, own, engine)
+            module = _load(options.module)
+            warn_of_few_cores(options, engine)
+            module.run(options, own, engine)
 
 
 if __name__ == "__main__":

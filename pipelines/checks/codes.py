@@ -44,6 +44,7 @@ SILENCEABLE = {
     "model-facts-differ": "The `model` block disagrees with the checkpoint, or names another.",
     "no-chat-template": "The target has no chat template, and the task gives none.",
     "target-not-supported": "The engine, or our MTP, cannot work with this family.",
+    "draft-not-supported": "The benchmark's engine would compute the draft wrongly, with no error.",
     "gpus-too-few": "An engine has more ranks than GPUs, or a task wants more than a node has.",
     "idle-nodes": "The engine's ranks leave whole nodes unused.",
     "one-node-engine": "transformers runs on one node, and the task asks for several.",

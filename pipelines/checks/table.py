@@ -18,6 +18,7 @@ from . import (
     mtp,
     offline,
     scheduling,
+    served_draft,
     steps,
     text,
 )
@@ -66,6 +67,7 @@ TARGET_CHECKS: tuple[Callable[[PlannedTask, PlannedTarget, Plan], Iterable[Resul
     model.block_agrees,
     model.chats_can_be_rendered,
     model.engine_gives_states,
+    served_draft.engine_computes_draft,
     mtp.family_is_supported,
     mtp.options_suit_target,
     hardware.heads_divide,

@@ -178,11 +178,16 @@ class Handler(BaseHTTPRequestHandler):
             yield {"output_ids": tokens[at - 1 if new_only else 0 : at], "meta_info": facts}
 
 
+def _engine_variables():
+    prefixes = ("VLLM_", "SGLANG_", "SLURM_", "PMIX_")
+    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+
+
 def main(engine):
     words, faults = sys.argv[1:], json.loads(os.environ.get("STAND_IN_FAULTS", "{}"))
     # Real engines have workers, which a server that dies leaves behind.
     subprocess.Popen(["sleep", "600"])
-    note(os.environ["STAND_IN_NOTES"], words=words)
+    note(os.environ["STAND_IN_NOTES"], words=words, environment=_engine_variables())
     if "--headless" in words and "worker_dies" in faults:
         sys.exit("RuntimeError: no such device")
     if "at_start" in faults:

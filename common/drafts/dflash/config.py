@@ -64,6 +64,7 @@ class DflashConfig(DraftConfig):
         # This form counts layers by their outputs.
         outputs = [layer - 1 for layer in keys.pop(_LAYERS)]
         own = {"mask_token_id": keys.pop("mask_token_id"), "target_layer_ids": outputs}
+        keys |= self.rope_keys_for_sglang
         return {"architectures": [ARCHITECTURE]} | keys | {"dflash_config": own}
 
     def speculators_keys(self, dtype: str) -> dict[str, Any]:

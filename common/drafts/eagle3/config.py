@@ -72,6 +72,7 @@ class Eagle3Config(DraftConfig):
         # vLLM prefers the top-level ids. SGLang reads only these, and counts layers by outputs.
         outputs = [layer - 1 for layer in self.layers]
         for_sglang = {"eagle_config": {"use_aux_hidden_state": True, _LAYERS: outputs}}
+        for_sglang |= self.rope_keys_for_sglang
         return {"architectures": [ARCHITECTURE]} | self._shared_keys(dtype) | for_sglang
 
     def speculators_keys(self, dtype: str) -> dict[str, Any]:

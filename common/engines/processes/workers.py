@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from multiprocessing.connection import Client, Connection
 
 from ...errors import StepError
@@ -38,8 +38,15 @@ def _answer(link: Connection) -> bytes:
 
 @dataclass(frozen=True)
 class WorkerNodes:
-    head: str = LOOPBACK
-    links: Sequence[Connection] = field(default_factory=tuple)
+    """The head node's connections to the other nodes of its job."""
+
+    addresses: Sequence[str] = (LOOPBACK,)
+    """Each node's address on the network over which they met. The head's is the first."""
+    links: Sequence[Connection] = ()
+
+    @property
+    def head(self) -> str:
+        return self.addresses[0]
 
     @property
     def nodes(self) -> int:
@@ -60,7 +67,9 @@ class WorkerNodes:
 def _listening_address(head: str) -> str:
     """Debian gives a machine's own name an address that no other node can reach."""
     address = socket.gethostbyname(head)
-    return "" if address == "127.0.1.1" else address
+    if address == "127.0.1.1":
+        return ""
+    return address
 
 
 def _late(who: str) -> StepError:
@@ -74,18 +83,24 @@ def gather_workers(head: str, port: int, nodes: int) -> Iterator[WorkerNodes]:
         yield WorkerNodes()
         return
     links: dict[int, Connection] = {}
+    addresses: dict[int, str] = {}
     with ExitStack() as opened:
         with socket.create_server((_listening_address(head), port), backlog=nodes) as listener:
             listener.settimeout(_GATHER_SECONDS)
             while len(links) < nodes - 1:
                 try:
-                    link = opened.enter_context(Connection(listener.accept()[0].detach()))
+                    accepted, (peer, _) = listener.accept()
                 except TimeoutError:
                     raise _late(f"only {len(links) + 1} of {nodes} nodes started") from None
+                own = accepted.getsockname()[0]
+                link = opened.enter_context(Connection(accepted.detach()))
                 rank = _answer(link)
                 if rank.isdigit() and 0 < int(rank) < nodes:
                     links[int(rank)] = link
-        yield WorkerNodes(head, [links[rank] for rank in sorted(links)])
+                    addresses |= {0: own, int(rank): peer}
+        yield WorkerNodes(
+            [addresses[rank] for rank in range(nodes)], [links[rank] for rank in range(1, nodes)]
+        )
 
 
 def _connect(head: str, port: int) -> Connection:

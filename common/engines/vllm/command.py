@@ -25,6 +25,8 @@ from .model_class import StateFault, state_fault
 
 # As drafts/ngram.py looks, so that the baseline is the same on every engine.
 _LOOKUP = {"prompt_lookup_min": 1, "prompt_lookup_max": 4}
+# With replicas, vLLM gives its engines only ten minutes to load. The job has a limit of its own.
+_READY_SECONDS = 24 * 3600
 _HAS_SUFFIX = (
     "import importlib.util as u, os, sys;"
     "built_in = os.path.dirname(u.find_spec('vllm').origin) + '/v1/worker/gpu/spec_decode/suffix';"
@@ -59,7 +61,7 @@ def has_suffix_decoding() -> bool:
 
 
 def _recipes_own(flags: Flags) -> dict[str, object]:
-    """Such as `draft_tensor_parallel_size`."""
+    """The recipe's own `--speculative-config`, with keys such as `draft_tensor_parallel_size`."""
     with suppress(ValueError):
         given = json.loads(flags.value("speculative_config") or "{}")
         if isinstance(given, dict):
@@ -72,7 +74,9 @@ def speculation_flags(flags: Flags, speculation: Speculation | None) -> Flags:
     plain = flags.without((*SPECULATION, "per_request_spec_decode_metrics"))
     if speculation is None:
         return plain
-    config: dict[str, object] = dict(_LOOKUP) if speculation.method == "ngram" else {}
+    config: dict[str, object] = {}
+    if speculation.method == "ngram":
+        config = dict(_LOOKUP)
     if speculation.folder and not speculation.is_whole_model:
         config = _recipes_own(flags) | {"model": speculation.folder}
     chosen = {"method": speculation.method, "num_speculative_tokens": speculation.length}
@@ -109,6 +113,19 @@ def _node_flags(launch: Launch, nodes: int) -> list[Flags]:
     return [Flags.of(meeting | {"node-rank": n, "headless": n > 0}) for n in range(nodes)]
 
 
+def _host_address(launch: Launch, node: int, nodes: int) -> dict[str, str]:
+    """The address of a node's message queues.
+
+    vLLM would take that of the default route, and 0.0.0.0 on a node that has none.
+    """
+    if nodes > 1:
+        return {"VLLM_HOST_IP": launch.workers.addresses[node]}
+    # Ray knows the node by an address of its own choice.
+    if launch.flags.value("distributed_executor_backend") == "ray":
+        return {}
+    return {"VLLM_HOST_IP": LOOPBACK}
+
+
 def api_key(flags: Flags) -> str | None:
     return flags.value("api_key") or os.environ.get("VLLM_API_KEY")
 
@@ -116,6 +133,7 @@ def api_key(flags: Flags) -> str | None:
 def serve(
     launch: Launch, flags: Flags, environment: dict[str, str] | None = None, folder: str = ""
 ) -> AbstractContextManager[Connection]:
+    """Start the server on its nodes. `folder` is removed if the step is killed."""
     nodes, target = launch.nodes_for(ranks_of(launch)), launch.target
     ours = {
         "tensor-parallel-size": launch.tensor_parallel,
@@ -123,12 +141,14 @@ def serve(
     }
     common = _defaults(launch) | flags.without(PLACEMENT) | Flags.of(ours)
     common |= launch.media or Flags()
-    variables = {"VLLM_NO_USAGE_STATS": "1", **(environment or {})}
-    if nodes == 1 and flags.value("distributed_executor_backend") != "ray":
-        variables["VLLM_HOST_IP"] = LOOPBACK
-    words = ["serve", target.name]
-    commands = [
-        Command(VLLM, [*words, *(common | own).words], variables, folder, launch.devices)
-        for own in _node_flags(launch, nodes)
-    ]
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_ENGINE_READY_TIMEOUT_S": str(_READY_SECONDS),
+        **(environment or {}),
+    }
+    commands = []
+    for node, own in enumerate(_node_flags(launch, nodes)):
+        words = ["serve", target.name, *(common | own).words]
+        address = _host_address(launch, node, nodes)
+        commands.append(Command(VLLM, words, variables | address, folder, launch.devices))
     return serving(launch, commands, api_key(flags))

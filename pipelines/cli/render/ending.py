@@ -31,7 +31,7 @@ def _show_results(results: Results, output: Output) -> None:
         output.say(summary, "bold")
     output.say(
         f"{results.prompts} prompts, {drafted_in_words(results)}, "
-        f"concurrency {results.concurrency}, {results.engine} on {results.hardware}:"
+        f"concurrency {results.concurrency}, {results.engine} on {results.machine}:"
     )
     for name, method in results.methods.items():
         line = f"  {METHOD_NAMES.get(name, name):15}{method.tokens_per_s:8.1f} tokens/s"

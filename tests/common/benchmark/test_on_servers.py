@@ -3,11 +3,13 @@
 import base64
 import itertools
 import json
+import os
 import re
 import shutil
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 import yaml
 from huggingface_hub import constants
 
@@ -134,6 +136,40 @@ def test_sglang_gets_its_tree_and_its_statistics_give_the_acceptance(
     shutil.rmtree(stand_ins.folder / "bench")
     on_vllm = bench("--baselines", "false")["methods"]["draft"]
     assert on_sglang["acceptance_length"] == on_vllm["acceptance_length"] > 2
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "config", "reason"),
+    [
+        ("DFLASH", {"draft_vocab_size": 64}, "reduced vocabulary"),
+        ("EAGLE3", {"norm_before_residual": True}, "ignores norm_before_residual"),
+        ("EAGLE3", {"eagle_config": {"norm_before_residual": True}}, "norm_before_residual"),
+        ("EAGLE3", {"rope_parameters": {"partial_rotary_factor": 0.25}}, "the whole head"),
+    ],
+)
+def test_a_draft_that_sglang_would_compute_wrongly_starts_no_server(
+    bench, stand_ins, tmp_path, algorithm, config, reason
+):
+    (tmp_path / "draft/config.json").write_text(json.dumps(config))
+    with pytest.raises(StepError, match=reason):
+        bench("--engine", "SGLANG", "--speculative_algorithm", algorithm)
+    assert not stand_ins.commands
+
+
+def test_results_keep_the_fewest_cores_of_any_start_and_warn_of_too_few(
+    bench, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    (stop := tmp_path / "stop").touch()
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    with pytest.raises(StopRequestedError):
+        bench("--baselines", "false", job=JobContext(stop_file=stop))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    results = bench("--baselines", "false")
+    assert results["cores"] == 1
+    [warning] = results["warnings"]
+    assert "1 CPU core for 2 ranks, and needs 5" in warning
+    assert "with 1 core:" in (tmp_path / "bench/README.md").read_text()
 
 
 def test_lengths_that_a_later_start_adds_are_followed_by_a_plain_run_too(bench, stand_ins):

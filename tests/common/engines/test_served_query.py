@@ -18,6 +18,7 @@ from common.errors import RETRY_STATUS, StepError, StopRequestedError
 from common.runtime.context import JobContext
 from tests.support.commands import ROOT, conversations, run_step, wait_for
 from tests.support.loopback import serving
+from tests.support.recipes import value_after
 from tests.support.stand_in_server import Server, answer_to
 from tests.support.tiny import write_jsonl
 
@@ -241,6 +242,39 @@ def test_other_nodes_run_their_part_of_the_server_and_report_its_death(stand_ins
     assert leader.partition(meeting)[2].split()[1:3] == ["--node-rank", "0"]
     assert worker.partition(meeting)[2].split()[1:4] == ["--node-rank", "1", "--headless"]
     assert not stand_ins.processes
+
+
+@pytest.mark.parametrize(("script", "variable"), [(VLLM, "VLLM"), (SGLANG, "SGLANG")])
+def test_each_node_gives_its_server_the_address_at_which_the_other_met_it(
+    stand_ins, words, script, variable
+):
+    """Left alone, an engine takes the address of the default route, which a node may lack."""
+    job = {"NODES": 2, "PORT": free_port(), "HEAD": "127.0.0.2"}
+    stand_ins.misbehave(seconds=0.2)
+    nodes = [start(script, words("--tp", 2), NODE_RANK=rank, **job) for rank in range(2)]
+    assert [node.wait() for node in nodes] == [0, 0]
+    started = zip(stand_ins.noted("words"), stand_ins.noted("environment"), strict=True)
+    addresses = {
+        value_after(w, "--node-rank"): given[f"{variable}_HOST_IP"] for w, given in started
+    }
+    # Linux reaches any loopback address from 127.0.0.1.
+    assert addresses == {"0": "127.0.0.2", "1": "127.0.0.1"}
+
+
+def test_vllms_own_limit_on_loading_is_left_to_the_job(stand_ins, words):
+    run_step(VLLM, *words("-dp", 2))
+    [environment] = stand_ins.noted("environment")
+    assert int(environment["VLLM_ENGINE_READY_TIMEOUT_S"]) >= 12 * 3600
+
+
+def test_one_task_hides_srun_so_that_tensorrt_llm_can_spawn_its_ranks(
+    stand_ins, words, monkeypatch
+):
+    for name in ("SLURM_JOB_ID", "SLURM_NODELIST", "PMIX_RANK"):
+        monkeypatch.setenv(name, "1")
+    assert start(TRTLLM, words("--tp_size", 2)).wait() == 0
+    [environment] = stand_ins.noted("environment")
+    assert not [name for name in environment if name.startswith(("SLURM_", "PMIX_"))]
 
 
 def test_several_mpi_ranks_go_through_tensorrt_llms_launcher(stand_ins, words, tmp_path):
