@@ -31,7 +31,7 @@ class Verified:
     tokens: list[list[int]]
     """Each sequence so far, with its prompt."""
     target_positions: Tensor | None = None
-    """[batch, new, 3]: those of an M-RoPE target, once media set them apart from `positions`."""
+    """[batch, new, 3]: an M-RoPE target's positions, where media make them differ from those."""
 
 
 class Proposer(Protocol):
@@ -45,12 +45,12 @@ class Proposer(Protocol):
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
         """Up to `count` tokens for each sequence."""
 
-    def keep(self, rows: Tensor) -> None:
-        """Forget all sequences but these."""
+    def keep(self, requests: Tensor) -> None:
+        """Forget all requests of the batch but those with these indices."""
 
 
 class BranchingProposer(Proposer, Protocol):
-    """One that can also fill a draft tree."""
+    """A proposer that can also fill a draft tree."""
 
     def candidates(self, verified: Verified, count: int) -> Iterator[Candidates]:
-        """In place of `propose`: its `count` best at each position, each after the best before."""
+        """Yield the `count` best tokens at each depth, given the best ones before it."""

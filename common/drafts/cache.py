@@ -14,12 +14,12 @@ class DraftCache:
 
     def __init__(self) -> None:
         self._stores: tuple[Tensor, ...] = ()
-        self._kept = self._used = 0
+        self._verified = self._used = 0
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Add the columns of verified tokens, in place of drafted ones. Gives all columns."""
-        self._used = self._kept
-        self._kept += keys.shape[-2]
+        self._used = self._verified
+        self._verified += keys.shape[-2]
         return self.append_drafted(keys, values)
 
     def append_drafted(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,15 +34,18 @@ class DraftCache:
         return self.columns()
 
     def columns(self) -> tuple[Tensor, Tensor]:
+        """Views of the keys and values that are in use."""
         keys, values = self._stores
         return keys.narrow(-2, 0, self._used), values.narrow(-2, 0, self._used)
 
     def _grow(self, like: tuple[Tensor, Tensor], held: int) -> None:
+        """Move to larger tensors with the batch and heads of `like`, keeping `held` columns."""
         columns = self._used + max(self._used // 4, _LEAST_SPARE_COLUMNS)
         stores = tuple(each.new_empty(*each.shape[:-2], columns, each.shape[-1]) for each in like)
         for store, old in zip(stores, self._stores, strict=False):
             store[..., :held, :] = old[..., :held, :]
         self._stores = stores
 
-    def keep(self, rows: Tensor) -> None:
-        self._stores = tuple(store[rows] for store in self._stores)
+    def keep(self, requests: Tensor) -> None:
+        """Drop all requests of the batch but those with these indices."""
+        self._stores = tuple(store[requests] for store in self._stores)

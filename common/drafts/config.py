@@ -16,6 +16,7 @@ _BASE_ROPE: tuple[str, ...] = ("rope_theta", "partial_rotary_factor")
 
 
 def _rope(target: TargetShape, suited: dict[str, Any], geometry: Geometry) -> dict[str, Any]:
+    """A new draft's `rope_parameters`: those `suited` to the target, with the user's changes."""
     rope = dict(suited)
     if geometry.rope_scaling is not None:
         unscaled = {key: rope[key] for key in _BASE_ROPE if key in rope}
@@ -42,13 +43,16 @@ def _rope(target: TargetShape, suited: dict[str, Any], geometry: Geometry) -> di
 def with_sections(
     rope: dict[str, Any], target: TargetShape, head_size: int, positions: Positions
 ) -> dict[str, Any]:
-    """vLLM takes a draft whose config has sections for one that wants all three rows."""
+    """`rope` with the target's M-RoPE sections if the draft uses them, and otherwise with none.
+
+    vLLM gives all three axes of positions to any draft whose config has sections.
+    """
     if positions != "mrope":
         return {key: value for key, value in rope.items() if not key.startswith("mrope_")}
     rope = mrope_keys(target) | rope
     if rope["rope_type"] != "default":
-        said = f"vLLM computes M-RoPE with {rope['rope_type']} scaling otherwise than we do"
-        raise StepError("bad-argument", f"{said}, so draft_positions cannot be mrope")
+        reason = f"vLLM computes M-RoPE with {rope['rope_type']} scaling otherwise than we do"
+        raise StepError("bad-argument", f"{reason}, so draft_positions cannot be mrope")
     pairs = int(head_size * rope.get("partial_rotary_factor", 1)) // 2
     sections = rope.get("mrope_section", ())
     if sum(sections) != pairs or len(sections) != 3:
@@ -61,7 +65,7 @@ def with_sections(
 
 
 def sizes_for(target: TargetShape, geometry: Geometry, positions: Positions) -> dict[str, Any]:
-    """The fields of a `DraftConfig`, but for the size of its vocabulary."""
+    """The fields of a `DraftConfig`, except for the size of its vocabulary."""
     suited = draft_geometry(target)
     heads = geometry.num_attention_heads or suited.heads
     kv_heads = geometry.num_key_value_heads or math.gcd(heads, suited.kv_heads)
@@ -87,7 +91,7 @@ def sizes_for(target: TargetShape, geometry: Geometry, positions: Positions) -> 
 
 
 def _with_defaults(stored: dict[str, Any], rope_base: float) -> dict[str, Any]:
-    """What vLLM assumes for the keys that other trainers leave out."""
+    """A stored config, with what vLLM assumes for the keys that other trainers leave out."""
     defaults: dict[str, Any] = {}
     heads = stored.get("num_attention_heads")
     if heads:
@@ -98,11 +102,13 @@ def _with_defaults(stored: dict[str, Any], rope_base: float) -> dict[str, Any]:
     rope = {key: stored[key] for key in _BASE_ROPE if key in stored}
     rope |= stored.get("rope_scaling", {}) | stored.get("rope_parameters", {})
     rope = {"rope_type": rope.pop("type", "default"), "rope_theta": rope_base} | rope
-    known = {"draft_positions": "mrope"} if "mrope_section" in rope else {}
-    return {"draft_positions": "index"} | defaults | stored | known | {"rope_parameters": rope}
+    complete = {"draft_positions": "index"} | defaults | stored | {"rope_parameters": rope}
+    if "mrope_section" in rope:
+        complete["draft_positions"] = "mrope"
+    return complete
 
 
-def given(stored: Mapping[str, Any]) -> dict[str, Any]:
+def without_nulls(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in stored.items() if value is not None}
 
 
@@ -112,6 +118,8 @@ def write_config(folder: Path, keys: dict[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class DraftConfig:
+    """The sizes of a draft's decoder layers, its rope and its vocabulary."""
+
     hidden_size: int
     intermediate_size: int
     num_attention_heads: int
@@ -123,7 +131,7 @@ class DraftConfig:
     vocab_size: int
     draft_vocab_size: int
     draft_positions: Positions
-    """What it was trained with. vLLM does not read this key."""
+    """The kind of positions that it was trained with. vLLM does not read this key."""
 
     @property
     def layers(self) -> list[int]:
@@ -146,7 +154,11 @@ class DraftConfig:
         fixed: Mapping[str, object],
         rope_base: float,
     ) -> Self:
-        """`fixed` is what vLLM can vary and we do not, each at the value that we compute."""
+        """Read a draft's `config.json`, and refuse one that describes a network we lack.
+
+        `flatten` brings any of the algorithm's stored forms into the native one. `fixed` holds
+        the keys that vLLM can vary and we cannot, each with the only value that we support.
+        """
         path = folder / "config.json"
         try:
             stored = _with_defaults(flatten(json.loads(path.read_bytes())), rope_base)

@@ -1,6 +1,6 @@
 """A draft's head and its loss against the target, a chunk of tokens at a time.
 
-Logits are by far a step's largest tensors. Each chunk's gradients are taken as soon as its logits
+Logits are by far training's largest tensors. Each chunk's gradients are taken as soon as its logits
 exist, so none are kept, and none are computed twice.
 """
 
@@ -36,32 +36,39 @@ def losses_and_gradients(
         gradient = q - (1 - c) · p - c · onehot(y)
 
     A label that the draft's vocabulary lacks has no cross-entropy, so its gradient is
-    (1 - c) · (q - p). The sums are taken tile by tile, on logits less their maximum.
+    (1 - c) · (q - p). The code takes the sums tile by tile, on shifted logits: with
+    s = logits - max(logits), t = teacher - max(teacher), S = Σ exp(s) and T = Σ exp(t),
+
+        Σ p · (log p - log q) = Σ exp(t) · (t - s) / T - log T + log S
+        -log q[y]             = -s[y] + log S
     """
-    student, tiled = logits.float(), logits.is_cpu and not torch.compiler.is_compiling()
+    student = logits.float()
     tiles = [(student, teacher)]
-    if tiled:
+    if logits.is_cpu and not torch.compiler.is_compiling():
         tiles = list(zip(student.split(_CPU_TILE, -1), teacher.split(_CPU_TILE, -1), strict=True))
-    top, teacher_top = student.amax(-1, keepdim=True), teacher.amax(-1, keepdim=True)
-    label = labels.clamp(min=0)[:, None].expand_as(top)
-    on_label = ((labels != OUTSIDE) * ce_share)[:, None].expand_as(top)
-    losses = on_label * (top - student.gather(-1, label))
-    total, weighted_difference, teacher_total = (
-        torch.zeros_like(x) for x in (top, top, teacher_top)
-    )
+    student_max, teacher_max = student.amax(-1, keepdim=True), teacher.amax(-1, keepdim=True)
+    label = labels.clamp(min=0)[:, None].expand_as(student_max)
+    # c, or 0 for a label that the draft's vocabulary lacks.
+    ce_weight = ((labels != OUTSIDE) * ce_share)[:, None].expand_as(student_max)
+    losses = ce_weight * (student_max - student.gather(-1, label))
+
+    # After this loop, the tiles hold exp(s) and exp(t).
+    student_sum, teacher_sum = torch.zeros_like(student_max), torch.zeros_like(teacher_max)
+    weighted_difference = torch.zeros_like(student_max)
     for student_tile, teacher_tile in tiles:
-        difference = teacher_tile.sub_(teacher_top) - student_tile.sub_(top)
+        difference = teacher_tile.sub_(teacher_max) - student_tile.sub_(student_max)
         weighted_difference += difference.mul_(teacher_tile.exp_()).sum(-1, keepdim=True)
-        teacher_total += teacher_tile.sum(-1, keepdim=True)
-        total += student_tile.exp_().sum(-1, keepdim=True)
-    mass = 1 - ce_share + on_label
-    losses += (1 - ce_share) * (
-        weighted_difference / teacher_total - teacher_total.log()
-    ) + mass * total.log()
-    own_scale, teacher_scale = mass / total, (1 - ce_share) / teacher_total
+        teacher_sum += teacher_tile.sum(-1, keepdim=True)
+        student_sum += student_tile.exp_().sum(-1, keepdim=True)
+    total_weight = 1 - ce_share + ce_weight
+    teacher_terms = weighted_difference / teacher_sum - teacher_sum.log()
+    losses += (1 - ce_share) * teacher_terms + total_weight * student_sum.log()
+
+    # After this one, the student's tiles hold the gradient, except for its term of the label.
+    student_scale, teacher_scale = total_weight / student_sum, (1 - ce_share) / teacher_sum
     for student_tile, teacher_tile in tiles:
-        student_tile.mul_(own_scale).sub_(teacher_tile.mul_(teacher_scale))
-    return losses[..., 0], student.scatter_add_(-1, label, -on_label).to(logits.dtype)
+        student_tile.mul_(student_scale).sub_(teacher_tile.mul_(teacher_scale))
+    return losses[..., 0], student.scatter_add_(-1, label, -ce_weight).to(logits.dtype)
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,7 @@ class DistillationTargets:
     """What the draft should predict for some tokens, each of which it guesses several times."""
 
     teacher: Callable[[Tensor, Tensor], Tensor]
-    """From rows of `final` and a buffer, the target's fp32 logits over the draft's vocabulary."""
+    """Gives the target's fp32 logits over the draft's vocabulary, from final states and a buffer."""
     final: Tensor
     """[tokens, hidden]: the target's state before each token."""
     labels: Tensor
@@ -77,17 +84,21 @@ class DistillationTargets:
     weights: Tensor
     """[guesses, tokens]: the weight of each guess's loss."""
     ce_share: float = 0.0
+    """The share of the loss that is cross-entropy on the label. The rest is KL divergence."""
     loss_function: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]] = (
         losses_and_gradients
     )
 
 
-def _logits_in(buffer: Tensor, rows: int, vocabulary: int) -> Tensor:
-    """[rows, vocabulary]. A CPU's product is up to twice as fast with the rows innermost."""
-    flat = buffer[: rows * vocabulary]
+def _logits_in(buffer: Tensor, tokens: int, vocabulary: int) -> Tensor:
+    """View the start of `buffer` as logits [tokens, vocabulary].
+
+    On a CPU the tokens are innermost in memory, where the matmul is up to twice as fast.
+    """
+    flat = buffer[: tokens * vocabulary]
     if buffer.is_cpu:
-        return flat.view(vocabulary, rows).T
-    return flat.view(rows, vocabulary)
+        return flat.view(vocabulary, tokens).T
+    return flat.view(tokens, vocabulary)
 
 
 class _Distil(torch.autograd.Function):
@@ -102,19 +113,25 @@ class _Distil(torch.autograd.Function):
     def forward(
         context: Any, hidden: Tensor, head: Tensor, targets: DistillationTargets, dtype: torch.dtype
     ) -> Tensor:
-        hidden_gradient = torch.empty_like(hidden) if hidden.requires_grad else None
-        head_gradient = torch.zeros_like(head) if head.requires_grad else None
+        hidden_gradient = head_gradient = None
+        if hidden.requires_grad:
+            hidden_gradient = torch.empty_like(hidden)
+        if head.requires_grad:
+            head_gradient = torch.zeros_like(head)
         head, loss = head.to(dtype), hidden.new_zeros((), dtype=torch.float32)
         size = _GPU_CHUNK if hidden.is_cuda else _CPU_CHUNK
         # Allocated once, because fresh pages cost a CPU as much as the softmax on them.
         entries = min(size, hidden.shape[1]) * len(head)
-        own_buffer, teacher_buffer = head.new_empty(len(hidden) * entries), head.new_empty(entries)
+        student_buffer, teacher_buffer = (
+            head.new_empty(len(hidden) * entries),
+            head.new_empty(entries),
+        )
         for start in range(0, hidden.shape[1], size):
             chunk = slice(start, start + size)
             states, weights = hidden[:, chunk].to(dtype).contiguous(), targets.weights[:, chunk]
             final = targets.final[chunk].to(dtype)
             teacher = targets.teacher(final, _logits_in(teacher_buffer, len(final), len(head)))
-            logits = _logits_in(own_buffer, weights.numel(), len(head))
+            logits = _logits_in(student_buffer, weights.numel(), len(head))
             multiply_into(logits, states.flatten(0, 1), head.T)
             losses, logit_gradients = targets.loss_function(
                 logits.view(*weights.shape, -1), teacher, targets.labels[chunk], targets.ce_share
@@ -137,13 +154,17 @@ class _Distil(torch.autograd.Function):
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # Handed over, so that autograd keeps the head's gradient and makes no copy of it.
         gradients = context.__dict__.pop("gradients")
-        return *(each if each is None else each.mul_(scale) for each in gradients), None, None
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(scale)
+        return *gradients, None, None
 
 
 def distil(hidden: Tensor, head: Tensor, targets: DistillationTargets) -> Tensor:
-    """hidden [guesses, tokens, hidden], head [vocabulary, hidden] -> the weighted sum of losses.
+    """Apply the draft's head, and give the weighted sum of the losses of all guesses.
 
-    Each is the KL from the target's distribution, with a share of cross-entropy on the label.
+    `hidden` is [guesses, tokens, hidden], and `head` is [vocabulary, hidden].
+    Each loss is the KL from the target's distribution, with a share of cross-entropy on the label.
     """
     dtype = matmul_dtype(head)
     if not torch.is_grad_enabled():

@@ -14,16 +14,16 @@ from .distillation import OUTSIDE, DistillationTargets, losses_and_gradients
 from .network import DraftNetwork
 from .protocol import Draft
 
-_CPU_ROWS, _GPU_ROWS = 128, 512
+_CPU_CHUNK, _GPU_CHUNK = 128, 512
 
 
-def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    """Apply `function`, which gives a token for each row, to a few rows at a time."""
-    size = _GPU_ROWS if rows.is_cuda else _CPU_ROWS
+def in_chunks(pick_tokens: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    """Pick a token for each of `states` [tokens, hidden], with few logits alive at a time."""
+    size = _GPU_CHUNK if states.is_cuda else _CPU_CHUNK
     # Small results that were kept apart would stop malloc from reusing each chunk's logits.
-    tokens = rows.new_empty(len(rows), dtype=torch.int64)
-    for chunk, place in zip(rows.split(size), tokens.split(size), strict=True):
-        place.copy_(function(chunk))
+    tokens = states.new_empty(len(states), dtype=torch.int64)
+    for chunk, picked in zip(states.split(size), tokens.split(size), strict=True):
+        picked.copy_(pick_tokens(chunk))
     return tokens
 
 
@@ -32,6 +32,7 @@ class DistilledDraft(Draft):
 
     model: DraftNetwork
     draft_ids: Tensor
+    """[target vocabulary]: each token's id in the draft's vocabulary, or `OUTSIDE`."""
 
     def __init__(self, model: DraftNetwork, target: TargetWeights, ce_share: float) -> None:
         super().__init__()
@@ -42,8 +43,11 @@ class DistilledDraft(Draft):
         draft_ids[kept] = torch.arange(len(kept))
         self.register_buffer("draft_ids", draft_ids, persistent=False)
         self.target_head = TargetHead(target)
-        is_whole = len(kept) == len(draft_ids)
-        self.reduced_head = self.target_head if is_whole else TargetHead(target, kept)
+        # The teacher: the target's head, reduced to the draft's vocabulary.
+        if len(kept) == len(draft_ids):
+            self.reduced_head = self.target_head
+        else:
+            self.reduced_head = TargetHead(target, kept)
         if isinstance(model.lm_head, TargetHead):
             # One module, so that a GPU holds one copy.
             model.lm_head = self.target_head
@@ -62,45 +66,51 @@ class DistilledDraft(Draft):
 
     @staticmethod
     def own_weights(weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-        """From a state of the draft: its model's, by their names within it."""
-        return {
-            name.removeprefix("model."): w.to(dtype).contiguous() if w.is_floating_point() else w
-            for name, w in weights.items()
-        }
+        """The network's weights in `dtype` and under its own names, from a draft's `state_dict`."""
+        own = {}
+        for name, weight in weights.items():
+            if weight.is_floating_point():
+                weight = weight.to(dtype).contiguous()
+            own[name.removeprefix("model.")] = weight
+        return own
 
     def distillation_targets(
         self, batch: Batch, tokens: Tensor, weights: Tensor
     ) -> DistillationTargets:
         """Gather what the loss needs for some tokens of `batch`.
 
-        `tokens` [tokens] holds their rows, and `weights` [guesses, tokens] those of their losses.
+        `tokens` [tokens] holds their indices, and `weights` [guesses, tokens] weighs each loss.
         Both lie on the host.
         """
         device = self.draft_ids.device
-        rows = to_device(tokens, device)
+        indices = to_device(tokens, device)
         return DistillationTargets(
             self.reduced_head,
-            batch.tensors[FINAL][rows - 1],
-            self.draft_ids[batch.tensors[INPUT_IDS][rows]],
+            batch.tensors[FINAL][indices - 1],
+            self.draft_ids[batch.tensors[INPUT_IDS][indices]],
             to_device(weights, device),
             self._ce_share,
             self._loss_function,
         )
 
-    def runs_accepted(
+    def count_accepted(
         self, batch: Batch, after: Tensor, predicted: Tensor, counted: Tensor, drafted: Tensor
     ) -> Tensor:
-        """As `accepted`, against the target's greedy token in its whole vocabulary.
+        """Compute `Draft.accepted`, by comparing guesses with the target's greedy tokens.
 
-        Drafts follow the tokens at the rows `after` [drafts]. The others are [depth, drafts]: the
-        row that each guess is for, whether it counts, and the guess itself, on the device.
+        after        [drafts]            the index of the token that each draft follows
+        predicted    [depths, drafts]    the index of the token that each guess is for
+        counted      [depths, drafts]    whether that token is part of an answer
+        drafted      [depths, drafts]    the guesses as target ids, and alone on the device
         """
         device = self.draft_ids.device
-        rows, which = (predicted - 1).unique(return_inverse=True)
-        final = batch.tensors[FINAL][to_device(rows, device)].to(next(self.parameters()).dtype)
+        indices, state_of = (predicted - 1).unique(return_inverse=True)
+        final = batch.tensors[FINAL][to_device(indices, device)].to(next(self.parameters()).dtype)
         greedy = in_chunks(lambda states: self.target_head(states).max(-1).indices, final)
         # A server drafts only after a token that the target generated.
-        chains = counted.cumprod(0) * batch.loss_mask[after]
-        right = (drafted == greedy[to_device(which, device)]).cumprod(0) * to_device(chains, device)
-        runs = right.new_zeros(len(batch.loss_mask))
-        return runs.index_copy(0, to_device(after, device), right.sum(0))
+        in_answer = counted.cumprod(0) * batch.loss_mask[after]
+        is_right = drafted == greedy[to_device(state_of, device)]
+        # The cumulative product ends a draft at its first wrong guess.
+        accepted = is_right.cumprod(0) * to_device(in_answer, device)
+        counts = accepted.new_zeros(len(batch.loss_mask))
+        return counts.index_copy(0, to_device(after, device), accepted.sum(0))

@@ -25,7 +25,10 @@ Model = TypeVar("Model", bound=RotaryDraftNetwork)
 
 
 def with_vocabulary_map(config: DraftConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The embedding is left out: the engine then shares the target's."""
+    """`weights` with the maps between the draft's and the target's ids, as vLLM loads them.
+
+    An export has no embedding, so the engine shares the target's.
+    """
     tensors = {name: weight for name, weight in weights.items() if name != "d2t"}
     # With the full vocabulary, vLLM has no parameter to load a map into.
     if config.draft_vocab_size < config.vocab_size:
@@ -46,8 +49,9 @@ def read_network(
     target: TargetWeights,
     build: Callable[[Tensor, dict[str, Tensor]], Model],
 ) -> Model:
-    """Strictly: a missing tensor would stay random, and show only as low acceptance.
+    """Load a draft's network from its folder.
 
+    Loading is strict, because a missing tensor would stay random and show only as low acceptance.
     `build` takes the embedding and the stored tensors, whose names it may change in place.
     """
     shape = target.shape
@@ -71,14 +75,14 @@ FOLDER = "speculators"
 
 @dataclass(frozen=True)
 class Verifier:
-    """The target, as that format names it."""
+    """The target, as the `speculators` format names it."""
 
     name_or_path: str
     architectures: list[str]
 
 
 def _share(source: Path, link: Path) -> None:
-    """A hard link, because a symbolic one would dangle once its folder is copied or uploaded."""
+    """Hard-link a file. A symbolic link would dangle once its folder is copied or uploaded."""
     try:
         os.link(source, link)
     except OSError:
@@ -88,7 +92,7 @@ def _share(source: Path, link: Path) -> None:
 def write_speculators_form(
     export: Path, keys: dict[str, Any], verifier: Verifier, draft_length: int
 ) -> None:
-    """`keys` are the algorithm's own part of the config."""
+    """Add the folder `speculators` to an export. `keys` are the algorithm's part of its config."""
     folder = export / FOLDER
     folder.mkdir()
     for weights in export.glob("*.safetensors"):

@@ -37,11 +37,16 @@ class DraftFolder:
 
     @classmethod
     def open(cls, name: str, method: str) -> "DraftFolder":
-        """`name` is a folder or a Hub id, and `method` the algorithm that it is said to be of."""
-        path = Target(name).folder() if is_hub_name(name) else Path(os.path.abspath(name))
+        """Open the draft `name`, a folder or a Hub id. `method` names its algorithm."""
+        if is_hub_name(name):
+            path = Target(name).folder()
+        else:
+            path = Path(os.path.abspath(name))
         if not (path / "config.json").is_file():
             raise StepError("missing-input", f"{name} holds no draft: it has no config.json")
-        export = Export.of(read_manifest(path, "draft")) if has_manifest(path) else None
+        export = None
+        if has_manifest(path):
+            export = Export.of(read_manifest(path, "draft"))
         return cls(path, ALGORITHMS.get(method), export)
 
     @classmethod
@@ -58,7 +63,7 @@ class DraftFolder:
 
     @property
     def digest(self) -> str:
-        """What names its content in a benchmark's manifest."""
+        """The hash of its content, by which a benchmark's manifest names it."""
         if self.export:
             return self.export.manifest.digest
         if self.is_target:

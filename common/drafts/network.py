@@ -27,6 +27,8 @@ class Norm(nn.RMSNorm):
 
 
 class Projections(nn.Module):
+    """The four linear layers of attention, for an input of the width `inputs`."""
+
     def __init__(self, config: DraftConfig, inputs: int) -> None:
         super().__init__()
         size = config.head_dim
@@ -37,6 +39,8 @@ class Projections(nn.Module):
 
 
 class Mlp(nn.Module):
+    """A gated MLP: down(activation(gate(x)) * up(x)). The default activation is SiLU."""
+
     def __init__(self, hidden: int, width: int, activation: nn.Module | None = None) -> None:
         super().__init__()
         self.gate_proj, self.up_proj = linear(hidden, width), linear(hidden, width)
@@ -51,7 +55,9 @@ class DraftNetwork(nn.Module):
     """The base of every draft's network: what it reads of the target, and its head."""
 
     embedding: Tensor
+    """[target vocabulary, hidden]: the target's, which is frozen."""
     d2t: Tensor
+    """[draft vocabulary]: offsets, so that target id = draft id + d2t[draft id]."""
     lm_head: nn.Module
     reads_final = False
     """Whether it also takes the state after the target's final norm."""
@@ -61,17 +67,17 @@ class DraftNetwork(nn.Module):
         super().__init__()
         self.read_layers, self.reads = layers, [layer_name(layer) for layer in layers]
         self.register_buffer("embedding", embedding, persistent=False)
-        # Offsets: target id = draft id + d2t[draft id].
         self.register_buffer("d2t", torch.zeros(vocabulary, dtype=torch.int64))
 
     @property
     def head(self) -> Tensor:
+        """The weight of `lm_head`, [draft vocabulary, hidden]."""
         weight = self.lm_head.weight
         assert isinstance(weight, Tensor)
         return weight
 
     def keep_most_frequent(self, token_counts: Tensor) -> Tensor:
-        """Choose the vocabulary; returns its target ids, ascending.
+        """Make the most frequent tokens the draft's vocabulary, and give their target ids, sorted.
 
         Ties go to low ids, which tokenizers give to common tokens.
         """
@@ -80,10 +86,11 @@ class DraftNetwork(nn.Module):
         return kept
 
     def normed(self, hidden: Tensor) -> Tensor:
-        """From its output to the head's input."""
+        """Turn the network's output into the head's input, by a final norm if it needs one."""
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """hidden [..., hidden] -> logits [..., draft vocabulary]."""
         normed = self.normed(hidden)
         return matmul.linear(normed, self.head.to(matmul_dtype(normed)))
 
@@ -105,7 +112,7 @@ class DraftNetwork(nn.Module):
 
     @property
     def has_plain_head(self) -> bool:
-        """Whether its logits are the product with every row of `head`."""
+        """Whether its logits are one matmul with `head`, which scores every vocabulary entry."""
         return True
 
 
@@ -124,38 +131,42 @@ class RotaryDraftNetwork(DraftNetwork):
             config.rope_parameters, config.head_dim, config.max_position_embeddings
         )
 
-    def positions(self, indices: Tensor, targets: Tensor | None) -> Tensor:
-        """What `rotary` takes, from token indices [...] and an M-RoPE target's positions [..., 3].
+    def positions(self, text_positions: Tensor, target_positions: Tensor | None) -> Tensor:
+        """The positions for `rotary`, of the kind that the config's `draft_positions` names.
 
-        On text alone, a target's three positions all equal the index.
+        `text_positions` [...] count the tokens. An M-RoPE target's `target_positions` [..., 3]
+        have the axes time, height and width. They are None for text, where all equal the count.
         """
         if self.config.draft_positions == "mrope":
-            if targets is None:
-                return indices[..., None].expand(*indices.shape, 3)
-            return targets
-        if self.config.draft_positions == "index" or targets is None:
-            return indices
-        return targets[..., 0]
+            if target_positions is None:
+                return text_positions[..., None].expand(*text_positions.shape, 3)
+            return target_positions
+        if self.config.draft_positions == "index" or target_positions is None:
+            return text_positions
+        return target_positions[..., 0]
 
     def split(self, projected: Tensor) -> Tensor:
-        """[..., tokens, heads × head size] -> heads."""
+        """[..., tokens, heads × head size] -> [..., heads, tokens, head size]."""
         return torch.unflatten(projected, -1, (-1, self.config.head_dim)).transpose(-3, -2)
 
     def rotated(self, norm: nn.Module, projected: Tensor, positions: Tensor) -> Tensor:
-        """Queries or keys as heads, each normed before its rotation."""
+        """Split projected queries or keys into heads, norm each head, and apply rope."""
         heads: Tensor = self.rotary(norm(self.split(projected)).to(projected.dtype), positions)
         return heads
 
-    def made_up_inputs(self) -> tuple[Tensor, Mapping[str, Tensor], Tensor]:
-        """Tokens, states and positions of eight rows, the same each time."""
-        config, draw = self.config, torch.Generator().manual_seed(0)
+    def synthetic_inputs(self) -> tuple[Tensor, Mapping[str, Tensor], Tensor]:
+        """Ids, states and positions of eight random tokens, the same each time, to check exports."""
+        config, generator = self.config, torch.Generator().manual_seed(0)
         # Far apart: attention sees only distances, and slow frequencies show only in long ones.
-        indices = torch.linspace(0, config.max_position_embeddings - 1, 8).long()
-        tokens = torch.randint(config.vocab_size, (8,), generator=draw)
-        states = {name: torch.randn(8, config.hidden_size, generator=draw) for name in self.reads}
-        return tokens, states, self.positions(indices, indices[:, None] // torch.arange(2, 5))
+        positions = torch.linspace(0, config.max_position_embeddings - 1, 8).long()
+        tokens = torch.randint(config.vocab_size, (8,), generator=generator)
+        states = {
+            name: torch.randn(8, config.hidden_size, generator=generator) for name in self.reads
+        }
+        return tokens, states, self.positions(positions, positions[:, None] // torch.arange(2, 5))
 
     def export_checks(self, tokens: Tensor, logits: Tensor) -> dict[str, Tensor]:
+        """The result of `Draft.export_checks`, given the logits for `synthetic_inputs`."""
         return {
             "its layer ids": torch.tensor(self.config.layers),
             "its vocabulary map": self.d2t,

@@ -28,5 +28,5 @@ class NgramProposer:
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
         return [continuation(tokens, count) for tokens in verified.tokens]
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, requests: Tensor) -> None:
         """It holds no state."""

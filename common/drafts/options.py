@@ -19,6 +19,8 @@ def rope_scaling_in(group: str) -> AlsoCalled:
 
 
 class Geometry(Options):
+    """The options for the sizes and the rope of a draft's layers, named as in `config.json`."""
+
     intermediate_size: Size = Field(None, description="Width of the MLP. Default: the target's.")
     num_attention_heads: Size = Field(None, description="Query heads. Default: the target's.")
     num_key_value_heads: Size = Field(None, description="KV heads. Default: the target's.")
@@ -49,7 +51,7 @@ class Footprint(NamedTuple):
 
     trained_parameters: int
     layer_passes: int
-    """For each token."""
+    """How often a decoder layer runs for each token."""
     logits_per_token: int
 
 
@@ -57,7 +59,7 @@ class DraftOptions(Options):
     """An algorithm's group of options."""
 
     layers_option: ClassVar[str]
-    """The one that lists target layers by their outputs, by its name within the group."""
+    """The option that lists target layers by their outputs, by its name within the group."""
     in_a_rehearsal: ClassVar[dict[str, object]]
     """Values that suit a twin. None takes the recipe's value away."""
 
@@ -74,6 +76,7 @@ class DraftOptions(Options):
 
 
 def sized_by_the_twin(geometry: str) -> dict[str, object]:
+    """Rehearsal values that take a recipe's sizes away, so that the draft gets the twin's."""
     sizes = ("intermediate_size", "head_dim", "num_attention_heads", "num_key_value_heads")
     return dict.fromkeys(f"{geometry}.{size}" for size in sizes)
 
@@ -83,7 +86,7 @@ class Algorithm:
     """All that the launcher and the steps know about an algorithm before they load its code."""
 
     name: str
-    """That of its folder, which is how vLLM's `method` spells it."""
+    """The name of its folder, which is how vLLM's `method` spells it."""
     script: str
     """The entry script that trains it."""
     option_group: str
@@ -101,7 +104,7 @@ class Algorithm:
     searched_lengths: tuple[int, ...] = (2, 1, 5)
     """The draft lengths that the benchmark tries beside its default."""
     name_in_sglang: str = ""
-    """Where that is not its own name in capitals."""
+    """SGLang's name for it, where that is not its own name in capitals."""
 
     @property
     def reads_aux_states(self) -> bool:
@@ -113,4 +116,7 @@ class Algorithm:
         return f"{self.option_group}.{self.options.layers_option}"
 
     def layers(self, depth: int, kv_layers: tuple[int, ...]) -> list[int]:
-        return list(self.default_layers(depth) if self.default_layers else kv_layers)
+        """The layers that it reads by default, in a target with `depth` layers."""
+        if self.default_layers:
+            return list(self.default_layers(depth))
+        return list(kv_layers)

@@ -17,16 +17,19 @@ from .options import Algorithm
 
 
 class Draft(nn.Module, ABC):
-    """Its `state_dict` is what training changes; the target's tensors stay out of it."""
+    """A draft model with its loss, its measure of acceptance and its export.
+
+    Its `state_dict` is what training changes. The target's tensors stay out of it.
+    """
 
     length: int
-    """The tokens that it is trained to draft in a row."""
+    """How many consecutive tokens it is trained to draft."""
     layers: Sequence[int]
     """The target's layers whose inputs it reads."""
     exports_the_target = False
     """Whether its export is a whole checkpoint, to serve in the target's place."""
     needs_priming = False
-    """Whether `prime` must come before the first step."""
+    """Whether `prime` must come before the first optimizer step."""
 
     @property
     def reads(self) -> list[str]:
@@ -40,19 +43,23 @@ class Draft(nn.Module, ABC):
 
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor:
-        """Summed over tokens, not averaged."""
+        """The training loss of a batch, summed over its tokens and not averaged."""
 
     @abstractmethod
     def accepted(self, batch: Batch, depth: int) -> Tensor:
-        """[tokens]: of `depth` tokens drafted after each token of an answer, how many in a row
-        are the target's greedy ones. Other tokens, and drafts past an answer's end, count none."""
+        """Count the guesses that a greedy target would accept after each token, as [tokens].
+
+        It drafts `depth` tokens after each token of an answer, and counts up to the first wrong
+        one. Tokens of a prompt get 0, and guesses past the end of an answer do not count.
+        """
 
     @abstractmethod
     def export_checks(self) -> dict[str, Tensor]:
         """What an export must preserve, under names fit for a message. Its logits come last."""
 
     @abstractmethod
-    def proposer(self) -> Proposer: ...
+    def proposer(self) -> Proposer:
+        """A new proposer, which drafts for one batch of requests in the transformers engine."""
 
     @abstractmethod
     def packed_for_cpu(self) -> Callable[[], Proposer]:
@@ -64,11 +71,11 @@ class Draft(nn.Module, ABC):
 
     @abstractmethod
     def stored(self, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-        """`weights`, a state of this draft, under the names that the serving engine loads."""
+        """Rename `weights`, a `state_dict` of this draft, as the serving engine loads them."""
 
     @abstractmethod
     def export(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
-        """Write them, and all else that the engine needs."""
+        """Write `weights` into `folder`, with the config and all else that an engine needs."""
 
     def speculators_keys(self, dtype: torch.dtype) -> dict[str, Any] | None:
         """Its part of a `speculators` config, if that format knows the algorithm."""
@@ -80,9 +87,11 @@ class DraftModule(Protocol):
 
     def create(
         self, options: Any, target: TargetWeights, layers: Sequence[int], token_counts: Tensor
-    ) -> Draft: ...
+    ) -> Draft:
+        """A new draft that reads `layers`. `token_counts` [vocabulary] ranks the tokens."""
 
-    def load(self, folder: Path, target: TargetWeights) -> Draft: ...
+    def load(self, folder: Path, target: TargetWeights) -> Draft:
+        """An exported draft, to decode with."""
 
     def reopen(self, options: Any, target: TargetWeights, folder: Path) -> Draft:
         """An exported draft, ours or another's, to train further."""

@@ -9,11 +9,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 
 def _frequencies(rope: dict[str, Any], head_size: int, max_positions: int) -> tuple[Tensor, float]:
+    """Each rotated pair's radians per position [pairs], and the factor on cos and sin."""
     if rope["rope_type"] == "default":
         size = int(head_size * rope.get("partial_rotary_factor", 1.0))
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
     if rope["rope_type"] == "proportional":
-        # Gemma 4 spaces them over the whole head, and stops the slow ones.
+        # Gemma 4 spaces the frequencies over the whole head, and sets the slow ones to zero.
         pairs = torch.arange(head_size // 2)
         turning = pairs < rope.get("partial_rotary_factor", 1.0) * head_size // 2
         return turning / rope["rope_theta"] ** (2 * pairs / head_size) / rope.get("factor", 1), 1.0
@@ -29,12 +30,13 @@ def _frequencies(rope: dict[str, Any], head_size: int, max_positions: int) -> tu
 
 
 def _axes(sections: list[int], interleaved: bool) -> Tensor:
-    """[frequencies]: whether each turns with time, height or width."""
+    """The M-RoPE axis that each pair turns with, as [pairs]: 0 for time, 1 height, 2 width."""
     sizes = torch.tensor(sections)
     if not interleaved:
         return torch.repeat_interleave(sizes)
-    places = torch.arange(sum(sections))
-    return places % 3 * (places < 3 * sizes[places % 3])
+    # The axes take turns until a section is used up, and its later turns go to time.
+    pairs = torch.arange(sum(sections))
+    return pairs % 3 * (pairs < 3 * sizes[pairs % 3])
 
 
 class Rotary(nn.Module):
@@ -46,17 +48,22 @@ class Rotary(nn.Module):
         frequencies, self.scale = _frequencies(rope, head_size, max_positions)
         self.register_buffer("frequencies", frequencies, persistent=False)
         sections = rope.get("mrope_section")
-        axes = _axes(sections, rope.get("mrope_interleaved", False)) if sections else None
+        axes = None
+        if sections:
+            axes = _axes(sections, rope.get("mrope_interleaved", False))
         self.register_buffer("axes", axes, persistent=False)
 
     def cos_and_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """positions [..., tokens] or [..., tokens, 3] -> each [..., tokens, rotated pairs]."""
-        each = positions[..., None] if self.axes is None else positions[..., self.axes]
-        angles = each.float() * self.frequencies
+        if self.axes is None:
+            by_pair = positions[..., None]
+        else:
+            by_pair = positions[..., self.axes]
+        angles = by_pair.float() * self.frequencies
         return angles.cos() * self.scale, angles.sin() * self.scale
 
     def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
-        """heads [..., heads, tokens, size], positions [..., tokens] or [..., tokens, 3]."""
+        """Rotate heads [..., heads, tokens, size] by positions [..., tokens] or [..., tokens, 3]."""
         cos, sin = (each.unsqueeze(-3) for each in self.cos_and_sin(positions))
         half = len(self.frequencies)
         first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)

@@ -12,7 +12,7 @@ from ..formats.names import LOSS_MASK
 
 @dataclass(frozen=True)
 class Sample:
-    """Each of `tensors` has one row per token. `extras` belong to the sample as a whole."""
+    """One training sample. Each of `tensors` is [tokens, ...], and `extras` are not per token."""
 
     tensors: dict[str, Tensor]
     extras: dict[str, Tensor] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Source(Protocol):
     index: SampleIndex
 
     def read(self, numbers: Sequence[int]) -> list[Sample]:
-        """Several at once, so that a source that computes them can batch."""
+        """Read several samples in one call, so that a source that computes them can batch."""
 
     def tokens(self, number: int) -> tuple[Tensor, Tensor]:
         """A sample's ids and loss mask, without the cost of its states."""
@@ -58,12 +58,10 @@ class Batch:
         loss_mask: Tensor,
         extras: list[dict[str, Tensor]],
     ) -> None:
-        self.tensors, self.lengths, self.loss_mask, self.extras = (
-            tensors,
-            lengths,
-            loss_mask,
-            extras,
-        )
+        self.tensors = tensors
+        self.lengths = lengths
+        self.loss_mask = loss_mask
+        self.extras = extras
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "Batch":

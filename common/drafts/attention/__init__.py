@@ -1,1 +1,1 @@
-"""Attention for training-time test, in memory that grows only linearly with a row's length."""
+"""Attention for training-time test, in memory that is linear in a packed sequence's length."""

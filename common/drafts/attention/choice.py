@@ -13,16 +13,19 @@ _TOLERANCE = 0.03
 _TRIED_WINDOW = 5
 
 
-def _trial(
+def _results(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, size: int, window: int | None
 ) -> list[Tensor]:
+    """A kernel's output, log-sum-exp and gradients for a small input that is always the same."""
     layout = Layout([37, 3, 150], torch.tensor([*range(20, 36), *range(60, 188)]), device, window)
-    draw = torch.Generator().manual_seed(0)
-    shapes = [(2, len(layout.rows), 2, size)] * 2 + [(2, layout.starts[-1], size)] * 2
-    gradient, *inputs = (torch.randn(shape, generator=draw).to(device, dtype) for shape in shapes)
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(2, len(layout.query_indices), 2, size)] * 2 + [(2, layout.starts[-1], size)] * 2
+    gradient, *inputs = (
+        torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes
+    )
     queries, keys, values = inputs
     output, log_sum = kernel.forward(queries, keys, values, layout)
-    # As if further keys had taken a share.
+    # A larger log-sum-exp, as if further keys had been merged in.
     gradients = kernel.backward(gradient, queries, keys, values, output, log_sum + 0.5, layout)
     return [tensor.float() for tensor in (output, log_sum, *gradients)]
 
@@ -30,9 +33,10 @@ def _trial(
 def flash_fault(
     device: torch.device, dtype: torch.dtype, head_size: int, window: int | None = None
 ) -> str:
+    """Why FlashAttention cannot be used on this device. Empty if it can."""
     try:
-        found = _trial(flash, device, dtype, head_size, window)
-        pairs = zip(found, _trial(blocked, device, dtype, head_size, window), strict=True)
+        found = _results(flash, device, dtype, head_size, window)
+        pairs = zip(found, _results(blocked, device, dtype, head_size, window), strict=True)
         agrees = all((ours - plain).norm() <= _TOLERANCE * plain.norm() for ours, plain in pairs)
     except (RuntimeError, AttributeError, TypeError, IndexError) as error:
         return str(error).partition("\n")[0] or type(error).__name__
@@ -43,6 +47,7 @@ def flash_fault(
 
 @functools.cache
 def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int, slides: bool) -> Kernel:
+    """The fastest kernel that works here. `slides` says that it needs a sliding window."""
     if device.type != "cuda" or dtype == torch.float32:
         return blocked
     fault = flash_fault(device, dtype, head_size, _TRIED_WINDOW if slides else None)

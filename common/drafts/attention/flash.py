@@ -1,4 +1,4 @@
-"""The GPU's kernel: FlashAttention over all samples of a row in one call.
+"""The GPU's kernel: FlashAttention over all samples of a batch in one call.
 
 It takes two private operators. The public `varlen_attn` wraps the same two, but its backward pass
 cannot be given a log-sum-exp that counts further keys.
@@ -14,18 +14,21 @@ def _by_token(heads: Tensor, layout: Layout) -> Tensor:
     """[KV heads, queries, group, ...] -> [tokens, heads, ...], zero where no query stands."""
     by_query = heads.transpose(0, 1).flatten(1, 2)
     filled = by_query.new_zeros(layout.starts[-1], *by_query.shape[1:])
-    return filled.index_copy_(0, layout.device_rows, by_query)
+    return filled.index_copy_(0, layout.device_query_indices, by_query)
 
 
 def _by_query(heads: Tensor, layout: Layout, kv_heads: int) -> Tensor:
-    return torch.unflatten(heads[layout.device_rows], 1, (kv_heads, -1)).transpose(0, 1)
+    """The inverse of `_by_token`: [tokens, heads, ...] -> [KV heads, queries, group, ...]."""
+    return torch.unflatten(heads[layout.device_query_indices], 1, (kv_heads, -1)).transpose(0, 1)
 
 
 def _token_first(heads: Tensor) -> Tensor:
+    """[KV heads, tokens, size] -> [tokens, KV heads, size]."""
     return heads.transpose(0, 1).contiguous()
 
 
 def _causal_samples(layout: Layout) -> tuple[Tensor, Tensor, int, int, float, bool]:
+    """The operators' arguments `cum_seq_q`, `cum_seq_k`, `max_q`, `max_k`, dropout and causal."""
     longest = max(layout.lengths)
     return layout.device_starts, layout.device_starts, longest, longest, 0.0, True
 

@@ -13,23 +13,27 @@ from ...samples.batch import to_device
 
 @dataclass(frozen=True)
 class Layout:
-    """Samples lie end to end. A query stands at a row, and sees its sample's keys up to there."""
+    """The attention pattern of a batch, whose samples lie end to end.
+
+    Each query stands at one token, and sees the keys of its own sample up to that token.
+    """
 
     lengths: list[int]
-    rows: Tensor
-    """[queries], ascending, on the host."""
+    """The tokens of each sample."""
+    query_indices: Tensor
+    """[queries]: the token index of each query, ascending, on the host."""
     device: torch.device
     window: int | None = None
-    """It then sees only so many, its own row included."""
+    """With a sliding window, a query sees only so many keys, including that of its own token."""
 
     @cached_property
     def starts(self) -> list[int]:
-        """The first row of each sample, and the end of the last."""
+        """The index of each sample's first token, followed by the number of all tokens."""
         return [0, *itertools.accumulate(self.lengths)]
 
     @cached_property
-    def device_rows(self) -> Tensor:
-        return to_device(self.rows, self.device)
+    def device_query_indices(self) -> Tensor:
+        return to_device(self.query_indices, self.device)
 
     @cached_property
     def device_starts(self) -> Tensor:
@@ -37,13 +41,19 @@ class Layout:
 
 
 class Kernel(Protocol):
-    """Queries and outputs are [KV heads, queries, group, size], and keys and values
-    [KV heads, tokens, size]. The log-sum-exp of the scores is fp32 [KV heads, queries, group]."""
+    """An implementation of causal attention over a `Layout`, with its backward pass.
+
+    `group` counts the query heads that share one KV head, and `size` is the head size.
+
+        queries, output, gradient    [KV heads, queries, group, size]
+        keys, values                 [KV heads, tokens, size]
+        log_sum                      [KV heads, queries, group], the scores' log-sum-exp in fp32
+    """
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, layout: Layout
     ) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exp."""
+        """Give the output, and the log-sum-exp of the scores."""
 
     def backward(
         self,
@@ -55,4 +65,7 @@ class Kernel(Protocol):
         log_sum: Tensor,
         layout: Layout,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """For queries, keys and values. `output` and `log_sum` may count further keys."""
+        """Give the gradients of the queries, keys and values, from that of the output.
+
+        `output` and `log_sum` may include further keys, which `merged.py` has added.
+        """

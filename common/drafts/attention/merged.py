@@ -18,6 +18,7 @@ from .layout import Layout
 
 
 def _own_scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """Score each query against its own key, giving [KV heads, queries, group]."""
     scores: Tensor = vecdot(queries.float(), keys.float()[:, :, None]) * queries.shape[-1] ** -0.5
     return scores
 
@@ -72,10 +73,11 @@ def attend(
     own: Sequence[tuple[Tensor, Tensor]],
     layout: Layout,
 ) -> Tensor:
-    """queries [heads, queries, size] -> the same shape.
+    """Attend to the context and to each query's own keys, under one softmax.
 
-    Each pair is keys and values: [KV heads, tokens, size] in `context`, and
-    [KV heads, queries, size] in `own`.
+    `queries` and the result are [heads, queries, size]. `context` holds keys and values
+    [KV heads, tokens, size]. Each pair in `own` holds one more key and value for every query,
+    [KV heads, queries, size].
     """
     grouped = torch.unflatten(queries, 0, (len(context[0]), -1)).transpose(1, 2)
     arguments = (layout, grouped, *context, *itertools.chain(*own))

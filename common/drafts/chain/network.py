@@ -1,6 +1,6 @@
 """A draft of one layer that attends to its own keys.
 
-The row at position t pairs the target's states at t with token t+1, and predicts token t+2.
+Its input at position t pairs the target's states at t with token t+1, and predicts token t+2.
 Training and drafting attend differently, so the layer stops before attention and resumes after.
 """
 
@@ -13,20 +13,24 @@ from ..network import RotaryDraftNetwork
 
 
 class ChainNetwork(RotaryDraftNetwork, ABC):
+    """The layer in pieces. Heads are [..., heads, tokens, head size]."""
+
     @abstractmethod
     def fuse(self, states: Mapping[str, Tensor]) -> Tensor:
-        """The target's states, each [..., hidden] -> the first step's hidden state."""
+        """Make the hidden state for depth 0 from the target's states, each [..., hidden]."""
 
     @abstractmethod
     def attention_input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
-        """tokens [...], hidden [..., hidden] -> the `inputs` of the methods below."""
+        """Join tokens [...] and hidden [..., hidden] into the `inputs` of the methods below."""
 
     @abstractmethod
-    def queries(self, inputs: Tensor, positions: Tensor) -> Tensor: ...
+    def queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
+        """The query heads, after rope."""
 
     @abstractmethod
-    def keys_and_values(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]: ...
+    def keys_and_values(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The key heads after rope, and the value heads."""
 
     @abstractmethod
     def finish(self, hidden: Tensor, inputs: Tensor, attended: Tensor) -> Tensor:
-        """The rest of the layer. Its output is the next step's hidden state."""
+        """Run the rest of the layer. Its output [..., hidden] is fed back at the next depth."""

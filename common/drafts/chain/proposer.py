@@ -13,8 +13,8 @@ from ..cache import DraftCache
 from .network import ChainNetwork
 
 
-class StepwiseProposer(ABC):
-    """Drafts a chain, or the candidates for a tree, from a network that takes one step at a time.
+class AutoregressiveProposer(ABC):
+    """Drafts a chain, or the candidates for a tree, from a network that gives one token at a time.
 
     Its cache has the target's columns, so the target's mask serves it too.
     """
@@ -23,8 +23,8 @@ class StepwiseProposer(ABC):
         self.layers, self.reads_final, self._cache = tuple(layers), reads_final, DraftCache()
 
     @abstractmethod
-    def _steps(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
-        """Yield each step's output [batch, 1, hidden], and be sent the next token [batch, 1]."""
+    def _outputs(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
+        """Yield the output [batch, 1, hidden] at each depth, and be sent its token [batch, 1]."""
 
     @abstractmethod
     def _best_tokens(self, output: Tensor) -> Tensor:
@@ -35,26 +35,26 @@ class StepwiseProposer(ABC):
         """output [batch, hidden] -> the best `count` target ids, and their probabilities."""
 
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
-        steps = self._steps(verified)
-        drafted = [self._best_tokens(next(steps))]
+        outputs = self._outputs(verified)
+        drafted = [self._best_tokens(next(outputs))]
         while len(drafted) < count:
-            drafted.append(self._best_tokens(steps.send(drafted[-1])))
+            drafted.append(self._best_tokens(outputs.send(drafted[-1])))
         proposals: list[list[int]] = torch.cat(drafted, dim=1).tolist()
         return proposals
 
     def candidates(self, verified: Verified, count: int) -> Iterator[Candidates]:
-        steps = self._steps(verified)
-        output = next(steps)
+        outputs = self._outputs(verified)
+        output = next(outputs)
         while True:
             tokens, probabilities = self._likeliest(output[:, 0], count)
             yield tokens, probabilities
-            output = steps.send(tokens[:, :1])
+            output = outputs.send(tokens[:, :1])
 
-    def keep(self, rows: Tensor) -> None:
-        self._cache.keep(rows)
+    def keep(self, requests: Tensor) -> None:
+        self._cache.keep(requests)
 
 
-class ChainProposer(StepwiseProposer):
+class ChainProposer(AutoregressiveProposer):
     """Drafts with the very modules that train, on any device."""
 
     def __init__(self, model: ChainNetwork) -> None:
@@ -68,12 +68,13 @@ class ChainProposer(StepwiseProposer):
         probabilities, draft_ids = likeliest(self._model.logits(output).float(), count)
         return draft_ids + self._model.d2t[draft_ids], probabilities
 
-    def _steps(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
+    def _outputs(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
         model = self._model
         hidden = model.fuse(verified.states)
         inputs = model.attention_input(verified.following, hidden)
         positions = model.positions(verified.positions, verified.target_positions)
         keys, values = self._cache.append(*model.keys_and_values(inputs, positions))
+        # Drafting goes on only from each request's last verified token.
         last = (torch.arange(len(hidden), device=hidden.device)[:, None], verified.last[:, None])
         hidden, inputs, positions = hidden[last], inputs[last], positions[last]
         mask = verified.mask

@@ -1,7 +1,8 @@
 """Training-time test: from every anchor at once, run the draft as it runs when drafting.
 
-At step s, the anchor at position t takes token t+1+s and its own last output, stands at position
-t+s, and predicts token t+2+s. It sees the first step's keys up to t, and its own later keys.
+At depth d, counted from 0, the anchor at position t takes token t+1+d and its own last output,
+stands at position t+d, and predicts token t+2+d. It sees the keys of depth 0 up to position t, and
+the keys that it made itself at the depths 1 to d.
 """
 
 from collections.abc import Iterator
@@ -20,35 +21,39 @@ from .network import ChainNetwork
 
 @dataclass(frozen=True)
 class Anchors:
-    """The anchors of a batch: the positions to draft from, which are those that reach a loss.
+    """The anchors of a batch: the tokens from which some guess carries loss.
 
-    They are worked out on the host, so that no step waits for the GPU.
+    They are worked out on the host, so that training never waits for the GPU.
     """
 
-    rows: Tensor
-    """[anchors]: the index of each among the batch's tokens."""
+    indices: Tensor
+    """[anchors]: the token index of each."""
     predicted: Tensor
-    """[steps, anchors]: the index of the token that each step predicts."""
+    """[depths, anchors]: the index of the token that is predicted at each depth."""
     supervised: Tensor
-    """[steps, anchors]: whether that token exists in the anchor's sample, and carries loss."""
+    """[depths, anchors]: whether that token exists in the anchor's sample, and carries loss."""
 
     @classmethod
-    def of(cls, batch: Batch, steps: int) -> "Anchors":
-        ahead = torch.arange(2, steps + 2)[:, None]
-        after = batch.tokens_after()
+    def of(cls, batch: Batch, depths: int) -> "Anchors":
+        ahead = torch.arange(2, depths + 2)[:, None]  # [depths, 1]
+        after = batch.tokens_after()  # [tokens]
+        # A guess past the end of its sample points at the last token, and is not supervised.
         predicted = torch.arange(len(after)) + torch.minimum(ahead, after)
         supervised = batch.loss_mask[predicted] & (ahead <= after)
-        needed = supervised.any(0)
-        rows = needed.nonzero()[:, 0]
-        return cls(rows, predicted[:, rows], supervised[:, rows])
+        indices = supervised.any(0).nonzero()[:, 0]
+        return cls(indices, predicted[:, indices], supervised[:, indices])
 
     def by_token(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows of the tokens that carry loss [tokens], and for each step [steps, tokens]:
-        the anchor that predicts that token, and whether there is one."""
-        steps, anchors = self.supervised.nonzero().T
-        tokens, places = self.predicted[steps, anchors].unique(return_inverse=True)
+        """Regroup the guesses by the token that they predict. Gives three tensors:
+
+        [tokens]            the indices of the tokens that carry loss
+        [depths, tokens]    the anchor that predicts each of them at each depth, or else 0
+        [depths, tokens]    whether there is such an anchor
+        """
+        depths, anchors = self.supervised.nonzero().T
+        tokens, token_of_guess = self.predicted[depths, anchors].unique(return_inverse=True)
         anchor_of = torch.full((len(self.predicted), len(tokens)), -1)
-        anchor_of[steps, places] = anchors
+        anchor_of[depths, token_of_guess] = anchors
         return tokens, anchor_of.clamp(min=0), anchor_of >= 0
 
 
@@ -58,8 +63,8 @@ def check_alignment() -> None:
     A mask that is off by one keeps its count of tokens, and would show only as a weaker draft.
     """
     mask = torch.tensor([False, False, False, True, True, False])
-    anchors = Anchors.of(Batch({}, [len(mask)], mask, [{}]), steps=2)
-    trained = [anchors.rows[step].tolist() for step in anchors.supervised]
+    anchors = Anchors.of(Batch({}, [len(mask)], mask, [{}]), depths=2)
+    trained = [anchors.indices[at_depth].tolist() for at_depth in anchors.supervised]
     if trained != [[1, 2], [0, 1]]:
         raise StepError(
             "mask-misaligned", f"the loss mask is not shifted with the labels: {trained}"
@@ -67,23 +72,26 @@ def check_alignment() -> None:
 
 
 def unroll(model: ChainNetwork, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
-    """Run the draft for one step after another, and yield each one's output [anchors, hidden]."""
+    """Run the draft from all anchors, and yield its output [anchors, hidden] at each depth."""
     tokens = batch.tensors[INPUT_IDS]
-    layout = Layout(batch.lengths, anchors.rows, tokens.device)
+    layout = Layout(batch.lengths, anchors.indices, tokens.device)
     predicted = to_device(anchors.predicted, tokens.device)
-    indices = to_device(batch.positions(), tokens.device)
-    positions = model.positions(indices, batch.tensors.get(POSITIONS))
-    hidden = model.fuse(batch.tensors)
-    # A sample's last row gets its neighbour's token here, and no anchor reaches that far.
+    text_positions = to_device(batch.positions(), tokens.device)
+    positions = model.positions(text_positions, batch.tensors.get(POSITIONS))
+
+    # Every token gives a key and a value at depth 0, and only the anchors go further.
+    hidden = model.fuse(batch.tensors)  # [tokens, hidden]
+    # A sample's last token is paired with the next sample's first. No anchor sees that key.
     inputs = model.attention_input(tokens.roll(-1), hidden)
-    context, own = model.keys_and_values(inputs, positions), []
+    context = model.keys_and_values(inputs, positions)
+    own: list[tuple[Tensor, Tensor]] = []
     hidden, inputs, positions = (
-        x.index_select(0, layout.device_rows) for x in (hidden, inputs, positions)
+        x.index_select(0, layout.device_query_indices) for x in (hidden, inputs, positions)
     )
-    for step in range(len(predicted)):
-        if step:
-            inputs = model.attention_input(tokens[predicted[step - 1]], hidden)
-            own.append(model.keys_and_values(inputs, positions + step))
-        attended = attend(model.queries(inputs, positions + step), context, own, layout)
+    for depth in range(len(predicted)):
+        if depth > 0:
+            inputs = model.attention_input(tokens[predicted[depth - 1]], hidden)
+            own.append(model.keys_and_values(inputs, positions + depth))
+        attended = attend(model.queries(inputs, positions + depth), context, own, layout)
         hidden = model.finish(hidden, inputs, attended)
         yield hidden

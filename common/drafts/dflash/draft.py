@@ -25,15 +25,20 @@ from .proposer import DflashProposer
 
 
 def _mask_token(options: DflashOptions, embedding: Tensor, token_counts: Tensor) -> int:
-    """Its embedding stays the target's, so it must be one that no anchor is likely to have."""
+    """The id of the mask token: the user's, or else the last of the rarest text tokens.
+
+    Its embedding stays the target's, so it must be one that no anchor is likely to have.
+    """
     named = options.dflash_mask_token_id
     if named is None:
         unfit = (token_counts < 0) | ~embedding.any(-1)
         counts = token_counts.masked_fill(unfit, int(token_counts.max()) + 1)
         return len(counts) - 1 - int(counts.flip(0).argmin())
     if named >= len(embedding):
-        said = f"dflash.dflash_mask_token_id is {named}, and the target has {len(embedding)} tokens"
-        raise StepError("bad-argument", said)
+        reason = (
+            f"dflash.dflash_mask_token_id is {named}, and the target has {len(embedding)} tokens"
+        )
+        raise StepError("bad-argument", reason)
     return named
 
 
@@ -43,9 +48,10 @@ def create(
     embedding = target.tensors["embedding"]
     mask_token = _mask_token(options, embedding, token_counts)
     config = DflashConfig.for_target(target.shape, layers, options, mask_token)
-    shares_head = config.draft_vocab_size == config.vocab_size
-    model = DflashModel(config, embedding, TargetHead(target) if shares_head else None)
-    if not shares_head:
+    if config.draft_vocab_size == config.vocab_size:
+        model = DflashModel(config, embedding, TargetHead(target))
+    else:
+        model = DflashModel(config, embedding, target_head=None)
         with torch.no_grad():
             model.head.copy_(target.tensors["head"][model.keep_most_frequent(token_counts)])
     return DflashDraft(model, target, options)
@@ -55,8 +61,9 @@ def _read(folder: Path, target: TargetWeights) -> DflashModel:
     config = DflashConfig.read(folder)
 
     def build(embedding: Tensor, tensors: dict[str, Tensor]) -> DflashModel:
-        has_head = "lm_head.weight" in tensors or config.draft_vocab_size < config.vocab_size
-        return DflashModel(config, embedding, None if has_head else TargetHead(target))
+        if "lm_head.weight" in tensors or config.draft_vocab_size < config.vocab_size:
+            return DflashModel(config, embedding, target_head=None)
+        return DflashModel(config, embedding, TargetHead(target))
 
     return read_network(folder, config, target, build)
 
@@ -82,10 +89,14 @@ class DflashDraft(DistilledDraft):
         self.length, self._options = model.config.block_size - 1, options
 
     def loss(self, batch: Batch) -> Tensor:
+        """Draft blocks, and compare each guess with the target's distribution.
+
+        The guess at depth d has a weight in proportion to exp(-d / `dflash_loss_decay_factor`).
+        """
         options = self._options
         blocks = Blocks.of(batch, self.length, options.dflash_num_anchors)
         decay = (-torch.arange(self.length) / (options.dflash_loss_decay_factor or torch.inf)).exp()
-        weights = (decay / decay.sum())[:, None] * blocks.stand_for
+        weights = (decay / decay.sum())[:, None] * blocks.weights  # [drafted, blocks]
         guesses = blocks.supervised.flatten().nonzero()[:, 0]
         hidden = run_blocks(self.model, batch, blocks).flatten(0, 1)
         hidden = hidden.index_select(0, to_device(guesses, hidden.device))
@@ -95,16 +106,16 @@ class DflashDraft(DistilledDraft):
         )
 
     def accepted(self, batch: Batch, depth: int) -> Tensor:
-        """In blocks of the size that it is trained on, and so never deeper than those."""
+        """It drafts blocks of the size that it is trained on, which limits `depth`."""
         blocks = Blocks.of(batch, self.length)
         outputs = run_blocks(self.model, batch, blocks)[:depth]
         drafted = torch.stack([in_chunks(self.model.best_tokens, hidden) for hidden in outputs])
-        return self.runs_accepted(
+        return self.count_accepted(
             batch, blocks.anchors, blocks.predicted[:depth], blocks.supervised[:depth], drafted
         )
 
     def export_checks(self) -> dict[str, Tensor]:
-        tokens, states, positions = self.model.made_up_inputs()
+        tokens, states, positions = self.model.synthetic_inputs()
         verified = Verified(
             states={name: state[None] for name, state in states.items()},
             following=tokens[None],

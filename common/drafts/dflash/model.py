@@ -16,7 +16,10 @@ from .config import DflashConfig
 
 KeysAndValues = tuple[Tensor, Tensor]
 Attention = Callable[[int, Tensor, KeysAndValues], Tensor]
-"""From a layer's number, and its blocks' queries, keys and values, to what they attend to."""
+"""Computes a layer's attention, from its number and its blocks' queries, keys and values.
+
+All are heads [blocks, heads, block size, head size], and so is the result.
+"""
 
 
 class _Attention(Projections):
@@ -49,29 +52,36 @@ class DflashModel(RotaryDraftNetwork):
         self.lm_head = target_head or linear(config.hidden_size, config.draft_vocab_size)
 
     def _keys_and_values(self, layer: _Layer, inputs: Tensor, positions: Tensor) -> KeysAndValues:
-        own = layer.self_attn
-        keys = self.rotated(own.k_norm, own.k_proj(inputs), positions)
-        return keys, self.split(own.v_proj(inputs))
+        attention = layer.self_attn
+        keys = self.rotated(attention.k_norm, attention.k_proj(inputs), positions)
+        return keys, self.split(attention.v_proj(inputs))
 
     def context(self, states: Mapping[str, Tensor], positions: Tensor) -> list[KeysAndValues]:
-        """The target's states, each [..., tokens, hidden] -> each layer's keys and values."""
+        """Make each layer's keys and values from the target's states [..., tokens, hidden]."""
         dtype = matmul_dtype(self.fc.weight)
         joined = torch.cat([states[name] for name in self.reads], dim=-1).to(dtype)
         fused = self.hidden_norm(self.fc(joined)).to(dtype)
         return [self._keys_and_values(layer, fused, positions) for layer in self._stack]
 
     def blocks(self, anchors: Tensor, positions: Tensor, drafted: int, attend: Attention) -> Tensor:
-        """Each block's first token and its position, [blocks] -> [blocks, drafted, hidden]."""
+        """Run the layers on blocks of `drafted` masks, and give [blocks, drafted, hidden].
+
+        `anchors` and `positions` [blocks] are the id and the position of each one's first token.
+        """
         tokens = functional.pad(anchors[:, None], (0, drafted), value=self.config.mask_token_id)
         positions = positions[:, None] + torch.arange(drafted + 1, device=positions.device)
         hidden = functional.embedding(tokens, self.embedding).to(self.norm.weight.dtype)
         for number, layer in enumerate(self._stack):
-            own, inputs = layer.self_attn, layer.input_layernorm(hidden).to(matmul_dtype(hidden))
-            queries = self.rotated(own.q_norm, own.q_proj(inputs), positions)
+            attention, inputs = (
+                layer.self_attn,
+                layer.input_layernorm(hidden).to(matmul_dtype(hidden)),
+            )
+            queries = self.rotated(attention.q_norm, attention.q_proj(inputs), positions)
             attended = attend(number, queries, self._keys_and_values(layer, inputs, positions))
             if layer is self._stack[-1]:
+                # The anchor predicts nothing, so its last MLP is left out.
                 hidden, attended = hidden[:, 1:], attended[:, :, 1:]
-            hidden = hidden + own.o_proj(attended.transpose(1, 2).flatten(2))
+            hidden = hidden + attention.o_proj(attended.transpose(1, 2).flatten(2))
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         output: Tensor = self.norm(hidden)
         return output

@@ -21,10 +21,13 @@ _READ_LAYERS = 5
 
 
 def default_layers(depth: int) -> tuple[int, ...]:
-    """Five spread evenly, as published drafts have them. A shallow model gives fewer."""
-    first, last = (2, depth - 2) if depth >= 8 else (1, max(depth - 1, 1))
-    step = (last - first) / (_READ_LAYERS - 1)
-    return tuple(sorted({first + round(number * step) for number in range(_READ_LAYERS)}))
+    """Five layers spread evenly, as published drafts have them. A shallow model gives fewer."""
+    if depth >= 8:
+        first, last = 2, depth - 2
+    else:
+        first, last = 1, max(depth - 1, 1)
+    spacing = (last - first) / (_READ_LAYERS - 1)
+    return tuple(sorted({first + round(number * spacing) for number in range(_READ_LAYERS)}))
 
 
 class DflashGeometry(Geometry):

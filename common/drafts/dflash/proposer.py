@@ -10,7 +10,7 @@ from .model import DflashModel, KeysAndValues
 
 
 class DflashProposer:
-    """Its cache has the target's columns, so the target's mask serves it too."""
+    """Drafts a block at once. Its cache has the target's columns, and uses the target's mask."""
 
     reads_final = False
 
@@ -20,7 +20,7 @@ class DflashProposer:
         self.layers = tuple(model.config.layers)
 
     def hidden(self, verified: Verified, count: int) -> Tensor:
-        """[batch, count, hidden]"""
+        """Run one block of `count` masks for each request, and give [batch, count, hidden]."""
         model = self._model
         positions = model.positions(verified.positions, verified.target_positions)
         new = model.context(verified.states, positions)
@@ -41,6 +41,6 @@ class DflashProposer:
         proposals: list[list[int]] = self._model.best_tokens(self.hidden(verified, count)).tolist()
         return proposals
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, requests: Tensor) -> None:
         for cache in self._caches:
-            cache.keep(rows)
+            cache.keep(requests)

@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...formats.names import as_output_ids
 from ...targets.config import TargetShape
-from ..config import DraftConfig, given, sizes_for
+from ..config import DraftConfig, sizes_for, without_nulls
 from .options import Eagle3Options, default_layers
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
@@ -23,14 +24,15 @@ _FIXED: dict[str, object] = {
 
 
 def _flattened(target_depth: int, stored: dict[str, Any]) -> dict[str, Any]:
+    """A native or `speculators` config as one flat mapping, with layers counted by their inputs."""
     if "transformer_layer_config" in stored:
         outer = {key: stored[key] for key in _OUTER if key in stored}
         stored = {"norm_before_residual": True} | stored["transformer_layer_config"] | outer
-    stored = given(stored)
+    stored = without_nulls(stored)
     nested, usual = stored.get("eagle_config", {}), list(default_layers(target_depth))
     defaults: dict[str, Any] = {key: nested.get(key, False) for key in _NORMS}
     # Writers count the nested ids in two ways, so only the usual layers can be told for sure.
-    if (nested.get(_LAYERS) or usual) in (usual, [layer - 1 for layer in usual]):
+    if (nested.get(_LAYERS) or usual) in (usual, as_output_ids(usual)):
         defaults[_LAYERS] = usual
     return defaults | stored
 
@@ -70,7 +72,7 @@ class Eagle3Config(DraftConfig):
 
     def native_keys(self, dtype: str) -> dict[str, Any]:
         # vLLM prefers the top-level ids. SGLang reads only these, and counts layers by outputs.
-        outputs = [layer - 1 for layer in self.layers]
+        outputs = as_output_ids(self.layers)
         for_sglang = {"eagle_config": {"use_aux_hidden_state": True, _LAYERS: outputs}}
         for_sglang |= self.rope_keys_for_sglang
         return {"architectures": [ARCHITECTURE]} | self._shared_keys(dtype) | for_sglang
@@ -83,5 +85,5 @@ class Eagle3Config(DraftConfig):
 
     @classmethod
     def read(cls, folder: Path, target_depth: int) -> "Eagle3Config":
-        """In the native form or in that of `speculators`, whoever wrote it."""
+        """Read a config in the native form or in that of `speculators`, whoever wrote it."""
         return cls._read(folder, partial(_flattened, target_depth), _FIXED, 10_000.0)

@@ -1,12 +1,13 @@
-"""A start from which the draft copies: after a token that it has seen, it proposes what followed.
+"""Initialise attention as an induction head: after a known token, the draft proposes what followed.
 
 Answers repeat their prompts and themselves, and attention that starts at random needs much data to
 find that out. Here, one query head of each group is set up for it by least squares.
 
-The row at t holds the target's state at t, and token t+1. Its key is a projection of that state.
-Its query predicts the key that row t+1 will have, so it finds earlier rows with the same token in a
-like context. Its value is token t+1, in a form that the draft's head reads as that token. The
-projection is onto the directions that are predicted best, as in canonical correlation analysis.
+The draft's input at position t is the target's state at t, and token t+1. Its key is a projection
+of that state. Its query predicts the key that position t+1 will have, so it finds earlier positions
+with the same token in a similar context. Its value is token t+1, in a form that the draft's head
+reads as that token. The projection is onto the directions that are predicted best, as in canonical
+correlation analysis.
 """
 
 from collections.abc import Iterable
@@ -20,48 +21,53 @@ from ...formats.names import INPUT_IDS
 from ...samples.batch import Batch
 from .model import Eagle3Model
 
-_ROWS_PER_INPUT, _MOST_ROWS = 10, 65_536
-_SLOW = 0.01
+_TOKENS_PER_INPUT, _MOST_TOKENS = 10, 65_536
+_SLOW_FREQUENCY = 0.01
 """Radians per position. Only channels that rope turns slower can match across a distance."""
 _MOST_COMPONENTS = 2048
-"""Of the target's states. The rows are too few to fit more."""
-_MATCH = 20.0
+"""The principal components of the target's states to use. The data is too little to fit more."""
+_MATCH_LOGIT = 20.0
 """The mean attention logit of a query with the key that it predicts."""
-_LOUDNESS = 0.6
-"""Of a copied token, against the residual."""
-_SOFTENING, _RIDGE = 0.1, 0.1
+_COPY_SCALE = 0.6
+"""The root mean square of a copied token in attention's output, relative to the residual's."""
+_SHRINKAGE, _RIDGE = 0.1, 0.1
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Observations:
+    """The tokens that the fit is made on, in the order of their samples."""
+
     states: Tensor
-    """[rows, layers × hidden], as `fc` gets them."""
+    """[tokens, layers × hidden], as `fc` gets them."""
     tokens: Tensor
-    """[rows]: each row's own token."""
+    """[tokens]: their ids."""
     follows: Tensor
-    """[rows]: whether the row before is that of the token before."""
+    """[tokens]: whether the entry before it is the token that precedes it in its sample."""
 
 
-def _seen(model: Eagle3Model, batches: Iterable[Batch]) -> _Seen:
-    wanted = min(_ROWS_PER_INPUT * model.fc.in_features, _MOST_ROWS)
+def _observe(model: Eagle3Model, batches: Iterable[Batch]) -> _Observations:
+    wanted = min(_TOKENS_PER_INPUT * model.fc.in_features, _MOST_TOKENS)
     states, tokens, follows = [], [], []
     for batch in batches:
-        # A sample's first token has states a hundred times the usual size.
+        # A sample's first token has states a hundred times the fused_rms size.
         positions = batch.positions()
-        rows = positions.nonzero()[:, 0]
+        indices = positions.nonzero()[:, 0]
         states.append(
-            model.joined({name: batch.tensors[name][rows].float() for name in model.reads})
+            model.joined({name: batch.tensors[name][indices].float() for name in model.reads})
         )
-        tokens.append(batch.tensors[INPUT_IDS][rows])
-        follows.append(positions[rows] > 1)
-        wanted -= len(rows)
+        tokens.append(batch.tensors[INPUT_IDS][indices])
+        follows.append(positions[indices] > 1)
+        wanted -= len(indices)
         if wanted <= 0:
             break
-    return _Seen(torch.cat(states), torch.cat(tokens), torch.cat(follows))
+    return _Observations(torch.cat(states), torch.cat(tokens), torch.cat(follows))
 
 
-def _fit(inputs: Tensor, outputs: Tensor) -> Tensor:
-    """Ridge regression: [rows, a] and [rows, b] -> [b, a]."""
+def _ridge(inputs: Tensor, outputs: Tensor) -> Tensor:
+    """Fit W [b, a] so that outputs [tokens, b] ≈ inputs [tokens, a] · Wᵀ, by ridge regression.
+
+    Wᵀ = (XᵀX + λ · diag(XᵀX))⁻¹ · XᵀY, with the inputs X, the outputs Y and λ = `_RIDGE`.
+    """
     gram = (inputs.T @ inputs).double()
     gram.diagonal().mul_(1 + _RIDGE).add_(1e-6)
     solved: Tensor = torch.linalg.solve(gram, (inputs.T @ outputs).double())
@@ -69,43 +75,46 @@ def _fit(inputs: Tensor, outputs: Tensor) -> Tensor:
 
 
 def _whitening(embedded: Tensor, weights: Tensor) -> Tensor:
-    """[hidden - 1, hidden]: to channels of like size, no mean and no correlation, strongest first.
+    """The PCA whitening [hidden - 1, hidden] of `embedded` [tokens, hidden], strongest first.
 
-    embedded [tokens, hidden], weights [tokens, 1]. With no bias to subtract the mean, its
-    direction is left out.
+    With the weighted covariance U · diag(v) · Uᵀ, it is diag(v + `_SHRINKAGE` · mean(v))^-½ · Uᵀ.
+    `weights` is [tokens, 1]. The draft has no bias that could subtract the mean, so the mean's
+    direction is projected out.
     """
     mean = functional.normalize((embedded * weights).sum(0), dim=0)
     centred = (embedded - (embedded @ mean)[:, None] * mean) * weights.sqrt()
     variances, directions = torch.linalg.eigh((centred.T @ centred).double())
-    sizes = (variances + _SOFTENING * variances.mean()).sqrt()
+    sizes = (variances + _SHRINKAGE * variances.mean()).sqrt()
     whitening: Tensor = (directions / sizes).T[1:].flip(0).float()
     return whitening
 
 
 def _slow_channels(model: Eagle3Model) -> Tensor:
-    """Slowest first. Where rope is fast in all, the slowest quarter."""
+    """The channels of a head that rope turns slowly, slowest first, and at least a quarter."""
     speeds, size = model.rotary.frequencies.repeat(2), model.config.head_dim
     speeds = functional.pad(speeds, (0, size - len(speeds)))
-    return speeds.argsort(stable=True)[: max(int((speeds < _SLOW).sum()), size // 4, 2)]
+    return speeds.argsort(stable=True)[: max(int((speeds < _SLOW_FREQUENCY).sum()), size // 4, 2)]
 
 
-def _size(rows: Tensor) -> Tensor:
-    return rows.square().mean().sqrt().clamp(min=1e-12)
+def _rms(tensor: Tensor) -> Tensor:
+    return tensor.square().mean().sqrt().clamp(min=1e-12)
 
 
-def _predictable(model: Eagle3Model, seen: _Seen, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The `count` directions of a state that the row before it predicts best, best first.
+def _predictable(
+    model: Eagle3Model, data: _Observations, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `count` directions of a state that the position before it predicts best, best first.
 
     Gives three matrices, so that  keys · state(t+1) ≈ by_state · state(t) + by_token · token(t+1).
     `keys` and `by_state` are [count, layers × hidden], and `by_token` is [count, hidden].
     """
-    evenly = seen.states.new_full((len(seen.states), 1), 1 / len(seen.states))
-    state_whitening = _whitening(seen.states, evenly)[:_MOST_COMPONENTS]
-    embedded = model.embedded(seen.tokens)
+    evenly = data.states.new_full((len(data.states), 1), 1 / len(data.states))
+    state_whitening = _whitening(data.states, evenly)[:_MOST_COMPONENTS]
+    embedded = model.embedded(data.tokens)
     token_whitening = _whitening(embedded, evenly)[:_MOST_COMPONENTS]
-    states, later = seen.states @ state_whitening.T, seen.follows.nonzero()[:, 0]
+    states, later = data.states @ state_whitening.T, data.follows.nonzero()[:, 0]
     inputs = torch.cat([states[later - 1], embedded[later] @ token_whitening.T], dim=1)
-    fitted = _fit(inputs, states[later])
+    fitted = _ridge(inputs, states[later])
     predicted = (inputs @ fitted.T).double()
     directions = torch.linalg.eigh(predicted.T @ predicted)[1].T.flip(0)[:count].float()
     by_state, by_token = (directions @ fitted).split(
@@ -114,25 +123,26 @@ def _predictable(model: Eagle3Model, seen: _Seen, count: int) -> tuple[Tensor, T
     return directions @ state_whitening, by_state @ state_whitening, by_token @ token_whitening
 
 
-def _match(model: Eagle3Model, seen: _Seen) -> None:
-    """Set queries and keys, and the rows of `fc` that they read."""
+def _set_queries_and_keys(model: Eagle3Model, data: _Observations) -> None:
+    """Set queries and keys, and the output channels of `fc` that they read."""
     config, attention = model.config, model.midlayer.self_attn
     groups, hidden, size = config.num_key_value_heads, config.hidden_size, config.head_dim
     # Keys and queries take up to a quarter of the fused state each. The rest stays free.
     slow = _slow_channels(model)[: max(hidden // 4 // groups, 1)]
     count = len(slow) * groups
-    of_key, by_state, by_token = _predictable(model, seen, count)
-    usual = _size(model.fc(seen.states))
-    sizes = [_size(seen.states @ each.T) for each in (of_key, by_state)]
-    model.fc.weight[:count] = of_key * usual / sizes[0]
-    model.fc.weight[count : 2 * count] = by_state * usual / sizes[1]
+    of_key, by_state, by_token = _predictable(model, data, count)
+    fused_rms = _rms(model.fc(data.states))
+    sizes = [_rms(data.states @ each.T) for each in (of_key, by_state)]
+    model.fc.weight[:count] = of_key * fused_rms / sizes[0]
+    model.fc.weight[count : 2 * count] = by_state * fused_rms / sizes[1]
 
-    # After the norm, those rows of `fc` have a size of 1, and `sizes` undoes that.
-    fused, later = model.midlayer.hidden_norm(model.fc(seen.states)), seen.follows.nonzero()[:, 0]
-    asked = fused[later - 1, count : 2 * count] * sizes[1]
-    asked += model.embedded(seen.tokens[later]) @ by_token.T
-    product = (asked * fused[later, :count]).sum(1).mean() / groups
-    gain = (_MATCH / (product * model.rotary.scale**2 / size**0.5).clamp(min=1e-6)).sqrt()
+    # After the norm, those channels have a root mean square of 1, and `sizes` undoes that.
+    fused, later = model.midlayer.hidden_norm(model.fc(data.states)), data.follows.nonzero()[:, 0]
+    predicted_keys = fused[later - 1, count : 2 * count] * sizes[1]
+    predicted_keys += model.embedded(data.tokens[later]) @ by_token.T
+    mean_dot = (predicted_keys * fused[later, :count]).sum(1).mean() / groups
+    # The mean logit is gain² · mean_dot · (rope's scale)² / √size, which is to be `_MATCH_LOGIT`.
+    gain = (_MATCH_LOGIT / (mean_dot * model.rotary.scale**2 / size**0.5).clamp(min=1e-6)).sqrt()
     queries = attention.q_proj.weight.view(groups, -1, size, 2 * hidden)[:, 0].zero_()
     keys = attention.k_proj.weight.view(groups, size, 2 * hidden)
     keys[:, slow] = 0
@@ -144,31 +154,40 @@ def _match(model: Eagle3Model, seen: _Seen) -> None:
         queries[group, slow, :hidden] = gain * by_token[own]
 
 
-def _carry(model: Eagle3Model, naming: Tensor, names: Tensor, weights: Tensor, to: float) -> None:
-    """Set values and outputs. naming [values, hidden] gives names [draft vocabulary, values]."""
+def _set_values_and_outputs(
+    model: Eagle3Model, encoder: Tensor, codes: Tensor, weights: Tensor, residual_rms: float
+) -> None:
+    """Make a value the code of its token, and the output a state that the head reads as that token.
+
+    `encoder` [values, hidden] turns an embedding into its code. `codes` [draft vocabulary, values]
+    and `weights` [draft vocabulary, 1] are those of the vocabulary's entries.
+    """
     config, attention = model.config, model.midlayer.self_attn
     groups, hidden, size = config.num_key_value_heads, config.hidden_size, config.head_dim
-    # A logit is then the likeness of its token's name to the name that was copied.
-    reading = _fit(model.head * weights.sqrt(), names * weights.sqrt())
-    loudness = _size(names @ reading * (weights * len(weights)).sqrt())
-    attention.v_proj.weight.copy_(functional.pad(naming, (0, hidden)))
+    # head · decoderᵀ ≈ codes, so a token's logit is the dot product of its code and the copied one.
+    decoder = _ridge(model.head * weights.sqrt(), codes * weights.sqrt())  # [values, hidden]
+    output_rms = _rms(codes @ decoder * (weights * len(weights)).sqrt())
+    attention.v_proj.weight.copy_(functional.pad(encoder, (0, hidden)))
     outputs = attention.o_proj.weight.view(hidden, groups, -1, size)
-    outputs[:, :, 0] = (reading.T * _LOUDNESS * to / loudness).view(hidden, groups, size)
+    scaled = decoder.T * _COPY_SCALE * residual_rms / output_rms
+    outputs[:, :, 0] = scaled.view(hidden, groups, size)
 
 
 @torch.no_grad()
 def start_copying(model: Eagle3Model, batches: Iterable[Batch]) -> None:
-    """Changes a new model. It takes as many batches as it needs, on the model's device."""
-    config, seen = model.config, _seen(model, batches)
+    """Initialise a new model in place, from as many `batches` on its device as the fit needs."""
+    config, data = model.config, _observe(model, batches)
     kept = torch.arange(len(model.d2t), device=model.d2t.device) + model.d2t
     # The root of a count, or a few frequent tokens would decide everything.
-    weights = (seen.tokens.bincount(minlength=config.vocab_size)[kept, None] + 0.1).sqrt()
+    weights = (data.tokens.bincount(minlength=config.vocab_size)[kept, None] + 0.1).sqrt()
     weights /= weights.sum()
     embedded = model.embedded(kept)
     whitening = _whitening(embedded, weights)
-    _match(model, seen)
+    _set_queries_and_keys(model, data)
     groups, size = config.num_key_value_heads, config.head_dim
     channels = torch.arange(groups * size).view(size, groups).T.flatten() % len(whitening)
-    naming = whitening[channels]
-    residual = 1.0 if config.norm_before_residual else float(_size(model.fc(seen.states)))
-    _carry(model, naming, embedded @ naming.T, weights, residual)
+    encoder = whitening[channels]
+    residual_rms = 1.0
+    if not config.norm_before_residual:
+        residual_rms = float(_rms(model.fc(data.states)))
+    _set_values_and_outputs(model, encoder, embedded @ encoder.T, weights, residual_rms)

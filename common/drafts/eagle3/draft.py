@@ -56,7 +56,8 @@ class Eagle3Draft(ChainDraft):
     model: Eagle3Model
 
     def __init__(self, model: Eagle3Model, target: TargetWeights, options: Eagle3Options) -> None:
-        weights = [options.eagle_loss_decay_factor**step for step in range(options.eagle_ttt_steps)]
+        decay = options.eagle_loss_decay_factor
+        weights = [decay**depth for depth in range(options.eagle_ttt_steps)]
         super().__init__(model, target, options.cross_entropy_share, weights)
         model.lm_head.weight.requires_grad_(not options.eagle_freeze_head)
         if options.eagle_use_torch_compile:
@@ -71,7 +72,7 @@ class Eagle3Draft(ChainDraft):
 
     def export_checks(self) -> dict[str, Tensor]:
         model = self.model
-        tokens, states, positions = model.made_up_inputs()
+        tokens, states, positions = model.synthetic_inputs()
         hidden = model.fuse(states)
         inputs = model.attention_input(tokens, hidden)
         queries = model.queries(inputs[-1:], positions[-1:])

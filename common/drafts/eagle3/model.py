@@ -29,17 +29,19 @@ class Eagle3Model(ChainNetwork):
     def __init__(self, config: Eagle3Config, embedding: Tensor) -> None:
         super().__init__(config, embedding)
         joined = len(config.layers) * config.hidden_size
-        self.fc_norm = nn.ModuleList(
-            Norm(config) if config.fc_norm else nn.Identity() for _ in config.layers
-        )
-        self.input_norm = Norm(config, joined) if config.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(nn.Identity() for _ in config.layers)
+        if config.fc_norm:
+            self.fc_norm = nn.ModuleList(Norm(config) for _ in config.layers)
+        self.input_norm: nn.Module = nn.Identity()
+        if config.norm_before_fc:
+            self.input_norm = Norm(config, joined)
         self.fc = linear(joined, config.hidden_size)
         self.midlayer = _Layer(config)
         self.norm = Norm(config)
         self.lm_head = linear(config.hidden_size, config.draft_vocab_size)
 
     def joined(self, states: Mapping[str, Tensor]) -> Tensor:
-        """The target's states, each [..., hidden] -> the input of `fc`."""
+        """Concatenate the target's states into the input of `fc`, [..., layers × hidden]."""
         layers = zip(self.reads, self.fc_norm, strict=True)
         joined: Tensor = self.input_norm(torch.cat([norm(states[n]) for n, norm in layers], dim=-1))
         return joined
@@ -49,11 +51,12 @@ class Eagle3Model(ChainNetwork):
         return fused
 
     def embedded(self, tokens: Tensor) -> Tensor:
+        """The normed embeddings of tokens [...], as [..., hidden]."""
         normed: Tensor = self.midlayer.input_layernorm(functional.embedding(tokens, self.embedding))
         return normed
 
     def attention_input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
-        """tokens [...], hidden [..., hidden] -> [..., 2 * hidden]."""
+        """Concatenate the normed embeddings and the normed hidden state, as [..., 2 × hidden]."""
         joined = torch.cat([self.embedded(tokens), self.midlayer.hidden_norm(hidden)], dim=-1)
         # Once here, or autocast would keep a copy for each of the three projections.
         return joined.to(matmul_dtype(joined))
@@ -69,12 +72,16 @@ class Eagle3Model(ChainNetwork):
 
     def finish(self, hidden: Tensor, inputs: Tensor, attended: Tensor) -> Tensor:
         layer = self.midlayer
-        hidden = layer.hidden_norm(hidden) if self.config.norm_before_residual else hidden
+        if self.config.norm_before_residual:
+            hidden = layer.hidden_norm(hidden)
         hidden = hidden + layer.self_attn.o_proj(attended.transpose(-3, -2).flatten(-2))
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-        output: Tensor = self.norm(hidden) if self.config.norm_output else hidden
-        return output
+        if self.config.norm_output:
+            hidden = self.norm(hidden)
+        return hidden
 
     def normed(self, hidden: Tensor) -> Tensor:
-        normed: Tensor = hidden if self.config.norm_output else self.norm(hidden)
+        if self.config.norm_output:
+            return hidden
+        normed: Tensor = self.norm(hidden)
         return normed

@@ -21,7 +21,7 @@ _GEOMETRY = "eagle.eagle_architecture_config"
 
 
 def default_layers(depth: int) -> tuple[int, ...]:
-    """vLLM's choice. In a shallow model that would repeat a layer, so spread three evenly."""
+    """The three layers that vLLM picks, or evenly spread ones where that would repeat a layer."""
     if depth >= 7:
         return (2, depth // 2, depth - 3)
     if depth >= 4:
@@ -46,7 +46,7 @@ class Eagle3Geometry(Geometry):
         False, description="Start the residual from the normed state. SGLang lacks this."
     )
     norm_output: Annotated[bool, Content()] = Field(
-        False, description="Feed each step the last one's output after the final norm."
+        False, description="Feed back each drafted token's state after the final norm."
     )
     eagle_aux_hidden_state_layer_ids: Annotated[str | None, Content()] = Field(
         None,
@@ -61,10 +61,10 @@ class Eagle3Options(DraftOptions):
     in_a_rehearsal = sized_by_the_twin("eagle_architecture_config") | {"draft_vocab_size": 256}
 
     eagle_ttt_steps: Annotated[int, Content()] = Field(
-        3, ge=1, le=16, description="Steps of training-time test: tokens drafted in a row."
+        3, ge=1, le=16, description="The depth of training-time test: the tokens of a draft."
     )
     eagle_loss_decay_factor: Annotated[float, Content()] = Field(
-        0.9, gt=0, le=1, description="Weight of each step's loss, relative to the step before."
+        0.9, gt=0, le=1, description="Weight of the loss at each depth, relative to the one before."
     )
     draft_vocab_size: Annotated[int, Content(), AlsoCalled((f"{_GEOMETRY}.draft_vocab_size",))] = (
         Field(32000, ge=2, description="How many of the most frequent tokens the draft predicts.")
@@ -72,14 +72,14 @@ class Eagle3Options(DraftOptions):
     draft_positions: Annotated[Positions, Content()] = Field(
         "index",
         description="With an M-RoPE target: token indices, as vLLM's GPU runner gives a draft; "
-        "or, for its runner V1, the `temporal` row of the target's positions, or all as `mrope`.",
+        "or, for its runner V1, the `temporal` axis of the target's positions, or all as `mrope`.",
     )
     eagle_head_init: Annotated[Literal["target", "random"], Content()] = Field(
-        "target", description="Start the head as the target's rows, or at random."
+        "target", description="Start the head as a copy of the target's, or at random."
     )
     eagle_attention_init: Annotated[Literal["random", "copy"], Content()] = Field(
         "random",
-        description="`copy` fits some heads to the first rows, so that a new draft starts out "
+        description="`copy` fits some heads to the first data, so that a new draft starts out "
         "copying from its context. It helps most with little data.",
     )
     eagle_freeze_head: Annotated[bool, Content()] = Field(
@@ -92,9 +92,9 @@ class Eagle3Options(DraftOptions):
 
     def footprint(self, facts: Facts, mlp: int) -> Footprint:
         hidden, vocabulary = facts.hidden_size or 0, facts.vocab_size or 0
-        drafted, steps = min(self.draft_vocab_size, vocabulary), self.eagle_ttt_steps
+        drafted, depths = min(self.draft_vocab_size, vocabulary), self.eagle_ttt_steps
         return Footprint(
-            hidden * (10 * hidden + 3 * mlp + drafted), steps, (2 * steps + 2) * drafted
+            hidden * (10 * hidden + 3 * mlp + drafted), depths, (2 * depths + 2) * drafted
         )
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from ...cpu.layer import PackedLayer, RmsNorm, rotation
 from ...cpu.weights import argmax, likeliest, packed
 from ...speculation import Candidates, Verified
-from ..chain.proposer import StepwiseProposer
+from ..chain.proposer import AutoregressiveProposer
 from .model import Eagle3Model
 
 
@@ -39,7 +39,7 @@ class PackedEagle3:
         self._rotations = torch.empty(0)
 
     def fuse(self, states: dict[str, Tensor]) -> Tensor:
-        """The target's states, each [batch, tokens, hidden] -> the first step's hidden state."""
+        """Make the hidden state for depth 0 from the target's, each [batch, tokens, hidden]."""
         stacked = torch.stack([states[name] for name in self.model.reads], dim=-2)
         if self._state_norm:
             stacked = self._state_norm(stacked)
@@ -63,20 +63,23 @@ class PackedEagle3:
         return normed.flatten(-2), hidden
 
     def finish(self, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual after attention -> the next step's hidden state, and the head's input."""
+        """From the residual after attention, give the state to feed back, and the head's input."""
         hidden = self.layer.feed_forward(self._mlp_norm(residual)).add_(residual)
         normed = self._final_norm(hidden)
-        return normed if self.model.config.norm_output else hidden, normed
+        if self.model.config.norm_output:
+            return normed, normed
+        return hidden, normed
 
 
 def _at_last(columns: Tensor, last: Tensor) -> Tensor:
-    """[batch, tokens, ...] -> [batch, 1, ...]. For one request, a view spares an index operator."""
+    """Take each request's column `last`: [batch, tokens, ...] -> [batch, 1, ...]."""
+    # For one request, a view spares an index operator.
     if len(last) == 1:
         return columns.narrow(1, int(last), 1)
     return columns[torch.arange(len(last))[:, None], last[:, None]]
 
 
-class PackedProposer(StepwiseProposer):
+class PackedProposer(AutoregressiveProposer):
     """Drafts what `ChainProposer` does, in fewer operators."""
 
     def __init__(self, draft: PackedEagle3) -> None:
@@ -90,7 +93,7 @@ class PackedProposer(StepwiseProposer):
         probabilities, draft_ids = likeliest(self._draft.logits(output), count)
         return self._draft.target_ids.take(draft_ids), probabilities
 
-    def _steps(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
+    def _outputs(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
         draft, layer = self._draft, self._draft.layer
         positions = draft.model.positions(verified.positions, verified.target_positions)
         inputs, residual = draft.attention_input(verified.following, draft.fuse(verified.states))
@@ -101,9 +104,12 @@ class PackedProposer(StepwiseProposer):
 
         queries = _at_last(queries.transpose(1, 2), verified.last).transpose(1, 2)
         residual, position = _at_last(residual, verified.last), _at_last(positions, verified.last)
-        visible = None if verified.mask.all() else verified.mask
+        visible, mask = None, None
+        if not verified.mask.all():
+            visible = verified.mask
         while True:
-            mask = None if visible is None else layer.mask_of(visible[:, None, None])
+            if visible is not None:
+                mask = layer.mask_of(visible[:, None, None])
             hidden, normed = draft.finish(layer.attend(queries, keys, values, mask).add_(residual))
             tokens = yield normed
             position, position_limit = position + 1, position_limit + 1

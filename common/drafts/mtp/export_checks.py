@@ -12,11 +12,16 @@ _TOKENS = 16
 
 
 def export_checks(draft: ChainDraft) -> dict[str, Tensor]:
-    """Every tensor too, because a few tokens reach few experts and few centroids."""
-    model, draw = draft.model, torch.Generator().manual_seed(0)
+    """The draft's logits for a few random tokens, and all of its tensors.
+
+    The logits alone would not do, because a few tokens reach few experts and few centroids.
+    """
+    model, generator = draft.model, torch.Generator().manual_seed(0)
     vocabulary, hidden = model.embedding.shape
-    tensors = {name: torch.randn(_TOKENS, hidden, generator=draw) for name in (*draft.reads, FINAL)}
-    tensors[INPUT_IDS] = torch.randint(vocabulary, (_TOKENS,), generator=draw)
+    tensors = {
+        name: torch.randn(_TOKENS, hidden, generator=generator) for name in (*draft.reads, FINAL)
+    }
+    tensors[INPUT_IDS] = torch.randint(vocabulary, (_TOKENS,), generator=generator)
     batch = Batch(tensors, [_TOKENS], torch.ones(_TOKENS, dtype=torch.bool), [{}])
     [outputs] = draft.unrolled(batch, Anchors.of(batch, 1))
     named = {f"its tensor {name}": tensor for name, tensor in model.state_dict().items()}

@@ -11,17 +11,17 @@ from ..options import LAYER_LIST, Algorithm, DraftOptions, Footprint, Positions,
 
 ASSISTANT_HIDDEN_SIZE = 1024
 MLP_WIDENING = 8
-_MOST_STEPS = 16
+_MOST_DEPTHS = 16
 
 
-def _step_weights(given: object) -> list[float]:
-    """`1,0.6` or `[1, 0.6]`."""
+def _depth_weights(given: object) -> list[float]:
+    """Parse a list of weights, written as `1,0.6` or `[1, 0.6]`."""
     try:
         weights = [float(word) for word in str(given).strip("[] ").replace(",", " ").split()]
     except ValueError:
         weights = []
-    if not (0 < len(weights) <= _MOST_STEPS and min(weights) >= 0 and sum(weights) > 0):
-        raise ValueError(f"it takes 1 to {_MOST_STEPS} weights, such as 1,0.6,0.36, not all zero")
+    if not (0 < len(weights) <= _MOST_DEPTHS and min(weights) >= 0 and sum(weights) > 0):
+        raise ValueError(f"it takes 1 to {_MOST_DEPTHS} weights, such as 1,0.6,0.36, not all zero")
     return weights
 
 
@@ -62,8 +62,9 @@ class MtpOptions(DraftOptions):
         "mtp_architecture_config.centroid_intermediate_top_k": 4,
     }
 
-    mtp_step_weights: Annotated[list[float], Content(), BeforeValidator(_step_weights)] = Field(
-        [1, 0.6, 0.36], description="The weight of each step's loss, and so the number of steps."
+    mtp_step_weights: Annotated[list[float], Content(), BeforeValidator(_depth_weights)] = Field(
+        [1, 0.6, 0.36],
+        description="The weight of the loss at each depth, one for each drafted token.",
     )
     centroid_loss_weight: Annotated[float, Content()] = Field(
         1.0, gt=0, description="Of the loss for the centroid, beside that for the token."
@@ -80,18 +81,18 @@ class MtpOptions(DraftOptions):
 
     def footprint(self, facts: Facts, mlp: int) -> Footprint:
         hidden, vocabulary = facts.hidden_size or 0, facts.vocab_size or 0
-        own, steps = self.mtp_architecture_config, len(self.mtp_step_weights)
-        logits = (2 * steps + 2) * vocabulary
+        own, depths = self.mtp_architecture_config, len(self.mtp_step_weights)
+        logits = (2 * depths + 2) * vocabulary
         if family_of(facts.type, "").mtp != "assistant":
             # By the checkpoint's size, which counts the experts too.
             layer = int((facts.gb or facts.counted_gb or 0) * 1e9 / 2 / (facts.layers or 1))
             return Footprint(
-                max(layer, hidden * (5 * hidden + 3 * mlp)) + 2 * hidden**2, steps, logits
+                max(layer, hidden * (5 * hidden + 3 * mlp)) + 2 * hidden**2, depths, logits
             )
         width = own.hidden_size or min(ASSISTANT_HIDDEN_SIZE, hidden)
         layer = 3 * (own.intermediate_size or MLP_WIDENING * width) + 4 * hidden
         return Footprint(
-            width * (own.num_hidden_layers * layer + 3 * hidden + vocabulary), 2 * steps, logits
+            width * (own.num_hidden_layers * layer + 3 * hidden + vocabulary), 2 * depths, logits
         )
 
 

@@ -110,7 +110,7 @@ def test_training_time_test_gives_the_logits_of_drafting_step_by_step(tmp_path, 
     ours = [draft.model.logits(hidden) for hidden in unroll(draft.model, batch, anchors)]
     compared = 0
     for step, column in anchors.supervised.nonzero().tolist():
-        row = int(anchors.rows[column])
+        row = int(anchors.indices[column])
         sample, anchor = (samples[0], row) if row < 7 else (samples[1], row - 7)
         fed = sample.tensors["input_ids"][anchor + 2 : anchor + 2 + step]
         theirs = served_logits(weights, config, target.tensors["embedding"], sample, anchor, fed)
@@ -177,7 +177,7 @@ def test_a_packed_sample_cannot_see_its_neighbours():
         batch = Batch.of(samples)
         anchors = Anchors.of(batch, STEPS)
         hidden = torch.stack(list(unroll(draft.model, batch, anchors)))
-        owners = torch.repeat_interleave(torch.tensor(batch.lengths))[anchors.rows]
+        owners = torch.repeat_interleave(torch.tensor(batch.lengths))[anchors.indices]
         return (hidden * anchors.supervised[..., None])[:, owners == place]
 
     packed = [make_sample([1] * 5), middle, make_sample([1] * 7)]

@@ -53,7 +53,7 @@ def logits_by_step(draft, samples):
     batch = Batch.of(samples)
     anchors = Anchors.of(batch, STEPS)
     steps = [draft.model.logits(hidden) for hidden in draft.unrolled(batch, anchors)]
-    return torch.stack(steps), anchors.rows.tolist()
+    return torch.stack(steps), anchors.indices.tolist()
 
 
 def assistant_logits(assistant, model, sample, output, anchor):
@@ -198,7 +198,7 @@ def test_the_loss_and_its_gradients_are_those_of_a_slow_reference(target, kind, 
         batch, ids = Batch.of([sample]), sample.tensors["input_ids"]
         anchors = Anchors.of(batch, STEPS)
         for step, hiddens in enumerate(draft.unrolled(batch, anchors)):
-            for at, hidden in zip(anchors.rows + step + 2, hiddens, strict=True):
+            for at, hidden in zip(anchors.indices + step + 2, hiddens, strict=True):
                 if at < len(ids) and batch.loss_mask[at]:
                     wanted = output.logits[0, at - 1].softmax(0)
                     each = loss(draft.model.head @ hidden, wanted, ids[at])

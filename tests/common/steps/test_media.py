@@ -230,7 +230,7 @@ def test_a_draft_gets_the_same_positions_in_training_and_in_decoding(made, tmp_p
     draft.model.best_tokens = lambda hidden: drafted.append(hidden) or torch.tensor([[0]])
     engine = HfEngine(target.load_model(with_encoders=True))
     engine.generate([request], Sampling(frozenset()), 1, Speculation("eagle3", 1, draft.proposer))
-    later = anchors.rows >= sum(batch.lengths[:2]) + start - 1
+    later = anchors.indices >= sum(batch.lengths[:2]) + start - 1
     decoded = torch.cat(drafted)[: int(later.sum()), 0]
     assert len(decoded) == TOKENS - 1
     torch.testing.assert_close(decoded, trained[later], atol=1e-4, rtol=1e-4)

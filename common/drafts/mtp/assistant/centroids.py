@@ -9,32 +9,42 @@ from torch.nn import functional
 from ...distillation import DistillationTargets, distil
 from ...network import linear
 
-_POWER_STEPS = 4
+_POWER_ITERATIONS = 4
 
 
-def _widest_direction(rows: Tensor) -> Tensor:
-    centred = rows - rows.mean(0)
+def _principal_direction(vectors: Tensor) -> Tensor:
+    """The first principal component [hidden] of vectors [count, hidden], by power iteration."""
+    centred = vectors - vectors.mean(0)
     direction = centred[centred.norm(dim=1).argmax()]
-    for _ in range(_POWER_STEPS):
+    for _ in range(_POWER_ITERATIONS):
         direction = functional.normalize(centred @ direction @ centred, dim=0)
     return direction
 
 
 def order_tokens(head: Tensor, tokens: Tensor, groups: int) -> Tensor:
-    """`tokens`, halved again and again where their rows of `head` spread most."""
+    """Order `tokens` so that each of `groups` equal slices has similar vectors in `head`.
+
+    It halves them along their first principal component, and then each half in the same way.
+    """
     if groups == 1:
         return tokens
-    rows = head[tokens]
-    along, first = tokens[(rows @ _widest_direction(rows)).argsort(stable=True)], groups // 2
+    vectors = head[tokens]
+    along, first = (
+        tokens[(vectors @ _principal_direction(vectors)).argsort(stable=True)],
+        groups // 2,
+    )
     cut = len(tokens) // groups * first
     halves = (along[:cut], first), (along[cut:], groups - first)
     return torch.cat([order_tokens(head, *half) for half in halves])
 
 
 class Centroids(nn.Module):
+    """Scores `count` groups of tokens first, and then only the tokens of the `best` groups."""
+
     token_ordering: Tensor
+    """[vocabulary]: the token ids, group after group."""
     centroid_of: Tensor
-    """[vocabulary]: the inverse of the ordering."""
+    """[vocabulary]: the group of each token."""
 
     def __init__(self, hidden: int, vocabulary: int, count: int, best: int) -> None:
         super().__init__()
@@ -69,8 +79,14 @@ class Centroids(nn.Module):
 
         Drafting compares logits across groups. A softmax within the right group alone would leave
         each group free to shift its own.
+
+        With Q the softmax over the centroids, P[g] the sum of the target's probabilities in group
+        g, y the label's group and c the share of cross-entropy, the centroid's loss is
+
+            (1 - c) · Σ P · (log P - log Q)  -  c · log Q[y]
         """
         count = self.centroids.out_features
+        # P is collected while the token's loss computes the target's logits, chunk by chunk.
         masses = [targets.weights.new_zeros(0, count)]
 
         def teacher(final: Tensor, buffer: Tensor) -> Tensor:
@@ -80,9 +96,10 @@ class Centroids(nn.Module):
             return logits
 
         for_tokens = distil(hidden, head, replace(targets, teacher=teacher))
-        is_guessed, wanted = self.centroids(hidden).float().log_softmax(-1), torch.cat(masses)
-        apart = torch.xlogy(wanted, wanted).sum(-1) - (wanted * is_guessed).sum(-1)
-        labels = self.centroid_of[targets.labels].expand(len(is_guessed), -1)
-        missed = -is_guessed.gather(-1, labels[..., None])[..., 0]
-        losses: Tensor = apart.lerp(missed, targets.ce_share) * targets.weights
+        log_q = self.centroids(hidden).float().log_softmax(-1)  # [depths, tokens, groups]
+        p = torch.cat(masses)  # [tokens, groups]
+        divergence = torch.xlogy(p, p).sum(-1) - (p * log_q).sum(-1)
+        labels = self.centroid_of[targets.labels].expand(len(log_q), -1)
+        cross_entropy = -log_q.gather(-1, labels[..., None])[..., 0]
+        losses: Tensor = divergence.lerp(cross_entropy, targets.ce_share) * targets.weights
         return for_tokens + weight * losses.sum()

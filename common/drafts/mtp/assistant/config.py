@@ -25,9 +25,10 @@ _AS_THE_TARGET = (
 
 @dataclass(frozen=True)
 class AssistantConfig:
-    """`keys` stay whole, so that an export keeps what a published assistant states."""
+    """The sizes of an assistant, and the attention of each of its layers."""
 
     keys: dict[str, Any]
+    """The whole `config.json`, so that an export keeps what a published assistant states."""
     hidden_size: int
     intermediate_size: int
     heads: int
@@ -38,7 +39,9 @@ class AssistantConfig:
 
     @classmethod
     def _of(cls, keys: dict[str, Any]) -> "AssistantConfig":
-        text, is_ordered = keys["text_config"], keys.get("use_ordered_embeddings")
+        text, centroids = keys["text_config"], 0
+        if keys.get("use_ordered_embeddings"):
+            centroids = keys.get("num_centroids", 2048)
         return cls(
             keys,
             text["hidden_size"],
@@ -46,7 +49,7 @@ class AssistantConfig:
             text["num_attention_heads"],
             text.get("rms_norm_eps", 1e-6),
             [attention_of(text, layer) for layer in range(text["num_hidden_layers"])],
-            keys.get("num_centroids", 2048) if is_ordered else 0,
+            centroids,
             keys.get("centroid_intermediate_top_k", 32),
         )
 
@@ -82,18 +85,20 @@ class AssistantConfig:
             "use_ordered_embeddings": bool(geometry.num_centroids),
             "text_config": text,
         }
-        counts = (
-            {"num_centroids", "centroid_intermediate_top_k"} if geometry.num_centroids else set()
-        )
-        return cls._of(keys | geometry.model_dump(include=counts))
+        if geometry.num_centroids:
+            keys |= geometry.model_dump(include={"num_centroids", "centroid_intermediate_top_k"})
+        return cls._of(keys)
 
-    def _misfits(self, target: TargetShape) -> list[str]:
+    def _mismatches(self, target: TargetShape) -> list[str]:
+        """The reasons why this assistant cannot draft for `target`."""
         text, sources = self.keys["text_config"], kv_sources(target.text)
         found = [f"{k} is {text[k]}" for k, value in _FIXED.items() if text.get(k, value) != value]
         ours = (self.keys["backbone_hidden_size"], text["vocab_size"])
-        if ours != (theirs := (target.hidden_size, target.vocab_size)):
+        theirs = (target.hidden_size, target.vocab_size)
+        if ours != theirs:
             found.append(f"it expects a hidden size and vocabulary of {ours}, not {theirs}")
-        for own, source in ((layer, sources[layer.kind]) for layer in self.layers):
+        for own in self.layers:
+            source = sources[own.kind]
             if (own.kv_heads, own.head_size) != (source.kv_heads, source.head_size):
                 found.append(f"the KV of its layer {own.layer} is not shaped as the target's")
         if self.centroids and target.vocab_size % self.centroids:
@@ -105,12 +110,12 @@ class AssistantConfig:
         path = folder / "config.json"
         try:
             config = cls._of(json.loads(path.read_bytes()))
-            misfits = config._misfits(target)
+            mismatches = config._mismatches(target)
         except (OSError, ValueError) as error:
             raise StepError("missing-input", f"cannot read the draft's {path}: {error}") from None
         except (LookupError, TypeError, AttributeError) as error:
-            misfits = [f"it lacks {error}"]
-        if misfits:
-            said = f"{path} is no Gemma 4 assistant for this target: {'; '.join(misfits)}"
-            raise StepError("unsupported-draft", said)
+            mismatches = [f"it lacks {error}"]
+        if mismatches:
+            reason = f"{path} is no Gemma 4 assistant for this target: {'; '.join(mismatches)}"
+            raise StepError("unsupported-draft", reason)
         return config

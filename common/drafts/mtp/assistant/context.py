@@ -10,7 +10,7 @@ from ...rotary import Rotary
 
 
 class TargetKv(nn.Module):
-    """It is frozen, and stays out of checkpoints."""
+    """The key and value projections of one target layer. They are frozen, and in no checkpoint."""
 
     input_layernorm: Tensor
     k_proj: Tensor
@@ -29,8 +29,9 @@ class TargetKv(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     def _norm(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
-        gain = None if weight is None else weight.float()
-        return functional.rms_norm(x.float(), x.shape[-1:], gain, self._eps).to(x.dtype)
+        if weight is not None:
+            weight = weight.float()
+        return functional.rms_norm(x.float(), x.shape[-1:], weight, self._eps).to(x.dtype)
 
     def _heads(self, x: Tensor, weight: Tensor) -> Tensor:
         projected = functional.linear(x, weight.to(x.dtype))
@@ -41,5 +42,7 @@ class TargetKv(nn.Module):
         normed = self._norm(state, self.input_layernorm)
         keys = self._heads(normed, self.k_proj)
         # The global layers of the larger models have one projection for both.
-        values = keys if self.v_proj is None else self._heads(normed, self.v_proj)
+        values = keys
+        if self.v_proj is not None:
+            values = self._heads(normed, self.v_proj)
         return self.rotary(self._norm(keys, self.k_norm), positions), self._norm(values)

@@ -1,4 +1,4 @@
-"""A Gemma 4 assistant as a draft: new or published, trained on packed rows, and exported."""
+"""A Gemma 4 assistant as a draft: new or published, trained on packed sequences, and exported."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,20 +29,22 @@ from .proposer import AssistantProposer
 
 _HEAD, _STORED_HEAD = "lm_head.weight", "model.embed_tokens.weight"
 _GENERATION = "generation_config.json"
-_SAMPLED_ROWS = 16384
+_SAMPLED_ENTRIES = 16384
 
 
 def _narrowed(head: Tensor, width: int) -> Tensor:
-    """[vocabulary, hidden] -> [vocabulary, width], along its directions of widest spread."""
-    sample = head[:: max(len(head) // _SAMPLED_ROWS, 1)].float()
+    """Project a head [vocabulary, hidden] onto its principal components, [vocabulary, width]."""
+    sample = head[:: max(len(head) // _SAMPLED_ENTRIES, 1)].float()
     directions = torch.linalg.eigh(sample.T @ sample).eigenvectors.flip(1)[:, :width]
-    return torch.cat([rows.float() @ directions for rows in head.split(_SAMPLED_ROWS)])
+    return torch.cat([chunk.float() @ directions for chunk in head.split(_SAMPLED_ENTRIES)])
 
 
 def _stored_name(name: str) -> str:
     if name == _HEAD:
         return _STORED_HEAD
-    return f"model.{name}" if name.startswith(("layers.", "norm.")) else name
+    if name.startswith(("layers.", "norm.")):
+        return f"model.{name}"
+    return name
 
 
 class AssistantDraft(ChainDraft):
@@ -52,7 +54,7 @@ class AssistantDraft(ChainDraft):
         check_alignment()
         super().__init__(model, target, options.cross_entropy_share, options.mtp_step_weights)
         self._centroid_weight, self._generation = options.centroid_loss_weight, b""
-        # With one step nothing is fed back, and DDP would wait for this gradient.
+        # With one drafted token nothing is fed back, and DDP would wait for this gradient.
         model.post_projection.requires_grad_(self.length > 1)
 
     @classmethod
@@ -99,15 +101,17 @@ class AssistantDraft(ChainDraft):
         positions = to_device(batch.positions(), tokens.device)
         context = model.context(batch.tensors, positions)
         windows = {layer.window for layer in model.config.layers}
-        layouts = {w: Layout(batch.lengths, anchors.rows, tokens.device, w) for w in windows}
+        layouts = {w: Layout(batch.lengths, anchors.indices, tokens.device, w) for w in windows}
 
         def attention(layer: Attention, queries: Tensor) -> Tensor:
             return attend(queries, context[layer.kind], [], layouts[layer.window])
 
-        rows, predicted = (to_device(x, tokens.device) for x in (anchors.rows, anchors.predicted))
-        state = batch.tensors[FINAL][rows]
-        for fed in (rows + 1, *predicted[:-1]):
-            hidden = model.step(tokens[fed], state, positions[rows], attention)
+        indices, predicted = (
+            to_device(x, tokens.device) for x in (anchors.indices, anchors.predicted)
+        )
+        state = batch.tensors[FINAL][indices]
+        for fed in (indices + 1, *predicted[:-1]):
+            hidden = model.next_hidden(tokens[fed], state, positions[indices], attention)
             state = model.post_projection(hidden)
             yield hidden
 

@@ -1,7 +1,7 @@
 """The assistant's network, as vLLM computes it.
 
-Every step drafted after position t stands at t, and sees the target's keys up to t. Only its token
-and the state that is fed back change.
+At every depth, a guess that follows position t stands at t, and sees the target's keys up to t.
+Only its input token and the state that is fed back change.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ from .config import AssistantConfig
 from .context import TargetKv
 
 Attend = Callable[[Attention, Tensor], Tensor]
-"""From a layer and its queries [..., heads, tokens, size], to what they attend to. It divides the
+"""Computes a layer's attention for its queries [..., heads, tokens, size]. It divides the
 scores by the root of the size, as usual."""
 
 
@@ -31,6 +31,8 @@ class _Norm(nn.RMSNorm):
 
 
 class _Queries(nn.Module):
+    """Attention that has only queries of its own. The keys and values are the target's."""
+
     def __init__(self, config: AssistantConfig, own: Attention) -> None:
         super().__init__()
         self._own, width = own, config.heads * own.head_size
@@ -102,15 +104,21 @@ class AssistantModel(DraftNetwork):
     def context(
         self, states: Mapping[str, Tensor], positions: Tensor
     ) -> dict[str, tuple[Tensor, Tensor]]:
-        """By kind of attention: the target's keys and values."""
+        """The target's keys and values [..., KV heads, tokens, size], by kind of attention."""
         dtype = matmul_dtype(self.norm.weight)
         return {
             each.source.kind: each(states[layer_name(each.source.layer)].to(dtype), positions)
             for each in self._sources
         }
 
-    def step(self, tokens: Tensor, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """`state` is the target's final one, or the last step's output after `post_projection`."""
+    def next_hidden(
+        self, tokens: Tensor, state: Tensor, positions: Tensor, attend: Attend
+    ) -> Tensor:
+        """Run the layers for one depth: tokens [...] and a state give [..., assistant's hidden].
+
+        `state` [..., target's hidden] is the target's final state at depth 0, and after that the
+        last output, passed through `post_projection`.
+        """
         dtype = self.norm.weight.dtype
         embedded = functional.embedding(tokens, self.embedding).to(dtype) * state.shape[-1] ** 0.5
         hidden = self.pre_projection(torch.cat([embedded, state.to(dtype)], dim=-1))

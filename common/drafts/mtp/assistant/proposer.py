@@ -16,7 +16,7 @@ from .model import AssistantModel
 
 
 class AssistantProposer:
-    """Its cache has the target's columns, so the target's mask serves it too."""
+    """Drafts a chain. Its cache has the target's columns, and uses the target's mask."""
 
     reads_final = True
 
@@ -24,32 +24,35 @@ class AssistantProposer:
         self._model, self.layers = model, tuple(model.read_layers)
         self._caches: dict[str, DraftCache] = defaultdict(DraftCache)
 
-    def steps(self, verified: Verified) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each step's output [batch, 1, hidden], and its tokens [batch, 1]."""
+    def outputs(self, verified: Verified) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the output [batch, 1, hidden] at each depth, with its tokens [batch, 1]."""
         model, mask = self._model, verified.mask
         for kind, new in model.context(verified.states, verified.positions).items():
             self._caches[kind].append(*new)
         last = (torch.arange(len(mask), device=mask.device)[:, None], verified.last[:, None])
         tokens, state = verified.following[last], verified.states[FINAL][last]
-        back = mask.flip(1).cumsum(1).flip(1)
+        # [batch, columns]: the request's tokens from each column to the end.
+        distance = mask.flip(1).cumsum(1).flip(1)
 
         def attend(layer: Attention, queries: Tensor) -> Tensor:
-            seen = mask & (back <= layer.window) if layer.window else mask
+            seen = mask
+            if layer.window:
+                seen = mask & (distance <= layer.window)
             keys, values = self._caches[layer.kind].columns()
             return functional.scaled_dot_product_attention(
                 queries, keys, values, seen[:, None, None], enable_gqa=True
             )
 
         while True:
-            hidden = model.step(tokens, state, verified.positions[last], attend)
+            hidden = model.next_hidden(tokens, state, verified.positions[last], attend)
             tokens, state = model.best_tokens(hidden), model.post_projection(hidden)
             yield hidden, tokens
 
     def propose(self, verified: Verified, count: int) -> list[list[int]]:
-        steps = [tokens for _, tokens in islice(self.steps(verified), count)]
-        proposals: list[list[int]] = torch.cat(steps, dim=1).tolist()
+        drafted = [tokens for _, tokens in islice(self.outputs(verified), count)]
+        proposals: list[list[int]] = torch.cat(drafted, dim=1).tolist()
         return proposals
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, requests: Tensor) -> None:
         for cache in self._caches.values():
-            cache.keep(rows)
+            cache.keep(requests)

@@ -11,7 +11,7 @@ from ...options import Positions
 
 @dataclass(frozen=True)
 class NativeConfig(DraftConfig):
-    """With experts, `intermediate_size` is the width of the shared one."""
+    """The sizes of the head's layer. With experts, `intermediate_size` is the shared expert's."""
 
     experts: int
     experts_per_token: int
@@ -25,15 +25,18 @@ class NativeConfig(DraftConfig):
     def of(cls, target: TargetShape, positions: Positions) -> "NativeConfig":
         text, rope = target.text, draft_geometry(target).rope
         count = text.get("mtp_num_hidden_layers") or 1
-        if count > 1 or text.get("attention_bias"):
-            said = f"{count} layers" if count > 1 else "a bias in its attention"
-            raise StepError("unsupported-model", f"we cannot train an MTP head that has {said}")
+        refusal = "we cannot train an MTP head that has"
+        if count > 1:
+            raise StepError("unsupported-model", f"{refusal} {count} layers")
+        if text.get("attention_bias"):
+            raise StepError("unsupported-model", f"{refusal} a bias in its attention")
         experts = text.get("num_experts") or 0
+        width_key = "intermediate_size"
+        if experts:
+            width_key = "shared_expert_intermediate_size"
         return cls(
             hidden_size=target.hidden_size,
-            intermediate_size=text[
-                "shared_expert_intermediate_size" if experts else "intermediate_size"
-            ],
+            intermediate_size=text[width_key],
             num_attention_heads=target.attention_heads,
             num_key_value_heads=target.kv_heads,
             head_dim=target.head_size,

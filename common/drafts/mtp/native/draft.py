@@ -30,7 +30,7 @@ class NativeDraft(ChainDraft):
     def __init__(
         self, options: MtpOptions, target: TargetWeights, stored: Mapping[str, Tensor], name: object
     ) -> None:
-        """It starts from the head among `stored`, the tensors of `name`, if there is one."""
+        """Start from the head among the `stored` tensors, if any. `name` is for messages."""
         check_alignment()
         config = NativeConfig.of(target.shape, options.draft_positions)
         model = NativeModel(config, target.tensors["embedding"], TargetHead(target))
@@ -40,8 +40,8 @@ class NativeDraft(ChainDraft):
             if any(key.startswith(HEAD_PREFIX) for key in stored):
                 model.load_state_dict(from_stored(stored, config.experts) | {"d2t": model.d2t})
         except (KeyError, RuntimeError) as error:
-            said = f"the MTP head of {name} does not fit the target's config: {error!s:.500}"
-            raise StepError("unsupported-draft", said) from None
+            reason = f"the MTP head of {name} does not fit the target's config: {error!s:.500}"
+            raise StepError("unsupported-draft", reason) from None
 
     @classmethod
     def create(cls, options: MtpOptions, target: TargetWeights) -> "NativeDraft":

@@ -20,21 +20,26 @@ class _Experts(nn.Module):
         self.down_proj = _weights(config.experts, config.hidden_size, config.expert_size)
 
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """x [tokens, hidden], chosen [tokens, k] -> [tokens, k, hidden]."""
-        dtype, (experts, order) = matmul_dtype(x), chosen.flatten().sort(stable=True)
+        """Run the experts `chosen` [tokens, k] on x [tokens, hidden], giving [tokens, k, hidden].
+
+        The tokens × k inputs are sorted by expert, so that one grouped matmul serves them all.
+        """
+        dtype = matmul_dtype(x)
+        experts, order = chosen.flatten().sort(stable=True)
         every = torch.arange(len(self.down_proj), device=x.device)
-        ends = torch.searchsorted(experts, every, right=True, out_int32=True)
-        rows = x.to(dtype).index_select(0, order // chosen.shape[1])
-        gate, up = functional.grouped_mm(rows, self.gate_up_proj.to(dtype).mT, offs=ends).chunk(
-            2, 1
-        )
-        rows = functional.grouped_mm(
+        ends = torch.searchsorted(experts, every, right=True, out_int32=True)  # [experts]
+        grouped = x.to(dtype).index_select(0, order // chosen.shape[1])  # [tokens × k, hidden]
+        gate_up = functional.grouped_mm(grouped, self.gate_up_proj.to(dtype).mT, offs=ends)
+        gate, up = gate_up.chunk(2, 1)
+        grouped = functional.grouped_mm(
             functional.silu(gate) * up, self.down_proj.to(dtype).mT, offs=ends
         )
-        return torch.unflatten(rows.index_select(0, order.argsort()), 0, chosen.shape)
+        return torch.unflatten(grouped.index_select(0, order.argsort()), 0, chosen.shape)
 
 
 class Mixture(nn.Module):
+    """The top-k routed experts, weighted by the softmax of their scores, plus a shared expert."""
+
     def __init__(self, config: NativeConfig) -> None:
         super().__init__()
         self._per_token = config.experts_per_token
@@ -44,8 +49,8 @@ class Mixture(nn.Module):
         self.shared_expert_gate = linear(config.hidden_size, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
-        scores, chosen = self.gate(rows).float().topk(self._per_token)
-        routed: Tensor = (self.experts(rows, chosen) * scores.softmax(-1)[..., None]).sum(1)
+        tokens = x.flatten(0, -2)
+        scores, chosen = self.gate(tokens).float().topk(self._per_token)
+        routed: Tensor = (self.experts(tokens, chosen) * scores.softmax(-1)[..., None]).sum(1)
         shared: Tensor = self.shared_expert(x) * self.shared_expert_gate(x).sigmoid()
         return shared + routed.view_as(x).to(x.dtype)

@@ -16,7 +16,7 @@ from .experts import Mixture
 
 
 class _Norm(nn.Module):
-    """Its gain is 1 + weight."""
+    """An RMS norm whose gain is 1 + weight, as in Qwen3.5."""
 
     def __init__(self, config: NativeConfig, size: int | None = None) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class _Norm(nn.Module):
 
 
 class _Attention(Projections):
-    """Each head's rows of `q_proj` are its query, and then a gate on its output."""
+    """Gated attention: for each head, `q_proj` gives a query and then a gate on its output."""
 
     def __init__(self, config: NativeConfig) -> None:
         super().__init__(config, config.hidden_size)
@@ -38,6 +38,7 @@ class _Attention(Projections):
         self.q_norm, self.k_norm = _Norm(config, config.head_dim), _Norm(config, config.head_dim)
 
     def half_of_q(self, x: Tensor, half: int) -> Tensor:
+        """Compute only the queries (half 0) or only the gates (half 1)."""
         weight = torch.unflatten(self.q_proj.weight, 0, self._by_head)[:, half]
         return functional.linear(x, weight.flatten(0, 1))
 
@@ -48,9 +49,11 @@ class _Layer(nn.Module):
         self.input_layernorm = _Norm(config)
         self.self_attn = _Attention(config)
         self.post_attention_layernorm = _Norm(config)
-        self.mlp = (
-            Mixture(config) if config.experts else Mlp(config.hidden_size, config.intermediate_size)
-        )
+        self.mlp: nn.Module
+        if config.experts:
+            self.mlp = Mixture(config)
+        else:
+            self.mlp = Mlp(config.hidden_size, config.intermediate_size)
 
 
 class NativeModel(ChainNetwork):
@@ -70,7 +73,7 @@ class NativeModel(ChainNetwork):
         return states[FINAL]
 
     def attention_input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
-        """The layer's residual stream."""
+        """Fuse the embeddings with the hidden state. That also starts the layer's residual."""
         embedded = self.pre_fc_norm_embedding(functional.embedding(tokens, self.embedding))
         fused: Tensor = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden)], dim=-1))
         return fused
@@ -104,6 +107,7 @@ def has_stacked_experts(stored: Mapping[str, Tensor]) -> bool:
 
 
 def from_stored(stored: Mapping[str, Tensor], experts: int) -> dict[str, Tensor]:
+    """The head's `state_dict` from a checkpoint's tensors, with the experts stacked."""
     own = {k.removeprefix(HEAD_PREFIX): w for k, w in stored.items() if k.startswith(HEAD_PREFIX)}
     if experts and _GATE_UP not in own:
         gate, up, down = (
@@ -115,6 +119,7 @@ def from_stored(stored: Mapping[str, Tensor], experts: int) -> dict[str, Tensor]
 
 
 def to_stored(weights: Mapping[str, Tensor], stacked: bool) -> dict[str, Tensor]:
+    """The inverse of `from_stored`. `stacked` says whether the checkpoint stacks its experts."""
     own = dict(weights)
     if _GATE_UP in own and not stacked:
         stacks = (*own.pop(_GATE_UP).chunk(2, dim=1), own.pop(_DOWN))
