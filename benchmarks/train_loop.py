@@ -1,4 +1,4 @@
-"""The whole training loop's rate, as a share of the bare step's on the same rows.
+"""The whole training loop's rate, as a share of the bare step's on the same sequences.
 
 The bare step is forward and backward on a batch that is ready. The loop also reads memory-mapped
 parts, clips, steps the optimizer, logs, evaluates and checkpoints, all with the default settings.
@@ -59,8 +59,8 @@ class InTurns(Trainer):
 
     bare_seconds = paused_seconds = 0.0
 
-    def bare_step(self, row: int) -> float:
-        batch, began = self._feed.batch(self._layout.order.row(row)), now()
+    def bare_step(self, number: int) -> float:
+        batch, began = self._feed.batch(self._layout.order.sequence(number)), now()
         with self._group.accelerator.autocast():
             loss = self._draft(batch)
         loss.backward()

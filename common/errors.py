@@ -39,14 +39,20 @@ def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known word that `word` most likely stands for."""
     by_lower = {name.lower(): name for name in known}
     matches = get_close_matches(word.lower()[:200], by_lower, n=1, cutoff=cutoff)
-    return by_lower[matches[0]] if matches else None
+    if matches:
+        return by_lower[matches[0]]
+    return None
 
 
 def did_you_mean(word: str, known: Iterable[str], otherwise: str = "") -> str:
     match = closest(word, known)
-    return f"did you mean {match}?" if match else otherwise
+    if match:
+        return f"did you mean {match}?"
+    return otherwise
 
 
 def counted(count: int, thing: str) -> str:
     """For a message: `1 node`, or `2 nodes`."""
-    return f"{count} {thing}" if count == 1 else f"{count} {thing}s"
+    if count == 1:
+        return f"{count} {thing}"
+    return f"{count} {thing}s"

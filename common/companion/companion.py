@@ -20,7 +20,7 @@ from ..targets.config import TargetShape
 from ..targets.shards import Shards
 from ..targets.target import Target
 from ..targets.weights import TargetWeights
-from ..training.evaluation import step_counts
+from ..training.evaluation import acceptance_counts
 from .inputs import batch_of, live_tensors
 
 _CPU = torch.device("cpu")
@@ -28,9 +28,12 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Acceptance:
+    """How well the draft guesses the target's greedy tokens."""
+
     length: float
     """Tokens gained per verification step, the target's own included."""
     by_position: list[float]
+    """For each drafted token, the share of the verification steps that accept it."""
     steps: int
     """The verification steps that these are measured on."""
 
@@ -56,15 +59,20 @@ class Companion(nn.Module):
         entry, shape = ALGORITHMS[algorithm], TargetShape.of(target.config.to_dict())
         # In a tuple, or it would be a submodule, and its parameters would be ours.
         self._target, self._roles, self._shape = (target,), entry.target_weights, shape
-        self._source = Target(target.name_or_path) if target.name_or_path else None
+        self._source = None
+        if target.name_or_path:
+            self._source = Target(target.name_or_path)
         self._measure_every, self._seed, self._calls = measure_every, seed, 0
         self.acceptance: Acceptance | None = None
         given, weights = dict(options or {}), self._weights(_CPU)
         if "mtp" in self._roles and self._source and shape.family.mtp == "native":
             # transformers does not load these.
             weights.tensors.update(Shards(self._source).head())
-        is_blind = token_counts is None and "draft_vocab_size" in entry.options.model_fields
-        if is_blind and given.setdefault("draft_vocab_size", shape.vocab_size) < shape.vocab_size:
+        lacks_counts = token_counts is None and "draft_vocab_size" in entry.options.model_fields
+        if (
+            lacks_counts
+            and given.setdefault("draft_vocab_size", shape.vocab_size) < shape.vocab_size
+        ):
             raise StepError("bad-argument", "a smaller draft_vocab_size needs token_counts")
         counts = torch.zeros(shape.vocab_size, dtype=torch.int64)
         if token_counts is not None:
@@ -96,7 +104,7 @@ class Companion(nn.Module):
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
-        """So that the target's dropout and data order are the same with and without a draft."""
+        """Use a random state of our own, so that the caller's dropout and data order stay put."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(hash((self._seed, self._calls)) % 2**63)
             yield
@@ -105,13 +113,15 @@ class Companion(nn.Module):
     def _running(
         self, output: Any, input_ids: Tensor, masks: tuple[Tensor, Tensor | None, Tensor | None]
     ) -> Iterator[Batch]:
+        """Take over the target's present weights, and give its output as a batch, in autocast."""
         device, layers = next(self.parameters()).device, self.draft.layers
         weights = self._weights(device)
         self.draft.follow(weights)
         batch = batch_of(getattr(output, "hidden_states", output), layers, input_ids, masks, device)
         is_half = weights.tensors["head"].element_size() == 2
         dtype = torch.bfloat16 if is_half else torch.float32
-        batch.tensors = {k: x if k == INPUT_IDS else x.to(dtype) for k, x in batch.tensors.items()}
+        for name in batch.tensors.keys() - {INPUT_IDS}:
+            batch.tensors[name] = batch.tensors[name].to(dtype)
         with self._own_randomness(), torch.autocast(device.type, dtype, enabled=is_half):
             yield batch
 
@@ -119,7 +129,7 @@ class Companion(nn.Module):
     def _measure(self, batch: Batch) -> Acceptance:
         if not batch.loss_mask.any():
             return Acceptance(1.0, [0.0] * self.draft.length, 0)
-        right, reached = step_counts(self.draft, batch).tolist()
+        right, reached = acceptance_counts(self.draft, batch).tolist()
         rates = [accepted / max(reached[0], 1) for accepted in right]
         return Acceptance(1 + sum(rates), rates, reached[0])
 
@@ -133,8 +143,8 @@ class Companion(nn.Module):
     ) -> Tensor:
         """The draft's loss per answer token. No gradient of it reaches the target.
 
-        `output` is the target's, with hidden states. The others are [rows, tokens], unshifted, and
-        `loss_mask` marks the answers.
+        `output` is the target's, with hidden states. The others are [batch, tokens], unshifted,
+        and `loss_mask` marks the answers.
         """
         with self._running(output, input_ids, (loss_mask, attention_mask, position_ids)) as batch:
             if self._measure_every and self._calls % self._measure_every == 0:
@@ -150,12 +160,12 @@ class Companion(nn.Module):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
     ) -> Acceptance:
-        """On the target's own greedy answers, this is what a server would measure."""
+        """Measure acceptance. On the target's own greedy answers, a server would give the same."""
         with self._running(output, input_ids, (loss_mask, attention_mask, position_ids)) as batch:
             return self._measure(batch)
 
     def weights(self, dtype: torch.dtype = torch.bfloat16) -> dict[str, Tensor]:
-        """Copies, under the names of the export, for an engine that takes weights as it runs."""
+        """Copy the weights, under the export's names, for an engine that loads them as it runs."""
         stored = self.draft.stored(self.draft.state_dict(), dtype)
         return {name: tensor.clone() for name, tensor in stored.items()}
 
@@ -173,7 +183,9 @@ class Companion(nn.Module):
         path = Path(folder)
         if path.exists() and any(path.iterdir()):
             raise StepError("wrong-input", f"{path} already holds files")
-        source = Target(os.path.abspath(checkpoint)) if checkpoint else None
+        source = None
+        if checkpoint:
+            source = Target(os.path.abspath(checkpoint))
         self.draft.follow(replace(self._weights(next(self.parameters()).device), source=source))
         with publishing(path) as temporary:
             temporary.mkdir()

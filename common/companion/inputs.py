@@ -17,18 +17,23 @@ from ..targets.weights import by_role
 def live_tensors(
     model: Any, shape: TargetShape, roles: Collection[str], device: torch.device
 ) -> dict[str, Tensor]:
-    """They share the model's memory, unless they are sharded or on another device."""
+    """The model's tensors by role. They share its memory, unless sharded or on another device."""
     named = dict(model.named_parameters(remove_duplicate=False))
 
     def read(name: str) -> Tensor:
         weight: Tensor = named[name].detach()
-        return (weight.full_tensor() if isinstance(weight, DTensor) else weight).to(device)
+        if isinstance(weight, DTensor):
+            weight = weight.full_tensor()
+        return weight.to(device)
 
     return by_role(shape, named, read, roles, type(model).__name__)
 
 
 def _lengths(real: Tensor, position_ids: Tensor | None) -> list[int]:
-    """A sample starts with a row, and where a packed row's positions start again."""
+    """The length of each sample. `real` [batch, tokens] is false for padding.
+
+    A sample starts with each sequence, and wherever a packed sequence's positions start again.
+    """
     starts = real.cumsum(1) == 1
     if position_ids is not None:
         starts |= position_ids.cpu() == 0
@@ -42,7 +47,10 @@ def batch_of(
     masks: tuple[Tensor, Tensor | None, Tensor | None],
     device: torch.device,
 ) -> Batch:
-    """`masks` are the loss mask, the attention mask and the position ids."""
+    """Lay the target's padded batch end to end, without its padding.
+
+    `masks` are the loss mask, the attention mask and the position ids, each [batch, tokens].
+    """
     if not hidden_states:
         raise StepError("bad-argument", "call the target with output_hidden_states=True")
     if max(layers, default=0) >= len(hidden_states) - 1:
@@ -54,13 +62,17 @@ def batch_of(
     if set(shapes) != {hidden_states[0].shape[:2]} or (
         position_ids is not None and position_ids.dim() != 2
     ):
-        said = f"ids, masks and positions must be {list(hidden_states[0].shape[:2])}, as the states"
-        raise StepError("bad-argument", f"{said} are: give them unshifted")
-    real = torch.ones(shapes[0]) if attention_mask is None else attention_mask.cpu()
-    real = real.bool()
-    rows = to_device(real.flatten().nonzero()[:, 0], device)
+        raise StepError(
+            "bad-argument",
+            f"ids, masks and positions must be {list(hidden_states[0].shape[:2])}, as the states "
+            "are: give them unshifted",
+        )
+    if attention_mask is None:
+        attention_mask = torch.ones(shapes[0])
+    real = attention_mask.cpu().bool()
+    kept = to_device(real.flatten().nonzero()[:, 0], device)
     named = {layer_name(layer): hidden_states[layer] for layer in layers}
     named |= {FINAL: hidden_states[-1], INPUT_IDS: input_ids}
-    tensors = {name: to_device(x.detach(), device).flatten(0, 1)[rows] for name, x in named.items()}
+    tensors = {name: to_device(x.detach(), device).flatten(0, 1)[kept] for name, x in named.items()}
     lengths = _lengths(real, position_ids) or [0]
     return Batch(tensors, lengths, loss_mask.cpu().bool()[real], [{} for _ in lengths])

@@ -51,8 +51,8 @@ def with_sections(
         return {key: value for key, value in rope.items() if not key.startswith("mrope_")}
     rope = mrope_keys(target) | rope
     if rope["rope_type"] != "default":
-        reason = f"vLLM computes M-RoPE with {rope['rope_type']} scaling otherwise than we do"
-        raise StepError("bad-argument", f"{reason}, so draft_positions cannot be mrope")
+        message = f"vLLM computes M-RoPE with {rope['rope_type']} scaling otherwise than we do"
+        raise StepError("bad-argument", f"{message}, so draft_positions cannot be mrope")
     pairs = int(head_size * rope.get("partial_rotary_factor", 1)) // 2
     sections = rope.get("mrope_section", ())
     if sum(sections) != pairs or len(sections) != 3:

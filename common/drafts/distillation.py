@@ -76,7 +76,7 @@ class DistillationTargets:
     """What the draft should predict for some tokens, each of which it guesses several times."""
 
     teacher: Callable[[Tensor, Tensor], Tensor]
-    """Gives the target's fp32 logits over the draft's vocabulary, from final states and a buffer."""
+    """Gives the target's fp32 logits over the draft's vocabulary, from states and a buffer."""
     final: Tensor
     """[tokens, hidden]: the target's state before each token."""
     labels: Tensor

@@ -155,7 +155,7 @@ class RotaryDraftNetwork(DraftNetwork):
         return heads
 
     def synthetic_inputs(self) -> tuple[Tensor, Mapping[str, Tensor], Tensor]:
-        """Ids, states and positions of eight random tokens, the same each time, to check exports."""
+        """Ids, states and positions of eight random tokens, which are the same each time."""
         config, generator = self.config, torch.Generator().manual_seed(0)
         # Far apart: attention sees only distances, and slow frequencies show only in long ones.
         positions = torch.linspace(0, config.max_position_embeddings - 1, 8).long()

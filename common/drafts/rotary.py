@@ -63,7 +63,7 @@ class Rotary(nn.Module):
         return angles.cos() * self.scale, angles.sin() * self.scale
 
     def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
-        """Rotate heads [..., heads, tokens, size] by positions [..., tokens] or [..., tokens, 3]."""
+        """Rotate heads [..., heads, tokens, size] by positions as `cos_and_sin` takes them."""
         cos, sin = (each.unsqueeze(-3) for each in self.cos_and_sin(positions))
         half = len(self.frequencies)
         first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)

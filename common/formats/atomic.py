@@ -11,6 +11,7 @@ from pathlib import Path
 
 
 def _beside(path: Path) -> Path:
+    """A new hidden name in the folder of `path`, from which a rename to it is atomic."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
 
@@ -23,8 +24,11 @@ def _remove(path: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    """Without this, a node that loses power can leave the new name on an empty file."""
-    for file in filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]:
+    """Sync to disk, or a node that loses power can leave the new name on an empty file."""
+    files = [path]
+    if path.is_dir():
+        files = [file for file in path.rglob("*") if file.is_file()]
+    for file in files:
         with file.open("rb") as stream:
             os.fsync(stream.fileno())
 

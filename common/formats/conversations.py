@@ -13,7 +13,7 @@ from ..prompts.content import Message, media_in
 
 @dataclass
 class Tokens:
-    """`loss_mask[t]` is 1 where the target generated `input_ids[t]`."""
+    """A sample's token ids. `loss_mask[t]` is 1 where the target generated `input_ids[t]`."""
 
     input_ids: list[int]
     loss_mask: list[int]
@@ -26,7 +26,7 @@ class Tokens:
         return [at for at, (before, bit) in pairs if bit and not before]
 
     def cut(self, length: int, placeholders: Collection[int] = ()) -> "Tokens":
-        """It ends in an answer, and so never within the placeholders of an image.
+        """The sample, cut to `length` or less so that it ends in an answer, never in an image.
 
         A placeholder that the target generated carries no loss. Beside real media it would claim
         some of their features, so there the sample ends before it.
@@ -43,9 +43,13 @@ class Tokens:
         return kept
 
 
+def _starts_with(ids: list[int], prefix: list[int]) -> bool:
+    return ids[: len(prefix)] == prefix
+
+
 @dataclass
 class Conversation:
-    """`key` is that of its prompt: see `Prompt.key`."""
+    """A conversation's messages and its samples. `id` and `key` are those of its `Prompt`."""
 
     id: int
     key: int
@@ -56,14 +60,15 @@ class Conversation:
         return [t for s in self.samples for t in itertools.compress(s.input_ids, s.loss_mask)]
 
     def add_turn(self, prompt: list[int], answer: list[int], asked: int = 0) -> None:
-        """A turn extends the last sample only if the target saw exactly that sample before it.
+        """Add the tokens that the target saw and generated in one turn.
 
+        The turn extends the last sample only if the target saw exactly that sample before it.
         Where the template rewrote history, by dropping reasoning say, it starts a new one.
         `asked` is the number of messages that `prompt` renders.
         """
-        last = self.samples[-1] if self.samples else None
-        if last is None or prompt[: len(last.input_ids)] != last.input_ids:
-            self.samples.append(last := Tokens([], []))
+        if not self.samples or not _starts_with(prompt, self.samples[-1].input_ids):
+            self.samples.append(Tokens([], []))
+        last = self.samples[-1]
         last.loss_mask += [0] * (len(prompt) - len(last.input_ids)) + [1] * len(answer)
         last.input_ids = prompt + answer
         if media_in(self.messages[:asked]):
@@ -104,7 +109,10 @@ def read_conversations(path: Path) -> list[Conversation]:
 
 
 def enforce_share(lost: int, kept: int, most: float, limit: str, allowance: str) -> None:
-    """`limit` names the option to raise, with its value, and `allowance` the one that is `most`."""
+    """Fail if truncation loses more than the share `most` of the supervised tokens.
+
+    `limit` names the option to raise, with its value, and `allowance` the option that is `most`.
+    """
     if lost > most * (lost + kept):
         raise StepError(
             "too-much-truncated",

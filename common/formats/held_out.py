@@ -26,9 +26,10 @@ def gains(accepted: Sequence[int], draft_length: int) -> Iterator[int]:
 
 
 def count_steps(accepted: Sequence[int], draft_length: int) -> tuple[list[int], list[int]]:
-    """Per drafted position: the steps that accept it, and those that start that far from the end.
+    """Count the verification steps of one answer, for each drafted position.
 
-    Every step reaches the first position.
+    Gives the steps that accept that position, and those that reach it because the answer has
+    enough tokens left. Every step reaches the first position.
     """
     right, reached, left = [0] * draft_length, [0] * draft_length, len(accepted) - 1
     for gain in gains(accepted, draft_length):
@@ -49,19 +50,21 @@ class HeldOut:
     reached: list[int]
     """Both as `count_steps` gives them, for the draft length of training."""
     accepted: list[int]
-    """After each token of the answer: how many drafted tokens in a row the target accepts."""
+    """After each token of the answer: how many consecutive drafted tokens the target accepts."""
     is_greedy: bool = True
     """Whether greedy decoding is known to give this text. Version 1 held whole answers, which
     may have been sampled."""
 
 
 def acceptance_length(samples: Iterable[HeldOut], draft_length: int) -> float:
-    """What greedy decoding of these answers gains per step.
+    """What greedy decoding of these answers gains per verification step.
 
-    Training drafts eight tokens here, or its own steps if more. Past that, this is a lower bound.
+    Training drafts eight tokens here, or its own length if more. Past that, this is a lower bound.
     """
     steps = [gain for sample in samples for gain in gains(sample.accepted, draft_length)]
-    return sum(steps) / len(steps) if steps else 1.0
+    if not steps:
+        return 1.0
+    return sum(steps) / len(steps)
 
 
 def write_held_out(path: Path, samples: Iterable[HeldOut]) -> None:

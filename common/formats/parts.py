@@ -32,7 +32,8 @@ def all_parts(rows: int, size: int) -> list[int]:
 
 
 def part_numbers(file_names: Iterable[str]) -> list[int]:
-    return sorted(int(match[1]) for name in file_names if (match := _PART.fullmatch(name)))
+    matches = map(_PART.fullmatch, file_names)
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def rows_in(manifest: Manifest, parts: Iterable[int]) -> int:

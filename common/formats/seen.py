@@ -18,7 +18,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class SeenPrompts:
-    """By their keys, which are hashes of the user's turns."""
+    """A set of prompts, held as their keys, which are hashes of the user's turns."""
 
     keys: frozenset[int] = frozenset()
     held_out_below: int = 0
@@ -57,7 +57,7 @@ def write_seen(draft: Path, trained: Iterable[int], others: SeenPrompts) -> None
 
 
 def read_seen(draft: Path, trained_only: bool = False) -> SeenPrompts:
-    """`trained_only` leaves out the prompts that the draft itself did not learn from."""
+    """The prompts that shaped a draft. `trained_only` keeps those that it learned from itself."""
     if not (draft / TRAINED_FILE).exists():
         return SeenPrompts(is_complete=False)
     try:
@@ -76,5 +76,5 @@ def read_seen(draft: Path, trained_only: bool = False) -> SeenPrompts:
         keys = trained.union(int(key, 16) for key in stored["keys"])
         return SeenPrompts(keys, int(stored["held_out_below"], 16), stored["is_complete"])
     except (ValueError, KeyError, TypeError) as error:
-        said = f"{TRAINED_FILE} or {FILE} in {draft} is damaged: {error!r}"
-        raise StepError("damaged-output", said) from None
+        message = f"{TRAINED_FILE} or {FILE} in {draft} is damaged: {error!r}"
+        raise StepError("damaged-output", message) from None

@@ -23,6 +23,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -37,19 +38,31 @@ FOLDER = "hub-rows"
 _FEWEST_CHUNK_ROWS = 256
 _MOST_CHUNK_BYTES = 2**26
 _POLL_SECONDS = 1.0
-_BYTES_KEY = "draftline/base64"
+_BYTES_KEY, _SCALAR_KEY = "draftline/base64", "draftline/scalar"
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A date, a time or a decimal from a table. It prints as it did, and is still no text."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def _encode(value: object) -> object:
-    """The JSON form of a cell that has none: the bytes of media, a date or a decimal."""
+    """The JSON form of a cell that has none of its own."""
     if isinstance(value, bytes):
         return {_BYTES_KEY: base64.b64encode(value).decode()}
-    return str(value)
+    return {_SCALAR_KEY: str(value)}
 
 
 def _decode(mapping: dict[str, Any]) -> object:
     if mapping.keys() == {_BYTES_KEY}:
         return base64.b64decode(mapping[_BYTES_KEY])
+    if mapping.keys() == {_SCALAR_KEY}:
+        return Scalar(mapping[_SCALAR_KEY])
     return mapping
 
 

@@ -78,7 +78,7 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
         None,
         ge=1,
         le=2**14,
-        description="Answers under way at once. Default: 32 on transformers, 64 at a URL, and "
+        description="Concurrent requests. Default: 32 on transformers, 64 at a URL, and "
         "256 on a server, or more to fill vLLM's `--max-num-seqs`.",
     )
     server_url: Annotated[
@@ -106,7 +106,9 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
 
     @classmethod
     def engine_of(cls, values: Mapping[str, Any]) -> str | None:
-        return None if values.get("server_url") else cls.script_engine
+        if values.get("server_url"):
+            return None
+        return cls.script_engine
 
     @classmethod
     def rehearsal_values(cls, values: Mapping[str, Any]) -> dict[str, object]:

@@ -66,7 +66,7 @@ class Query:
         self._unpublished_tokens = 0
 
     def _batches(self, max_length: int) -> Iterator[tuple[int, Rounds]]:
-        """Once told to stop, only the parts under way are finished."""
+        """Yield each part that is left. Once told to stop, it opens no further one."""
         options, size = self._options, self._share.manifest.facts["part_size"]
         for part, batch in self._prompts.parts(self._share.left, size):
             limits = {"max_tokens": options.max_tokens, "max_length": max_length}
@@ -102,13 +102,12 @@ class Query:
             most = options.max_tokens * sum(rounds.planned for rounds in backlog.open.values())
             self._share.advance(backlog.open, min(self._unpublished_tokens / max(most, 1), 0.99))
 
-        sampling, concurrency = (
-            sampling_of(options, self._chat),
-            options.batch_size or engine.capacity,
-        )
+        sampling = sampling_of(options, self._chat)
+        concurrency = options.batch_size or engine.capacity
         for (rounds, turn), answer in engine.stream(backlog.take, sampling, concurrency, on_tokens):
             rounds.record(turn, answer)
-            self._unpublished_tokens -= len(answer.tokens) * turn.is_question
+            if turn.is_question:
+                self._unpublished_tokens -= len(answer.tokens)
             for finished in backlog.finished():
                 self._publish(*finished)
         for finished in backlog.finished():
@@ -118,7 +117,7 @@ class Query:
 
 
 def _sampled(prompts: PromptSet, rows: int, wanted: int) -> PromptSet:
-    """Rows of the source and written ones, in their proportion."""
+    """A trial's `wanted` prompts: rows of the source and written ones, in their proportion."""
     wanted = min(wanted, rows)
     own = math.ceil((rows - prompts.blanks) * wanted / rows)
     return replace(prompts, limit=own, blanks=wanted - own)
@@ -133,7 +132,9 @@ def run(options: QueryOptions, job: JobContext, engine_name: str | None) -> None
     if options.trial_samples:
         prompts = _sampled(prompts, available, options.trial_samples)
         survey = prompts.survey(max_broken_share=1)
-    entry = ENGINES[engine_name] if engine_name else EXISTING_SERVER
+    entry = EXISTING_SERVER
+    if engine_name:
+        entry = ENGINES[engine_name]
     chat = chat_of(options, target, entry)
     require_media(entry, target, survey.media)
     manifest = _manifest(options, survey, target, chat)

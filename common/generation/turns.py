@@ -23,10 +23,15 @@ _TELLING_ANSWERS = 8
 
 
 def chat_of(options: EngineStepOptions, target: Target, engine: EngineEntry) -> Chat:
-    """Where vLLM is told to use an encoder of its own, or no template exists, a server renders."""
+    """What renders this step's conversations.
+
+    That is the server, if vLLM is told to use an encoder of its own or if no template exists.
+    """
     mode = engine.settings(options.engine_flags).get("tokenizer_mode", "auto")
     lacks_template = engine.is_server and not target.chat_template
-    encoder = mode if lacks_template or mode not in _TEMPLATE_MODES else None
+    encoder = None
+    if lacks_template or mode not in _TEMPLATE_MODES:
+        encoder = mode
     return Chat(
         target,
         options.chat_template,
@@ -55,7 +60,7 @@ def require_real_answers(counts: Mapping[str, int], is_final: bool) -> None:
 
 
 def answer_slots(messages: list[Message]) -> Iterator[int]:
-    """Where the assistant answers a user, or a tool's result."""
+    """The indices of the messages in which the assistant answers a user, or a tool's result."""
     for at, message in enumerate(messages):
         asked = any(earlier["role"] == "user" for earlier in messages[:at])
         if message["role"] == "assistant" and asked and messages[at - 1]["role"] != "assistant":
@@ -63,14 +68,18 @@ def answer_slots(messages: list[Message]) -> Iterator[int]:
 
 
 def _recorded_answer(messages: list[Message], number: int) -> tuple[list[Message], str]:
-    """The row's own messages in that slot, and the role that follows them, if any."""
+    """The data row's own messages for the answer `number`, and the role after them, if any."""
     rest = messages[list(answer_slots(messages))[number] :]
     own = list(takewhile(lambda message: message["role"] == "assistant", rest))
-    return own, rest[len(own)]["role"] if rest[len(own) :] else ""
+    if len(rest) > len(own):
+        return own, rest[len(own)]["role"]
+    return own, ""
 
 
 @dataclass(frozen=True)
 class Turn:
+    """One request to the engine, with the conversation that its answer will extend."""
+
     prompt: Prompt
     conversation: Conversation
     history: list[Message]
@@ -83,6 +92,7 @@ class Turn:
 def _check_stored(
     turn: Turn, seen: list[int], answer: list[int], supervised_before: list[int]
 ) -> None:
+    """Fail unless the conversation now holds exactly what the target saw and generated."""
     conversation = turn.conversation
     if conversation.samples[-1].input_ids != seen + answer:
         problem = "the stored token ids are not those that the target saw and generated"
@@ -147,6 +157,7 @@ class Rounds:
         self._due.append((prompt, turn.conversation, turn.number))
 
     def _turn(self, prompt: Prompt, conversation: Conversation, number: int) -> Turn | None:
+        """Render the request for the answer `number`. None if the conversation is complete."""
         if prompt.problem:
             raise BrokenRowError(prompt.problem)
         slots = list(answer_slots(prompt.messages))
@@ -156,10 +167,12 @@ class Rounds:
             raise BrokenRowError("it has no place for an answer")
         if number >= len(slots):
             return None
-        start = slots[number - 1] + 1 if number else 0
-        # A second message of the old answer has no place after the new one.
-        while number and prompt.messages[start]["role"] == "assistant":
-            start += 1
+        start = 0
+        if number > 0:
+            start = slots[number - 1] + 1
+            # A second message of the old answer has no place after the new one.
+            while prompt.messages[start]["role"] == "assistant":
+                start += 1
         history = conversation.messages + prompt.messages[start : slots[number]]
         ids = self._chat.prompt_ids(history)
         if not number and "tools" in history[0] and self._chat.ignores_tools(history):
@@ -198,10 +211,8 @@ class Rounds:
 
     def _reply(self, turn: Turn, tokens: list[int]) -> tuple[Message, bool]:
         """The answer as a message, and whether what the row has after it still fits."""
-        messages, reply = (
-            turn.prompt.messages,
-            {"role": "assistant", "content": self._chat.text(tokens)},
-        )
+        messages = turn.prompt.messages
+        reply: Message = {"role": "assistant", "content": self._chat.text(tokens)}
         recorded, following = _recorded_answer(messages, turn.number)
         if following != "tool" and "tools" not in messages[0]:
             return reply, True
@@ -217,7 +228,9 @@ class Rounds:
             return reply, False
         self.counts.update(tool_results_replayed=len(made))
         # A row that has its calls as text may be for a template that knows no others.
-        return reply | ({"content": before, "tool_calls": listed} if listed else {}), True
+        if listed:
+            reply |= {"content": before, "tool_calls": listed}
+        return reply, True
 
     def record(self, turn: Turn, answer: Answer) -> None:
         self._asked -= 1
@@ -247,7 +260,10 @@ class Rounds:
 
 
 class Backlog:
-    """A batch is opened only when the open ones have no turn left, so they finish in order."""
+    """The turns that wait for the engine, across batches of conversations.
+
+    A batch is opened only when the open ones have no turn left, so they finish in order.
+    """
 
     def __init__(self, batches: Iterable[tuple[int, Rounds]]) -> None:
         self._batches = iter(batches)
@@ -255,9 +271,13 @@ class Backlog:
         self._waiting: deque[tuple[Rounds, Turn]] = deque()
 
     def take(self, count: int | None) -> list[tuple[tuple[Rounds, Turn], Request]]:
+        """Up to `count` requests, later turns first. None takes all that are waiting."""
         for rounds in reversed(self.open.values()):
             self._waiting.extendleft((rounds, turn) for turn in reversed(rounds.next_turns()))
-        while len(self._waiting) < (1 if count is None else count):
+        least = count
+        if least is None:
+            least = 1
+        while len(self._waiting) < least:
             batch = next(self._batches, None)
             if batch is None:
                 break

@@ -23,7 +23,15 @@ _PART_KINDS = {name: k for k in KINDS for name in (k, f"{k}_url", f"input_{k}")}
 _MARKER = re.compile(f"<({'|'.join(KINDS)})>")
 
 
+def as_list(value: object) -> list[Any]:
+    """A list as it is, and anything else as a list of one."""
+    if isinstance(value, list):
+        return value
+    return [value]
+
+
 def text_of(value: object, what: str) -> str:
+    """`value` as valid text, with text parts joined by line breaks. `what` names it in errors."""
     if isinstance(value, list):
         return "\n".join(text_of(_part_text(part), what) for part in value)
     if not isinstance(value, str):
@@ -38,21 +46,25 @@ def text_of(value: object, what: str) -> str:
 def _part_text(part: object) -> object:
     if isinstance(part, dict) and part.get("type", "text") in ("text", "input_text"):
         return part.get("text")
-    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    kind: object = type(part).__name__
+    if isinstance(part, dict):
+        kind = part.get("type")
     if str(kind) in _PART_KINDS:
         raise BrokenRowError(f"only a user's or a system turn may hold {kind}")
     raise BrokenRowError(f"a part must be text, an image, video or audio, not {str(kind)[:40]}")
 
 
 def data_uri(kind: str, data: bytes | str, form: object = None) -> str:
-    """Readers go by the content, so the type need not be exact."""
-    encoded = data if isinstance(data, str) else base64.b64encode(data).decode()
-    known = isinstance(form, str) and form.isascii() and form.isalnum()
-    return f"data:{kind}/{form if known else 'octet-stream'};base64,{encoded}"
+    """A data URI of bytes or of base64. Decoders go by the content, so its type may be vague."""
+    if isinstance(data, bytes):
+        data = base64.b64encode(data).decode()
+    if not (isinstance(form, str) and form.isascii() and form.isalnum()):
+        form = "octet-stream"
+    return f"data:{kind}/{form};base64,{data}"
 
 
 def _source(kind: str, value: object) -> str:
-    """Beside OpenAI's forms, `datasets` stores a file as its bytes or its path."""
+    """The path, data URI or URL in one of OpenAI's forms, or in a `datasets` cell of media."""
     if isinstance(value, dict):
         data = value.get("data") or value.get("bytes")
         if isinstance(data, str | bytes):
@@ -103,14 +115,16 @@ class Attached:
         self._left: dict[str, deque[object]] = {}
         for kind in KINDS:
             value = fields.get(f"{kind}s", fields.get(kind, []))
-            listed = value if isinstance(value, list) else [value]
+            listed = as_list(value)
             self._left[kind] = deque(v for v in listed if isinstance(v, str | bytes | dict) and v)
 
     def _take(self, kind: str) -> object:
-        return self._left[kind].popleft() if self._left[kind] else None
+        if self._left[kind]:
+            return self._left[kind].popleft()
+        return None
 
     def _marked(self, text: str) -> Iterator[Part]:
-        """LLaVA's sets write `<image>` where one belongs. With none left, that is only text."""
+        """Split text at markers such as LLaVA's `<image>`. With no media left, one stays text."""
         start = 0
         for marker in _MARKER.finditer(text):
             value = self._take(marker[1])
@@ -121,19 +135,26 @@ class Attached:
         yield {"type": "text", "text": text[start:]}
 
     def _parts(self, part: object, what: str) -> Iterable[Part]:
-        if not (isinstance(part, dict) and (kind := _PART_KINDS.get(str(part.get("type"))))):
+        if not isinstance(part, dict) or str(part.get("type")) not in _PART_KINDS:
             return self._marked(text_of(_part_text(part), what))
+        kind = _PART_KINDS[part["type"]]
         keys = (part["type"], f"{kind}_url", kind, "url", "path")
         value = next((part[key] for key in keys if part.get(key)), None) or self._take(kind)
-        origin = {"origin": part["origin"]} if isinstance(part.get("origin"), str) else {}
-        return [media_part(kind, _source(kind, value)) | origin]
+        media = media_part(kind, _source(kind, value))
+        if isinstance(part.get("origin"), str):
+            media["origin"] = part["origin"]
+        return [media]
 
     def content(self, value: object, what: str) -> str | list[Part]:
-        listed = value if isinstance(value, list) else [{"text": value}]
+        """A message's content: text, or parts if it holds media."""
+        listed: list[object] = [{"text": value}]
+        if isinstance(value, list):
+            listed = value
         parts = [each for part in listed for each in self._parts(part, what)]
         if all(part["type"] == "text" for part in parts):
             return text_of(value, what)
         return [part for part in parts if part.get("text") != ""]
 
     def rest(self) -> list[Part]:
+        """The media that no message has taken."""
         return [media_part(k, _source(k, v)) for k, left in self._left.items() for v in left]

@@ -27,12 +27,12 @@ def _package(name: str, needed_for: str) -> ModuleType:
         return import_module(name)
     except ImportError:
         package = {"PIL": "pillow"}.get(name.partition(".")[0], name)
-        said = f"{needed_for} needs the package {package}: {MEDIA_EXTRA}"
-        raise StepError("missing-package", said) from None
+        message = f"{needed_for} needs the package {package}: {MEDIA_EXTRA}"
+        raise StepError("missing-package", message) from None
 
 
 def image(part: Part) -> Any:
-    """Upright, and on white where it is transparent, as vLLM reads it."""
+    """Decode an image as vLLM does: in RGB, upright, and on white where it is transparent."""
     images, operations = (_package(f"PIL.{name}", "an image") for name in ("Image", "ImageOps"))
     try:
         opened = images.open(io.BytesIO(read_media(part)))
@@ -41,9 +41,10 @@ def image(part: Part) -> Any:
         upright = operations.exif_transpose(opened).convert("RGBA")
     except images.DecompressionBombError:
         raise BrokenRowError(f"{label(part)} has more than {MAX_IMAGE_PIXELS:,} pixels") from None
+    except images.UnidentifiedImageError:
+        raise BrokenRowError(f"{label(part)} is broken: its format is unknown") from None
     except (OSError, ValueError, SyntaxError) as error:
-        reason = "its format is unknown" if type(error) is images.UnidentifiedImageError else error
-        raise BrokenRowError(f"{label(part)} is broken: {reason}") from None
+        raise BrokenRowError(f"{label(part)} is broken: {error}") from None
     return images.alpha_composite(images.new("RGBA", upright.size, "white"), upright).convert("RGB")
 
 
@@ -71,14 +72,14 @@ class Video:
 
 
 def video(part: Part, choose: Callable[[int, float], Sequence[int]]) -> Video:
-    """`choose` gives the numbers of the frames to keep, from their count and their rate."""
+    """Decode a video. `choose` picks the frames to keep, from their count and the frame rate."""
     with _stream(part, "video") as stream:
         total = sum(bool(packet.size) for packet in stream.container.demux(stream))
-        fps, size = (
-            float(stream.average_rate or 24),
-            {"width": stream.width, "height": stream.height},
-        )
-    chosen = list(choose(total, fps)) if total else []
+        fps = float(stream.average_rate or 24)
+        size = {"width": stream.width, "height": stream.height}
+    chosen = []
+    if total:
+        chosen = list(choose(total, fps))
     if len(chosen) * size["width"] * size["height"] > MAX_VIDEO_PIXELS:
         raise BrokenRowError(
             f"the frames of {label(part)} have more than {MAX_VIDEO_PIXELS:,} pixels"
@@ -93,7 +94,7 @@ def video(part: Part, choose: Callable[[int, float], Sequence[int]]) -> Video:
 
 
 def audio(part: Part, rate: int) -> Any:
-    """[samples], in mono."""
+    """Decode sound to mono [samples], at `rate` samples a second."""
     resampler = _package("av", "audio").AudioResampler("fltp", rate=rate)
     pieces, samples = [], 0
     with _stream(part, "audio") as stream:

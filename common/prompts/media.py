@@ -21,13 +21,16 @@ _SILENT_SECONDS, _FETCH_SECONDS = 30, 300
 
 
 def label(part: Part) -> str:
+    """How a message to the user names a media part."""
     source = source_of(part)
-    name = part.get("origin") or ("in a data URI" if source.startswith("data:") else source)
+    if source.startswith("data:"):
+        source = "in a data URI"
+    name = part.get("origin") or source
     return f"the {kind_of(part)} {name[:200]}"
 
 
 def read_media(part: Part) -> bytes:
-    """Of a part that was located and fetched."""
+    """The bytes of a media part that was located and fetched."""
     source = source_of(part)
     try:
         start = _DATA_URI.match(source)
@@ -35,30 +38,41 @@ def read_media(part: Part) -> bytes:
             return base64.b64decode("".join(source[start.end() :].split()), validate=True)
         with open(source, "rb") as stream:
             return stream.read()
-    except (OSError, binascii.Error, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not valid base64"
-        raise BrokenRowError(f"cannot read {label(part)}: {reason}") from None
+    except OSError as error:
+        raise BrokenRowError(f"cannot read {label(part)}: {error.strerror}") from None
+    except (binascii.Error, ValueError):
+        raise BrokenRowError(f"cannot read {label(part)}: it is not valid base64") from None
 
 
 def with_media(messages: Sequence[Message], change: Callable[[Part], Part]) -> list[Message]:
-    return [
-        message
-        if isinstance(message["content"], str)
-        else message | {"content": [p if "text" in p else change(p) for p in message["content"]]}
-        for message in messages
-    ]
+    """A copy of `messages`, with `change` applied to each media part."""
+
+    def changed(part: Part) -> Part:
+        if "text" in part:
+            return part
+        return change(part)
+
+    copies = []
+    for message in messages:
+        if isinstance(message["content"], str):
+            copies.append(message)
+        else:
+            copies.append(message | {"content": [changed(part) for part in message["content"]]})
+    return copies
 
 
 def inlined(part: Part) -> Part:
-    """For a server, which need not see our files."""
+    """The part with its bytes in a data URI, for a server, which may not see our files."""
     source, kind = source_of(part), kind_of(part)
-    return media_part(
-        kind, source if source.startswith("data:") else data_uri(kind, read_media(part))
-    )
+    if not source.startswith("data:"):
+        source = data_uri(kind, read_media(part))
+    return media_part(kind, source)
 
 
 @dataclass(frozen=True)
 class MediaAccess:
+    """Which media a step may read, and where it finds them."""
+
     root: str | None = None
     """Where relative paths start, in place of their data file's folder."""
     may_fetch: bool = False
@@ -70,7 +84,8 @@ class MediaAccess:
 
     def _path(self, part: Part, folder: str | None) -> str:
         path = source_of(part)
-        path = unquote(urlsplit(path).path) if path.startswith("file://") else path
+        if path.startswith("file://"):
+            path = unquote(urlsplit(path).path)
         start = self.root or folder
         if start is None:
             raise BrokenRowError(f"{label(part)} is a path, which needs --media-root")
@@ -98,27 +113,29 @@ class MediaAccess:
         try:
             part = media_part(kind_of(part), self._path(part, folder))
             found = os.stat(source_of(part))
-        except (OSError, ValueError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise BrokenRowError(f"cannot read {label(part)}: {reason}") from None
+        except OSError as error:
+            raise BrokenRowError(f"cannot read {label(part)}: {error.strerror}") from None
+        except ValueError as error:
+            raise BrokenRowError(f"cannot read {label(part)}: {error}") from None
         if not stat.S_ISREG(found.st_mode):
             raise BrokenRowError(f"{label(part)} is not a file")
         self._check_size(part, found.st_size)
         return part
 
     def located(self, messages: list[Message], folder: str | None) -> list[Message]:
-        """With absolute paths. It opens no file. `folder` is None for rows from the Hub."""
+        """Check the media, and make their paths absolute. `folder` is None for the Hub's rows."""
         if len(media_in(messages)) > MAX_MEDIA:
             raise BrokenRowError(f"it has more than {MAX_MEDIA} images, videos and sounds")
         return with_media(messages, lambda part: self._locate(part, folder))
 
     def _fetch(self, part: Part) -> Part:
-        if not _URL.match(url := source_of(part)):
+        url = source_of(part)
+        if not _URL.match(url):
             return part
         data, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
         try:
             with urllib.request.urlopen(url, timeout=_SILENT_SECONDS) as response:
-                while chunk := response.read1(2**20):
+                for chunk in iter(lambda: response.read1(2**20), b""):
                     data += chunk
                     self._check_size(part, len(data))
                     if time.monotonic() > deadline:
@@ -128,5 +145,5 @@ class MediaAccess:
         return media_part(kind_of(part), data_uri(kind_of(part), bytes(data))) | {"origin": url}
 
     def fetched(self, messages: list[Message]) -> list[Message]:
-        """With each URL's bytes in its place, so that later stages see the same and need no net."""
+        """Replace each URL by its bytes, so that later steps see the same and need no network."""
         return with_media(messages, self._fetch)

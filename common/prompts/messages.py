@@ -51,12 +51,14 @@ def _message(value: object, attached: Attached) -> Message:
     role = str(fields.get("role", fields.get("from"))).strip().lower()
     if role not in _ROLES:
         raise BrokenRowError(f"a message has the unknown role {role[:40]!r}")
-    read = text_of if _ROLES[role] == "assistant" else attached.content
     given = fields.get("content", fields.get("value", ""))
     if isinstance(given, dict) and (_ROLES[role] == "tool" or role == "function_call"):
         given = json.dumps(given, ensure_ascii=False, default=str)
-    content = read(given, "a message")
-    message: Message = {"role": _ROLES[role], "content": content}
+    message: Message = {"role": _ROLES[role]}
+    if message["role"] == "assistant":
+        message["content"] = text_of(given, "a message")
+    else:
+        message["content"] = attached.content(given, "a message")
     reasoning = fields.get("reasoning_content")
     if reasoning:
         message["reasoning_content"] = text_of(reasoning, "`reasoning_content`")
@@ -75,7 +77,7 @@ def _message(value: object, attached: Attached) -> Message:
 
 
 def _with_answer_slots(messages: list[Message]) -> list[Message]:
-    """User turns with no answer anywhere, as in MT-Bench, each wait for one."""
+    """Add an empty answer after each user turn, if the row has no answer at all, as in MT-Bench."""
     if any(message["role"] == "assistant" for message in messages):
         return messages
     slotted = []
@@ -87,18 +89,24 @@ def _with_answer_slots(messages: list[Message]) -> list[Message]:
 
 
 def _single_turn(fields: dict[str, object], column: str, attached: Attached) -> list[Message]:
-    asked = fields[column]
-    if column == "instruction" and (given := fields.get("input", fields.get("context"))):
+    asked, given = fields[column], fields.get("input", fields.get("context"))
+    if column == "instruction" and given:
         asked = text_of(asked, "`instruction`") + "\n\n" + text_of(given, "`input`")
     prompt = attached.content(asked, f"`{column}`")
     answer = next((fields[name] for name in _ANSWER_COLUMNS if name in fields), "")
+    if not isinstance(answer, str):
+        answer = ""
     return [
         {"role": "user", "content": prompt},
-        {
-            "role": "assistant",
-            "content": text_of(answer, "the answer") if type(answer) is str else "",
-        },
+        {"role": "assistant", "content": text_of(answer, "the answer")},
     ]
+
+
+def _listed_turn(turn: object, attached: Attached) -> Message:
+    """An entry of a list of turns, which is a whole message or a user's text."""
+    if isinstance(turn, dict):
+        return _message(turn, attached)
+    return _message({"role": "user", "content": turn}, attached)
 
 
 def _turns(fields: dict[str, object], attached: Attached) -> list[Message]:
@@ -109,12 +117,7 @@ def _turns(fields: dict[str, object], attached: Attached) -> list[Message]:
     value = fields[column]
     # The Hub's copy of MT-Bench keeps its turns under `prompt`.
     if column == "turns" or (isinstance(value, list) and all(type(turn) is str for turn in value)):
-        return [
-            _message(
-                turn if isinstance(turn, dict) else {"role": "user", "content": turn}, attached
-            )
-            for turn in _list(value, column)
-        ]
+        return [_listed_turn(turn, attached) for turn in _list(value, column)]
     if column in _CHAT_COLUMNS or (isinstance(value, list) and _has_roles(value)):
         return [_message(message, attached) for message in _list(value, column)]
     return _single_turn(fields, column, attached)
@@ -125,25 +128,31 @@ def _has_roles(items: list[object]) -> bool:
 
 
 def to_messages(value: object) -> list[Message]:
-    """Messages that hold a user turn. An answer that the row lacks is an empty assistant turn."""
-    if isinstance(value, str | list):
-        value = {"prompt" if isinstance(value, str) else "messages": value}
+    """A data row as chat messages. An answer that the row lacks is an empty assistant turn."""
+    if isinstance(value, str):
+        value = {"prompt": value}
+    elif isinstance(value, list):
+        value = {"messages": value}
     if not isinstance(value, dict):
         raise BrokenRowError(f"a row must be an object or text, not {type(value).__name__}")
     fields = fields_of(value)
     attached = Attached(fields)
     messages = _with_answer_slots(_turns(fields, attached))
     prompts = [message for message in messages if message["role"] == "user"]
-    if prompts and not media_in(messages) and (unplaced := attached.rest()):
-        prompts[0]["content"] = [*unplaced, *parts_of(prompts[0])]
-    if not prompts or not all(plain_text(each).strip() or media_in([each]) for each in prompts):
-        raise BrokenRowError("a user turn is empty" if prompts else "there is no user turn")
+    if not prompts:
+        raise BrokenRowError("there is no user turn")
+    if not media_in(messages):
+        unplaced = attached.rest()
+        if unplaced:
+            prompts[0]["content"] = [*unplaced, *parts_of(prompts[0])]
+    if not all(plain_text(each).strip() or media_in([each]) for each in prompts):
+        raise BrokenRowError("a user turn is empty")
     if messages[-1]["role"] in ("user", "tool"):
         messages.append({"role": "assistant", "content": ""})
     system = fields.get("system", fields.get("system_prompt"))
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": text_of(system, "`system`")})
-    # On the first message, so that they go wherever the conversation does.
+    # Tools are kept on the first message, so that they go wherever the conversation does.
     own = [message.pop("tools") for message in messages if "tools" in message]
     tools = tools_in(fields) or (own and own[0])
     if tools:

@@ -15,12 +15,12 @@ from .rows import Row
 from .sources import source_rows
 
 _REPORTED_ROWS = 50
-_FETCHED_AT_ONCE = 16
+_CONCURRENT_FETCHES = 16
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """`id` counts the usable rows of the source, from 0."""
+    """One usable data row as messages. `id` counts the usable rows of the source, from 0."""
 
     id: int
     place: str
@@ -33,7 +33,7 @@ class Prompt:
 
     @property
     def key(self) -> int:
-        """The same for rows that ask the same, whatever their answers, spacing or source."""
+        """A hash of the user's turns, which ignores a row's answers, spacing and source."""
         asked = [" ".join(plain_text(m).split()) for m in self.messages if m["role"] == "user"]
         asked += [part.get("origin") or source_of(part) for part in media_in(self.messages)]
         digest = hashlib.sha256(json.dumps(asked).encode()).digest()
@@ -57,8 +57,10 @@ class Rejects:
 
     def enforce(self, usable: int, max_share: float) -> None:
         total = usable + self.count
-        # In a handful of rows, one slip is a large share and still only a slip.
-        allowed = max(max_share * total, 1 if max_share else 0)
+        allowed = max_share * total
+        if max_share:
+            # In a handful of rows, one slip is a large share and still only a slip.
+            allowed = max(allowed, 1)
         if self.count and (self.count > allowed or not usable):
             raise StepError(
                 "bad-data",
@@ -69,16 +71,18 @@ class Rejects:
 
 @dataclass(frozen=True)
 class Survey:
+    """What one pass over a prompt set found: its usable and broken rows, and their hash."""
+
     rows: int
     broken: int
     digest: str
     media: list[str] = field(default_factory=list)
-    """The kinds that it holds."""
+    """The kinds of media that it holds."""
 
 
 @dataclass(frozen=True)
 class PromptSet:
-    """Reads its source anew each time, so memory does not grow with it."""
+    """The prompts of a source. It reads them anew each time, so memory does not grow with them."""
 
     source: str | None
     split: str | None = None
@@ -114,8 +118,10 @@ class PromptSet:
                     if rejects is not None:
                         rejects.add(row.place, str(error))
                     continue
-                fields = fields_of(row.value) if isinstance(row.value, dict) else {}
-                yield Prompt(next(ids), row.place, messages, str(fields.get("category", "")))
+                category = ""
+                if isinstance(row.value, dict):
+                    category = str(fields_of(row.value).get("category", ""))
+                yield Prompt(next(ids), row.place, messages, category)
 
     def survey(self, max_broken_share: float) -> Survey:
         """Read everything once, so that bad data fails before a model loads."""
@@ -134,6 +140,8 @@ class PromptSet:
         return Survey(rows, rejects.count, digest.hexdigest()[:16], sorted(kinds))
 
     def fetched(self, prompts: Iterable[Prompt]) -> list[Prompt]:
+        """The prompts with their media fetched from URLs, where that is allowed."""
+
         def fetch(prompt: Prompt) -> Prompt:
             try:
                 return replace(prompt, messages=self.access.fetched(prompt.messages))
@@ -142,10 +150,11 @@ class PromptSet:
 
         if not self.access.may_fetch:
             return list(prompts)
-        with ThreadPoolExecutor(_FETCHED_AT_ONCE) as threads:
+        with ThreadPoolExecutor(_CONCURRENT_FETCHES) as threads:
             return list(threads.map(fetch, prompts))
 
     def parts(self, wanted: Iterable[int], size: int) -> Iterator[tuple[int, list[Prompt]]]:
+        """Yield the `wanted` parts, each with its number and its `size` prompts."""
         remaining = set(wanted)
         for part, prompts in itertools.groupby(self.read(), lambda prompt: prompt.id // size):
             if part in remaining:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ..errors import StepError
+from .content import as_list
 from .messages import names_prompts
 from .text import open_text
 
@@ -22,13 +23,16 @@ _HEADER_SEARCH_LINES = 20
 
 @dataclass(frozen=True)
 class Row:
-    """`place` is `file:line`. A row that could not be parsed has a `problem` and no `value`."""
+    """One record of a data file.
+
+    `place` is `file:line`. A row that could not be parsed has a `problem` and no `value`.
+    """
 
     place: str
     value: object = None
     problem: str = ""
     folder: str | None = None
-    """That of its file, where the paths of its media start. None for a row from the Hub."""
+    """The folder of its file, where the paths of its media start. None for a row from the Hub."""
 
 
 def _lines(stream: TextIO) -> Iterator[tuple[int, str | None]]:
@@ -41,15 +45,20 @@ def _lines(stream: TextIO) -> Iterator[tuple[int, str | None]]:
             while line and not line.endswith("\n"):
                 line = stream.readline(MAX_ROW_CHARACTERS)
             yield number, None
+            continue
         # Files joined with `cat` keep a byte-order mark at each seam.
-        elif (line := line.lstrip("\ufeff").removesuffix("\n")).strip(" \t\x1a"):
+        line = line.lstrip("\ufeff").removesuffix("\n")
+        if line.strip(" \t\x1a"):
             yield number, line
 
 
 def _text_rows(path: Path) -> Iterator[Row]:
     with open_text(path) as stream:
         for number, line in _lines(stream):
-            yield Row(f"{path}:{number}", line, _TOO_LONG if line is None else "")
+            if line is None:
+                yield Row(f"{path}:{number}", problem=_TOO_LONG)
+            else:
+                yield Row(f"{path}:{number}", line)
 
 
 def _json_problem(error: Exception) -> str:
@@ -61,15 +70,18 @@ def _json_problem(error: Exception) -> str:
 
 
 def _json_row(line: Row) -> Row:
+    if line.problem:
+        return line
     try:
-        return line if line.problem else Row(line.place, json.loads(str(line.value)))
+        return Row(line.place, json.loads(str(line.value)))
     except (ValueError, RecursionError) as error:
         return Row(line.place, problem=_json_problem(error))
 
 
 def _is_list_of_rows(value: object) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and names_prompts(list(first))
+    if not isinstance(value, list) or not value:
+        return False
+    return isinstance(value[0], dict) and names_prompts(list(value[0]))
 
 
 def _json_lines(path: Path) -> Iterator[Row]:
@@ -105,14 +117,17 @@ def _json_document(path: Path) -> Iterator[Row]:
         raise StepError("bad-data", f"{path}:{line}: {_json_problem(error)}") from None
     if isinstance(document, dict):
         lists = [document[key] for key in _ROW_LISTS if isinstance(document.get(key), list)]
-        document = lists[0] if lists else [document]
-    for number, value in enumerate(document if isinstance(document, list) else [document], 1):
+        if lists:
+            document = lists[0]
+    for number, value in enumerate(as_list(document), 1):
         yield Row(f"{path}, row {number}", value)
 
 
 def _csv_header(path: Path, stream: TextIO) -> tuple[int, str, list[str]]:
     """The header's line, delimiter and names. Spreadsheets put titles and `sep=` above it."""
-    usual = "\t" if _suffix(path) == ".tsv" else ","
+    usual = ","
+    if _suffix(path) == ".tsv":
+        usual = "\t"
     first = ""
     for number, line in itertools.islice(_lines(stream), _HEADER_SEARCH_LINES):
         line = (line or "")[: 2**16]

@@ -18,7 +18,7 @@ _NOT_DATA = re.compile(
 
 
 def is_hub_name(name: str) -> bool:
-    """`org/set`, `org/set:subset` or `org/set/path/file.jsonl`. A path never goes to the Hub."""
+    """Whether `name` is `org/set`, `org/set:subset` or `org/set/file.jsonl`, and no local path."""
     match = HUB_NAME.fullmatch(name)
     if not match or os.path.exists(name):
         return False
@@ -30,7 +30,7 @@ def _in_split(relative: Path, split: str) -> bool:
 
 
 def folder_files(folder: Path, split: str | None) -> list[Path]:
-    """With no split asked for, a folder that has `train` files gives only those."""
+    """The data files of a split. With none asked for, those of `train`, or else all."""
     ours = (folder / "manifest.json").exists()
     names = sorted(
         name
@@ -43,15 +43,17 @@ def folder_files(folder: Path, split: str | None) -> list[Path]:
     chosen = [name for name in names if _in_split(name, split or "train")]
     if not chosen and split in (None, "train"):
         chosen = names
+    if not names:
+        raise StepError("missing-input", f"{folder} holds no data files")
     if not chosen:
-        what = f"no files of the split {split!r}" if names else "no data files"
-        raise StepError("missing-input", f"{folder} holds {what}")
+        raise StepError("missing-input", f"{folder} holds no files of the split {split!r}")
     if len(chosen) < len(names):
         print(f"{folder}: {len(chosen)} of {len(names)} files are in the split {split or 'train'}")
     return [folder / name for name in chosen]
 
 
 def source_rows(name: str, split: str | None = None) -> Iterator[Row]:
+    """The rows of a file, of a folder, or of a source on the Hub, which `fetch` may have staged."""
     path = Path(name)
     stage = os.environ.get(STAGING_VARIABLE)
     if stage and is_hub_name(name):
@@ -59,7 +61,10 @@ def source_rows(name: str, split: str | None = None) -> Iterator[Row]:
     elif is_hub_name(name):
         yield from hub_rows(name, split)
     elif path.exists():
-        for file in folder_files(path, split) if path.is_dir() else [path]:
+        files = [path]
+        if path.is_dir():
+            files = folder_files(path, split)
+        for file in files:
             folder = str(file.parent)
             yield from (replace(row, folder=folder) for row in file_rows(file))
     else:
@@ -67,11 +72,13 @@ def source_rows(name: str, split: str | None = None) -> Iterator[Row]:
 
 
 def staged_name(kind: str, name: str, suffix: str = "") -> str:
-    """Relative to the staging folder: readable, and still one for each name."""
+    """A path within the staging folder, which is readable and still unique for each `name`."""
     readable = re.sub(r"[^A-Za-z0-9.]+", "-", name).strip(".-")[-80:]
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
     return f"{kind}/{readable}-{digest}{suffix}"
 
 
 def prompts_name(source: str, split: str | None) -> str:
-    return staged_name("prompts", f"{source} {split}" if split else source, ".jsonl")
+    if split:
+        source += f" {split}"
+    return staged_name("prompts", source, ".jsonl")

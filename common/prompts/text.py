@@ -15,11 +15,17 @@ def open_text(path: Path) -> TextIO:
 
     Bytes that are not UTF-8 are kept as surrogates, so that `undecodable_at` can name their place.
     """
-    raw = gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
+    raw: gzip.GzipFile | io.BufferedReader
+    if path.suffix.lower() == ".gz":
+        raw = gzip.GzipFile(path)
+    else:
+        raw = path.open("rb")
     return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="surrogateescape")
 
 
 def undecodable_at(text: str) -> int | None:
     """Where `text` holds something that is no Unicode character, if anywhere."""
     match = _UNDECODABLE.search(text)
-    return match.start() if match else None
+    if match:
+        return match.start()
+    return None

@@ -5,17 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import BrokenRowError
-from .content import Message, text_of
+from .content import Message, as_list, text_of
 
 Call = dict[str, Any]
 MAX_DEPTH = 32
 
 
 def _check(value: object, what: str, depth: int = 0) -> None:
+    """Refuse a JSON value that is nested too deeply, or that holds invalid text."""
     if depth > MAX_DEPTH:
         raise BrokenRowError(f"{what} nests more than {MAX_DEPTH} levels")
-    if isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        for item in value:
             _check(item, what, depth + 1)
     elif not isinstance(value, int | float | None):
         text_of(value, what)
@@ -23,7 +26,8 @@ def _check(value: object, what: str, depth: int = 0) -> None:
 
 def _parsed(value: object, what: str) -> object:
     try:
-        value = json.loads(value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            value = json.loads(value)
     except (ValueError, RecursionError):
         raise BrokenRowError(f"{what} is not valid JSON") from None
     _check(value, what)
@@ -32,10 +36,11 @@ def _parsed(value: object, what: str) -> object:
 
 def _functions(value: object, what: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """Each entry, and the function that it is or holds."""
-    parsed: Any = _parsed(value, what)
     found = []
-    for entry in parsed if isinstance(parsed, list) else [parsed]:
-        function = (entry.get("function") or entry) if isinstance(entry, dict) else None
+    for entry in as_list(_parsed(value, what)):
+        function = None
+        if isinstance(entry, dict):
+            function = entry.get("function") or entry
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise BrokenRowError(f"{what} must list functions, each with a name")
         found.append((entry, function))
@@ -48,8 +53,10 @@ def tools_in(fields: Mapping[str, object]) -> list[dict[str, Any]]:
 
 
 def call_of(name: str, arguments: dict[str, Any], call_id: object = None) -> Call:
-    named = {"id": call_id} if isinstance(call_id, str) else {}
-    return named | {"type": "function", "function": {"name": name, "arguments": arguments}}
+    call: Call = {}
+    if isinstance(call_id, str):
+        call["id"] = call_id
+    return call | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def calls_in(value: object) -> list[Call]:
@@ -63,16 +70,12 @@ def calls_in(value: object) -> list[Call]:
 
 
 def for_a_server(message: Message) -> Message:
-    """OpenAI's API takes arguments as text, and wants an id."""
+    """A message as OpenAI's API takes it: each call has an id, and its arguments as JSON text."""
     sent = {key: value for key, value in message.items() if key != "tools"}
     calls = message.get("tool_calls")
     if calls:
-        sent["tool_calls"] = [
-            {"id": f"call{number:05}", **call}
-            | {
-                "function": call["function"]
-                | {"arguments": json.dumps(call["function"]["arguments"])}
-            }
-            for number, call in enumerate(calls)
-        ]
+        sent["tool_calls"] = []
+        for number, call in enumerate(calls):
+            function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
+            sent["tool_calls"].append({"id": f"call{number:05}", **call, "function": function})
     return sent

@@ -32,7 +32,9 @@ def _load(path: Path) -> dict[str, Any]:
         raise StepError(
             "bad-data", f"{path} is cut short, or no file of torch.save ({cause}); remove it"
         ) from None
-    found = stored if isinstance(stored, dict) else {}
+    found = {}
+    if isinstance(stored, dict):
+        found = stored
     for name in (INPUT_IDS, _FINAL, _AUX):
         if not isinstance(found.get(name), Tensor):
             raise StepError("bad-data", f"{path} lacks the tensor {name}")
@@ -40,7 +42,10 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _key(ids: Tensor, mask: Tensor) -> int:
-    """Of the first prompt where a mask shows it, so that its answers are held out together."""
+    """A sample's key: the hash of its first prompt, so that its answers are held out together.
+
+    Where the mask shows no prompt, it is the hash of all tokens.
+    """
     prompt = ids[: int(mask.int().argmax()) or None]
     return int.from_bytes(hashlib.sha256(prompt.numpy().tobytes()).digest()[:8]) >> 1
 
@@ -77,7 +82,9 @@ class ModeloptSamples:
         stored = _load(path)
         ids, hidden = stored[INPUT_IDS].flatten().long(), self._hidden_size
         mask = stored.get(LOSS_MASK)
-        mask = mask.flatten().bool() if isinstance(mask, Tensor) else torch.ones_like(ids).bool()
+        if not isinstance(mask, Tensor):
+            mask = torch.ones_like(ids)
+        mask = mask.flatten().bool()
         final, aux = (stored[name].detach() for name in (_FINAL, _AUX))
         for name, found, wanted in (
             (LOSS_MASK, mask.shape, (len(ids),)),

@@ -65,6 +65,7 @@ class PartWriter:
             self._known |= {_extra(number) + name: tensor for name, tensor in own.items()}
 
     def _begin(self, states: Mapping[str, Tensor]) -> None:
+        """Write the header and the known tensors. `states` show the types and widths to come."""
         layout = {name: (tensor.dtype, tensor.shape[:]) for name, tensor in self._known.items()}
         for name, tensor in states.items():
             layout[name] = (tensor.dtype, torch.Size([self._offsets[-1], *tensor.shape[1:]]))
@@ -81,13 +82,14 @@ class PartWriter:
         for name, tensor in self._known.items():
             self._put(name, 0, tensor)
 
-    def _put(self, name: str, row: int, tensor: Tensor) -> None:
+    def _put(self, name: str, index: int, tensor: Tensor) -> None:
+        """Write `tensor` into the stored tensor `name`, from the token `index` on."""
         if tensor.numel():
-            self._stream.seek(self._starts[name] + row * tensor[0].nbytes)
+            self._stream.seek(self._starts[name] + index * tensor[0].nbytes)
             self._stream.write(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
 
     def write(self, number: int, states: Mapping[str, Tensor]) -> None:
-        """states: each [tokens of sample `number`, hidden]."""
+        """Write the states of the sample `number`, each [tokens, hidden]."""
         if not self._starts:
             self._begin(states)
         for name, tensor in states.items():
@@ -114,16 +116,16 @@ def open_part(path: Path) -> Any:
         ) from None
 
 
-def _rows(file: Any, names: Sequence[str], start: int, end: int) -> dict[str, Tensor]:
-    """As stored: an int8 state comes with its scale."""
+def _token_range(file: Any, names: Sequence[str], start: int, end: int) -> dict[str, Tensor]:
+    """Read the tokens from `start` to `end` of some tensors. An int8 state comes with its scale."""
     present = set(file.keys())
     scales = [name + SCALE for name in names if name + SCALE in present]
     return {name: file.get_slice(name)[start:end] for name in (*names, *scales)}
 
 
-def stored_state(file: Any, name: str, row: int) -> Tensor:
-    """[1, hidden]. One that was stored in int8 comes in half precision."""
-    return restored(_rows(file, [name], row, row + 1), torch.bfloat16)[name]
+def stored_state(file: Any, name: str, index: int) -> Tensor:
+    """One token's state [1, hidden]. One that was stored in int8 comes in half precision."""
+    return restored(_token_range(file, [name], index, index + 1), torch.bfloat16)[name]
 
 
 class StoredSamples:
@@ -155,22 +157,26 @@ class StoredSamples:
             supervised = int(mask[:max_length].sum())
             if supervised:
                 self._places.append((part, place, start))
-                # One that is cut ends in an answer, and never within an image.
-                length = int(mask[:max_length].nonzero()[-1]) + 1
-                self.index.add(
-                    length if len(mask) > max_length else len(mask), supervised, keys[place]
-                )
+                length = len(mask)
+                if length > max_length:
+                    # A sample that is cut ends in an answer, and never within an image.
+                    length = int(mask[:max_length].nonzero()[-1]) + 1
+                self.index.add(length, supervised, keys[place])
 
     def _read(self, number: int, states: Sequence[str]) -> Sample:
         part, place, start = self._places[number]
         end = start + self.index.lengths[number]
-        file = open_part(self._folder.path(part)) if states else self._part(part)
-        present, own = file.keys() if states else (), _extra(place)
+        if states:
+            file = open_part(self._folder.path(part))
+            present = file.keys()
+        else:
+            file, present = self._part(part), ()
+        own = _extra(place)
         names = [INPUT_IDS, LOSS_MASK, *states]
         if POSITIONS in present:
             names.append(POSITIONS)
         extras = {k.removeprefix(own): file.get_tensor(k) for k in present if k.startswith(own)}
-        return Sample(_rows(file, names, start, end), extras)
+        return Sample(_token_range(file, names, start, end), extras)
 
     def read(self, numbers: Sequence[int]) -> list[Sample]:
         return [self._read(number, self._states) for number in numbers]
@@ -184,22 +190,25 @@ SCALE = ".scale"
 
 
 def quantised(states: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each [tokens, hidden] -> int8 under its name, and bf16 [tokens, blocks] as `NAME.scale`."""
+    """Quantise states [tokens, hidden] to int8, with a bf16 `NAME.scale` [tokens, blocks].
+
+    In each block of channels, scale = max |x| / 127, and x is stored as round(x / scale).
+    """
     stored: dict[str, Tensor] = {}
     for name, state in states.items():
         blocks = state.float().unflatten(-1, (-1, math.gcd(state.shape[-1], INT8_BLOCK)))
         scale = (blocks.abs().amax(-1) / 127).clamp(min=1e-30).bfloat16()
-        steps = (blocks / scale[..., None]).round().clamp(-127, 127)
-        stored |= {name: steps.to(torch.int8).flatten(-2), name + SCALE: scale}
+        levels = (blocks / scale[..., None]).round().clamp(-127, 127)
+        stored |= {name: levels.to(torch.int8).flatten(-2), name + SCALE: scale}
     return stored
 
 
 def restored(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Tensors that have no scale pass through."""
+    """Undo `quantised`, giving states in `dtype`. Tensors that have no scale pass through."""
     plain = {name: tensor for name, tensor in tensors.items() if not name.endswith(SCALE)}
-    for name, steps in plain.items():
+    for name, levels in plain.items():
         scale = tensors.get(name + SCALE)
         if scale is not None:
-            blocks = torch.unflatten(steps, -1, (scale.shape[-1], -1))
+            blocks = torch.unflatten(levels, -1, (scale.shape[-1], -1))
             plain[name] = (blocks * scale.to(dtype)[..., None]).flatten(-2)
     return plain

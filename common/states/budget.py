@@ -1,7 +1,7 @@
 """The parts that fit a dump's size budget.
 
-They follow from the input alone, so all elements agree on them without a word, before any loads
-the model.
+They follow from the input alone, so all elements agree on them without communicating, before any
+of them loads the model.
 """
 
 import math
@@ -21,24 +21,29 @@ _TOKEN_BYTES, _SAMPLE_BYTES, _PART_BYTES = 33, 16, 8192
 
 
 def _value_bytes(launch: Launch, settings: Mapping[str, object], is_server: bool) -> float:
+    """The bytes that one channel of one state takes on disk."""
     if settings["store"] == "int8":
         return 1 + 2 / math.gcd(launch.target.shape.hidden_size, INT8_BLOCK)
     if is_server or (launch.flags.value("dtype") or "auto") != "auto":
         if launch.dtype in ("bfloat16", "float16", "half"):
             return 2
         return 4
-    return 2 if torch.cuda.is_available() else 4
+    # transformers computes in half precision only on a GPU.
+    if torch.cuda.is_available():
+        return 2
+    return 4
 
 
 def _counts(
     source: ConversationSource, parts: list[int]
 ) -> Iterator[tuple[int, Mapping[str, int]]]:
-    if not parts:
-        return iter(())
+    """Yield each of `parts` with its counts of samples and tokens."""
     if source.counts:
-        return ((part, source.counts([part])) for part in parts)
-    read = source.read(parts)
-    return ((part, count_tokens(s for c in each for s in c.samples)) for part, each in read)
+        for part in parts:
+            yield part, source.counts([part])
+    elif parts:
+        for part, conversations in source.read(parts):
+            yield part, count_tokens(sample for each in conversations for sample in each.samples)
 
 
 def affordable(
@@ -63,8 +68,11 @@ def affordable(
             break
         chosen.append(part)
     if not chosen:
-        said = f"--max-gb is {max_gb:g}, and the first part alone takes {max_gb - left / 1e9:.3g}"
-        raise StepError("bad-argument", f"{said}. Raise it, or lower the query's --part-size.")
+        raise StepError(
+            "bad-argument",
+            f"--max-gb is {max_gb:g}, and the first part alone takes {max_gb - left / 1e9:.3g}. "
+            "Raise it, or lower the query's --part-size.",
+        )
     if len(chosen) < len(source.available):
         print(f"--max-gb {max_gb:g} holds {len(chosen)} of {len(source.available)} parts")
     return chosen

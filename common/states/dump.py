@@ -33,7 +33,10 @@ _JUDGED_PARTS = 4
 
 
 def _check_truncation(source: ConversationSource, length: int, most: float) -> None:
-    """On the same few parts in every element, so that all fail or none, and before any work."""
+    """Fail before any work if `length` would cut off too many supervised tokens.
+
+    Every element judges the same few parts, so that all fail or none.
+    """
     parts = source.available[:: math.ceil(len(source.available) / _JUDGED_PARTS) or 1]
     if most < 1:
         check_length((each for _, part in source.read(parts) for each in part), length, most)
@@ -79,7 +82,9 @@ def run(options: DumpOptions, job: JobContext, engine_name: str) -> None:
         return Share(folder, job, "conversations", parts)
 
     # Conversations from elsewhere may need the server to render them.
-    share = None if conversations.renders and entry.is_server else own_share()
+    share = None
+    if not (conversations.renders and entry.is_server):
+        share = own_share()
     if share and not share.left:
         return
     head = TargetWeights.load(target, ("final_norm", "head"))
@@ -99,7 +104,7 @@ def run(options: DumpOptions, job: JobContext, engine_name: str) -> None:
                 samples, counts = kept_samples(batch, source.engine.max_length, check)
                 probes = write_part(path, samples, source, is_int8, options.batch_tokens, advance)
                 receipt |= {"counts": counts, "probes": probes}
-                # Hours before training would notice.
+                # Checking the first part here finds a fault hours before training would.
                 if part == first:
                     source.verify(list(probes_of(path, receipt)), head)
     print(share.summary())
@@ -125,6 +130,9 @@ def complete_dump(options: DumpOptions, engine_name: str) -> None:
     process = spawning.Process(target=_write_share_of_node, args=(options, engine_name))
     process.start()
     process.join()
-    if process.exitcode:
-        # It has said why.
-        sys.exit(process.exitcode if process.exitcode > 0 else 128 - process.exitcode)
+    # A process that failed has said why. One that a signal ended has a negative status.
+    status = process.exitcode or 0
+    if status < 0:
+        sys.exit(128 - status)
+    if status > 0:
+        sys.exit(status)

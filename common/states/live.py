@@ -34,8 +34,8 @@ def store_tokens(
     """
     source = open_conversations(options, target, ENGINES["hf"])
     if source.media:
-        said = "the conversations hold media, whose states only a dump computes"
-        raise StepError("not-supported", f"{said}: set data.offline_data_path")
+        message = "the conversations hold media, whose states only a dump computes"
+        raise StepError("not-supported", f"{message}: set data.offline_data_path")
     settings = source.settings | {"length": length, "rows": source.rows}
     facts = {"rows": source.rows, "part_size": source.part_size}
     manifest = Manifest("hidden-states", settings, source.planned, facts)
@@ -51,7 +51,7 @@ def store_tokens(
 
 
 class LiveSamples:
-    """The ids and masks of `tokens`, with states from `states`."""
+    """A `Source` that joins the stored ids and masks of `tokens` with freshly computed states."""
 
     def __init__(self, tokens: Source, states: StateSource, batch_tokens: int) -> None:
         self.index = tokens.index

@@ -24,6 +24,8 @@ _DROPPED, _HARMLESS = "samples_mismatched", "samples_rendered_differently"
 
 @dataclass(frozen=True)
 class Prepared:
+    """A sample that is ready for the engine, with the tensors to store beside its states."""
+
     owner: Conversation
     tokens: Tokens
     media: Media | None = None
@@ -32,7 +34,10 @@ class Prepared:
 
 
 class MediaCheck:
-    """`chat` is called only when a sample has media: a dump of text needs no template."""
+    """Prepares samples, and drops those whose media no longer fit their stored ids.
+
+    `chat` is called only when a sample has media, so a dump of text needs no template.
+    """
 
     def __init__(self, target: Target, chat: Callable[[], Chat], max_share: float) -> None:
         self._target, self._chat, self._max_share = target, chat, max_share
@@ -41,6 +46,7 @@ class MediaCheck:
         self._seen, self._first = Counter[str](), ""
 
     def _difference(self, sample: Tokens, rendered: list[int]) -> str:
+        """Where the stored prompt differs from the one rendered now. Empty if nowhere."""
         at = shared_length(sample.input_ids, rendered)
         if at >= min(len(rendered), sample.answer_starts[-1]):
             return ""
@@ -54,7 +60,9 @@ class MediaCheck:
         counts[kind] += 1
         self._seen[kind] += 1
         if self._seen[kind] <= _SHOWN_SAMPLES:
-            outcome = "sample skipped" if kind == _DROPPED else "the stored ids are used"
+            outcome = "the stored ids are used"
+            if kind == _DROPPED:
+                outcome = "sample skipped"
             print(f"warning: conversation {owner.id}: {text}; {outcome}")
         if kind == _DROPPED:
             self._first = self._first or f"conversation {owner.id}: {text}"
@@ -67,8 +75,10 @@ class MediaCheck:
         if stored != own:
             counted = f"it has {len(stored)} placeholders, and its media now make {len(own)}"
             raise BrokenRowError(f"{self._difference(sample, processed.ids)}: {counted}")
-        differs = self._difference(sample, media.rendered if chat.is_served else processed.ids)
-        if chat.is_served:
+        if not chat.is_served:
+            differs = self._difference(sample, processed.ids)
+        else:
+            differs = self._difference(sample, media.rendered)
             try:
                 media.collapsed(ids)
             except BrokenRowError as error:
@@ -81,8 +91,10 @@ class MediaCheck:
         return Prepared(owner, sample, media, per_token, processed.metadata)
 
     def _text_only(self, owner: Conversation, sample: Tokens) -> Prepared:
-        positions = {POSITIONS: text_positions(len(sample.input_ids))}
-        return Prepared(owner, sample, None, positions if self._target.shape.has_mrope else {})
+        per_token = {}
+        if self._target.shape.has_mrope:
+            per_token[POSITIONS] = text_positions(len(sample.input_ids))
+        return Prepared(owner, sample, None, per_token)
 
     def prepare(
         self, samples: Sequence[tuple[Conversation, Tokens]]

@@ -92,7 +92,9 @@ class DumpOptions(EngineStepOptions):
     @classmethod
     def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:
         name = values.get("aux_layers", "")
-        return _BY_GROUP[name].name if name in _BY_GROUP else None
+        if name in _BY_GROUP:
+            return _BY_GROUP[name].name
+        return None
 
     @classmethod
     def rehearsal_values(cls, values: Mapping[str, Any]) -> dict[str, object]:
@@ -115,7 +117,9 @@ class DumpOptions(EngineStepOptions):
     @classmethod
     def smaller_batch(cls, values: Mapping[str, Any], given: Collection[str]) -> dict[str, object]:
         tokens = values["batch_tokens"]
-        return {"batch_tokens": tokens // 2} if tokens > 1 else {}
+        if tokens > 1:
+            return {"batch_tokens": tokens // 2}
+        return {}
 
     def derived_settings(self, engine: str | None) -> dict[str, object]:
         return {"final_state": ENGINES[engine or self.script_engine].final_state}
@@ -125,8 +129,8 @@ class DumpOptions(EngineStepOptions):
         depth, first_clean = target.layers, target.first_clean_layer
         layers = stored_layers(self.aux_layers, depth, target.kv_layers) or []
         if layers and layers[-1] > depth:
-            said = f"layer {layers[-1] - 1} is asked for, and the target's last is {depth - 1}"
-            raise StepError("bad-argument", said)
+            message = f"layer {layers[-1] - 1} is asked for, and the target's last is {depth - 1}"
+            raise StepError("bad-argument", message)
         if _LIST.fullmatch(self.aux_layers):
             return layers
         # Default layers move up, past those that deepstack changes, and stay distinct.

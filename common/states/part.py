@@ -19,7 +19,7 @@ from .source import StateSource
 def kept_samples(
     conversations: Sequence[Conversation], length: int, check: MediaCheck
 ) -> tuple[list[Prepared], dict[str, int]]:
-    """Those that still carry loss when cut and fit their media, and their counts."""
+    """The samples that still carry loss when cut to `length` and fit their media, with counts."""
     whole = [(each, sample) for each in conversations for sample in each.samples]
     cut = [(each, sample.cut(length, check.placeholders)) for each, sample in whole]
     kept, counts = check.prepare([(each, sample) for each, sample in cut if sample.input_ids])
@@ -48,8 +48,9 @@ def write_part(
 
     def store(number: int, states: dict[str, Tensor]) -> int:
         source.check(states, len(ids[number]), f"conversation {samples[number].owner.id}:")
-        stored = quantised(states) if is_int8 else states
-        writer.write(number, stored | samples[number].per_token)
+        if is_int8:
+            states = quantised(states)
+        writer.write(number, states | samples[number].per_token)
         return len(ids[number])
 
     with path.open("wb") as stream, side_thread("write") as thread:

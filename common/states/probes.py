@@ -32,7 +32,7 @@ _HALF_TOLERANCE = 0.3
 
 @dataclass(frozen=True)
 class Probe:
-    """`final` [1, hidden] is a stored state, and the rest is what the target made of it."""
+    """A stored final state [1, hidden], with the target's likeliest tokens after it."""
 
     final: Tensor
     tokens: list[int]
@@ -44,19 +44,26 @@ StateAt = Callable[[dict[str, Any], str], Tensor]
 
 
 def stored_in(part: Path) -> StateAt:
+    """A reader of single states from a part of a dump."""
+
     def state(place: dict[str, Any], name: str) -> Tensor:
         file = open_part(part)
-        row = int(file.get_tensor("offsets")[place["sample"]]) + place["position"]
-        return stored_state(file, name, row)
+        index = int(file.get_tensor("offsets")[place["sample"]]) + place["position"]
+        return stored_state(file, name, index)
 
     return state
 
 
 def _check_layer(layer: int, stored: Tensor, reference: Sequence[Tensor]) -> None:
-    """By which layer is nearest, not by a tolerance, so that it holds in any precision."""
+    """Fail if a stored state is much nearer to another layer's `reference` than to its own.
+
+    It compares distances and uses no tolerance, so that it holds in any precision.
+    """
+    if layer >= len(reference):
+        return
     distances = [float((state.float() - stored.float()).norm()) for state in reference]
-    nearest = distances.index(min(distances)) if distances else layer
-    if layer < len(distances) and distances[nearest] < distances[layer] / 2:
+    nearest = distances.index(min(distances))
+    if distances[nearest] < distances[layer] / 2:
         raise StepError(
             "wrong-layer",
             f"the states stored as the input of layer {layer} are those of layer {nearest} in a "
@@ -71,11 +78,13 @@ def take_probes(
     layers: Sequence[int],
     media: Mapping[int, Media],
 ) -> list[dict[str, Any]]:
-    """As a part's receipt holds them."""
+    """Run the target on prefixes of the first samples, and give probes as a receipt holds them."""
     probes = []
     for number, ids in enumerate(samples[:_PER_PART]):
-        # A prefix must hold all of its media.
-        prefix = ids[:-1] if number in media else ids[:-1][:_LONGEST_PREFIX]
+        prefix = ids[:-1]
+        # A prefix must hold all of its media, so only text is shortened.
+        if number not in media:
+            prefix = prefix[:_LONGEST_PREFIX]
         place = {"sample": number, "position": len(prefix) - 1}
         log_probabilities, layer_inputs = engine.reference(prefix, media.get(number))
         for layer in layers:
@@ -101,20 +110,22 @@ def first_probes(dump: PartFolder, parts: Sequence[int]) -> list[Probe]:
 
 
 def _difference(probes: Sequence[Probe], target: TargetWeights, norm: str | None) -> float:
+    """How far, in nats, the head's log-probabilities after `norm` lie from those of the probes."""
     final = torch.cat([probe.final.float() for probe in probes])
-    final = teacher.normalised(final, target, norm) if norm else final
+    if norm:
+        final = teacher.normalised(final, target, norm)
     rebuilt = teacher.TargetHead(target)(final).log_softmax(-1)
     # The median, because in a mixture of experts one near-tie in the router moves a lot.
     return statistics.median(
-        float((row[probe.tokens] - torch.tensor(probe.log_probabilities)).abs().mean())
-        for row, probe in zip(rebuilt, probes, strict=True)
+        float((log_probs[probe.tokens] - torch.tensor(probe.log_probabilities)).abs().mean())
+        for log_probs, probe in zip(rebuilt, probes, strict=True)
     )
 
 
 def verify_teacher(
     probes: Sequence[Probe], target: TargetWeights, settings: dict[str, Any], slack: float = 1
 ) -> str | None:
-    """Gives the kind of final norm that the states still need, if any.
+    """Fail unless the head rebuilds the probes. Give the final norm that the states need, if any.
 
     No config says reliably which kind a model uses, so the target's own figures choose it.
     """
@@ -129,7 +140,9 @@ def verify_teacher(
         return None
     differences = {kind: _difference(probes, target, kind) for kind in teacher.NORM_KINDS}
     best = min(differences, key=lambda kind: differences[kind])
-    difference = differences[best] if before else as_stored
+    difference = as_stored
+    if before:
+        difference = differences[best]
     if difference <= tolerance:
         return best
     cause = f"Is the head that of {made_by}, which made the dump?"

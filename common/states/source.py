@@ -21,11 +21,12 @@ from ..targets.target import Target
 from ..targets.weights import TargetWeights
 from .probes import Probe, StateAt, take_probes, verify_teacher
 
-# Times the usual tolerance. With only a few probes, only a gross fault counts.
+# A factor on the usual tolerance. With only a few probes, only a gross fault counts.
 _SLACK = 3
 
 
 def _fault(states: Mapping[str, Tensor], name: str, shape: tuple[int, int]) -> str:
+    """What is wrong with the state `name`, which should be [tokens, hidden]. Empty if nothing."""
     if name not in states:
         return "is missing"
     state = states[name]
@@ -45,7 +46,7 @@ class StateSource:
     engine: Extractor
     target: Target
     layers: list[int]
-    """Those whose inputs it gives, beside the final state."""
+    """The layers whose inputs it gives, beside the final state."""
     final_state: str
     """Whether that is `after_norm` or `before_norm`."""
 

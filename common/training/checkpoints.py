@@ -21,18 +21,26 @@ Optimizers = list[torch.optim.Optimizer]
 
 @dataclass
 class Position:
-    """Where training stands. The random state follows from `step`, the data from `rows`."""
+    """Where training stands. The random state follows from `step`, the data from `sequences`."""
 
     step: int = 0
-    rows: int = 0
+    """The optimizer steps so far."""
+    sequences: int = 0
+    """The packed sequences so far, on all ranks."""
     tokens: int = 0
+    """The supervised tokens so far."""
     first_plan: int = 0
     """The steps that training was to take when it began."""
     best_step: int = 0
     best_score: float = 0.0
+    """The held-out acceptance length at `best_step`."""
     first_loss: float | None = None
-    """Of the first step, before any update."""
+    """The loss of the first step, before any update."""
     history: list[dict[str, Any]] = field(default_factory=list)
+
+
+# The fields of a `Position` that `state.json` has under another name.
+_STORED_NAMES = {"sequences": "rows"}
 
 
 def _whole(on_host: bool) -> distributed.StateDictOptions:
@@ -40,7 +48,10 @@ def _whole(on_host: bool) -> distributed.StateDictOptions:
 
 
 class Checkpoints:
-    """Every rank calls `save` and `restore`; only the one that `writes` touches the folder."""
+    """The folder of a training's checkpoints, which keeps the newest few and the best.
+
+    Every rank calls `save` and `restore`. Only the one that `writes` changes the folder.
+    """
 
     def __init__(self, folder: Path, keep: int, writes: bool) -> None:
         self._folder, self._keep, self._writes = folder / "checkpoints", keep, writes
@@ -70,12 +81,14 @@ class Checkpoints:
             folder.mkdir()
             save_tensors(weights, folder / "model.safetensors")
             save_tensors(flat, folder / "optimizer.safetensors")
-            (folder / "state.json").write_text(json.dumps({"version": VERSION} | asdict(position)))
+            state = {_STORED_NAMES.get(k, k): value for k, value in asdict(position).items()}
+            (folder / "state.json").write_text(json.dumps({"version": VERSION} | state))
         for step in self._steps()[: -self._keep]:
             if step != position.best_step:
                 discard(self._path(step))
 
     def restore(self, model: nn.Module, optimizers: Optimizers) -> Position:
+        """Load the newest checkpoint into the model and the optimizers, if there is one."""
         if self._writes:
             for leftover in self._folder.glob(".step-*.tmp"):
                 remove_leftovers(self._folder / leftover.name.split(".")[1])
@@ -103,4 +116,5 @@ class Checkpoints:
             optim_state_dict=moments,
             options=_whole(False),
         )
-        return Position(**stored)
+        fields = {stored_name: name for name, stored_name in _STORED_NAMES.items()}
+        return Position(**{fields.get(key, key): value for key, value in stored.items()})

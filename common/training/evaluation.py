@@ -14,11 +14,12 @@ from ..samples.batch import Batch
 from ..targets.teacher import TargetHead
 
 _DEPTH = 8
-# Of a stretch. Two tokens leave no room for a drafted one, and rounding soon ends a long replay.
+# The tokens of a stretch. Two leave no room for a drafted one, and rounding ends a long replay.
 _LEAST_TOKENS, _MOST_TOKENS = 3, 64
 
 
 def _answers(mask: Tensor) -> Iterator[slice]:
+    """The slices of `mask` [tokens] in which it is true throughout."""
     start = 0
     for supervised, run in itertools.groupby(mask.tolist()):
         end = start + len(list(run))
@@ -33,8 +34,11 @@ def _per_sample(draft: Draft, batch: Batch, depth: int) -> Iterator[tuple[Tensor
     return zip(*(tensor.cpu().split(batch.lengths) for tensor in tensors), strict=True)
 
 
-def step_counts(draft: Draft, batch: Batch) -> Tensor:
-    """[2, draft length]: `count_steps`, summed over every answer of the batch."""
+def acceptance_counts(draft: Draft, batch: Batch) -> Tensor:
+    """Count verification steps over all answers of the batch, as [2, draft length].
+
+    For each depth: the steps that accept its guess, and the steps that reach it.
+    """
     counts = [
         count_steps(accepted[answer].tolist(), draft.length)
         for _, mask, accepted in _per_sample(draft, batch, draft.length)
@@ -50,11 +54,11 @@ def greedy_stretches(draft: Draft, head: TargetHead, batch: Batch, most: int) ->
     greedy answer it is all of it. Of a long run this takes the end, where rope matters most.
     """
     [(ids, mask, accepted)] = _per_sample(draft, batch, max(_DEPTH, draft.length))
-    rows = mask[1:].nonzero()[:, 0]
+    indices = mask[1:].nonzero()[:, 0]
     final = batch.tensors[FINAL]
-    best = in_chunks(lambda states: head(states).argmax(-1), final[rows.to(final.device)])
+    best = in_chunks(lambda states: head(states).argmax(-1), final[indices.to(final.device)])
     is_greedy = torch.zeros_like(mask)
-    is_greedy[rows + 1] = best.cpu() == ids[rows + 1]
+    is_greedy[indices + 1] = best.cpu() == ids[indices + 1]
 
     found = []
     for run in sorted(_answers(is_greedy), key=lambda run: run.start - run.stop)[:most]:

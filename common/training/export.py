@@ -15,7 +15,7 @@ from ..targets.weights import TargetWeights
 
 
 def check_export_is_free(folder: Path, manifest: Manifest) -> None:
-    """Before training, not after it."""
+    """Fail if the export's folder holds other work. This is asked before training, not after it."""
     if has_manifest(folder):
         claim(folder, manifest)
     elif folder.exists() and any(folder.iterdir()):
@@ -24,10 +24,14 @@ def check_export_is_free(folder: Path, manifest: Manifest) -> None:
 
 @torch.no_grad()
 def _verify(trained: Draft, loaded: Draft) -> None:
+    """Fail unless the draft that was loaded back from the export equals the trained one."""
     expected, found = trained.export_checks(), loaded.export_checks()
     for name, value in expected.items():
-        slack = 1e-4 if value.is_floating_point() else 0
-        if value.shape != found[name].shape or not torch.allclose(value, found[name], slack, slack):
+        tolerance = 0.0
+        if value.is_floating_point():
+            tolerance = 1e-4
+        is_same_shape = value.shape == found[name].shape
+        if not is_same_shape or not torch.allclose(value, found[name], tolerance, tolerance):
             raise StepError(
                 "export-mismatch",
                 f"loaded back, the export differs from the trained draft in {name}",
@@ -46,7 +50,10 @@ def export_draft(
     trained_keys: list[int],
     also_seen: SeenPrompts,
 ) -> None:
-    """`draft` is a whole one on the host, whose weights are already rounded to `dtype`."""
+    """Write and verify the export, whose folder appears only when it is complete.
+
+    `draft` is unsharded and on the host, and its weights are already rounded to `dtype`.
+    """
     remove_leftovers(folder)
     with publishing(folder) as temporary:
         temporary.mkdir()

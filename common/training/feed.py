@@ -47,7 +47,10 @@ class Feed:
         norms = {k: v.to(device) for k, v in target.tensors.items() if k.startswith("final_norm")}
         self._target = TargetWeights(target.shape, norms)
         self.placeholders = torch.tensor([*target.shape.placeholders.values()], dtype=torch.int64)
-        self._reader = ThreadPoolExecutor(1, "feed") if live else side_thread("feed")
+        if live:
+            self._reader = ThreadPoolExecutor(1, "feed")
+        else:
+            self._reader = side_thread("feed")
         if device.type == "cuda":
             # Each thread has its own current device.
             self._reader.submit(torch.cuda.set_device, device.index or 0).result()
@@ -55,9 +58,12 @@ class Feed:
     def _make(self, numbers: Sequence[int], with_prompts: bool = False) -> Batch:
         batch = Batch.of(self._source.read(numbers))
         is_text = ~torch.isin(batch.tensors[INPUT_IDS], self.placeholders)
-        batch.loss_mask = is_text if with_prompts else batch.loss_mask & is_text
+        if with_prompts:
+            batch.loss_mask = is_text
+        else:
+            batch.loss_mask = batch.loss_mask & is_text
         batch = batch.to(self._device)
-        # After the copy: the device is far faster at this, and half as much crosses the bus.
+        # Dequantise after the copy: the device is faster at it, and half as much crosses the bus.
         batch.tensors = restored(batch.tensors, self._dtype)
         if self._norm:
             batch.tensors[FINAL] = normalised(batch.tensors[FINAL], self._target, self._norm)

@@ -36,6 +36,8 @@ _JUDGED_SAMPLES, _JUDGED_TOKENS = 8, 64
 
 @dataclass(frozen=True)
 class TrainingInput:
+    """The samples to train on, with the target that they came from."""
+
     source: Source
     norm: str | None
     """The kind of final norm that its final states still need, if any."""
@@ -53,17 +55,19 @@ class TrainingInput:
 
 def _require_supervision(source: Source, folder: Path, lost: int) -> None:
     if not source.index.lengths:
-        advice = "training.training_seq_len and the dump's --max-seq-len"
-        raise StepError(
-            "no-supervised-tokens",
-            f"{folder} gives no supervised token to train on"
-            + (f": all {lost} are lost to truncation. Raise {advice}." if lost else ""),
-        )
+        message = f"{folder} gives no supervised token to train on"
+        if lost:
+            message += (
+                f": all {lost} are lost to truncation. "
+                "Raise training.training_seq_len and the dump's --max-seq-len."
+            )
+        raise StepError("no-supervised-tokens", message)
 
 
 def _require_same_weights(dump: PartFolder, target: Target) -> None:
-    """Probes compare only the head, and tuning may leave that as it was.
+    """Fail if the target's weights have changed in place since the dump was made.
 
+    Probes compare only the head, and tuning may leave that as it was.
     A model under another name may be a variant of the dump's, which the probes alone judge.
     """
     changes = differences(dump.manifest.work, Work({"model": target.name}, target.fingerprints))
@@ -109,12 +113,15 @@ def _from_dump(folder: Path, options: TrainOptions, algorithm: Algorithm) -> Tra
 
 
 def _head_predicts_the_text(source: Source, weights: TargetWeights) -> bool:
-    """Whether most tokens are among its likeliest tenth. Without probes, no more can be told."""
+    """Whether most stored tokens rank in the top tenth of the head's logits.
+
+    This is all that can be checked in a dump that has no probes.
+    """
     head, ranks = TargetHead(weights), []
     for sample in source.read(range(min(len(source.index.lengths), _JUDGED_SAMPLES))):
-        rows = sample.tensors[LOSS_MASK][1:].nonzero()[-_JUDGED_TOKENS:, 0]
-        logits = head(sample.tensors[FINAL][rows].float())
-        following = logits.gather(1, sample.tensors[INPUT_IDS][rows + 1, None])
+        indices = sample.tensors[LOSS_MASK][1:].nonzero()[-_JUDGED_TOKENS:, 0]
+        logits = head(sample.tensors[FINAL][indices].float())
+        following = logits.gather(1, sample.tensors[INPUT_IDS][indices + 1, None])
         ranks.append((logits > following).sum(1))
     return bool(torch.cat(ranks).median() < weights.shape.vocab_size / 10)
 
@@ -177,10 +184,12 @@ def _from_target(
 def open_input(
     options: TrainOptions, algorithm: Algorithm, group: ProcessGroup, stack: ExitStack
 ) -> TrainingInput:
-    """`stack` holds a live target until training ends."""
+    """Open the data that the options name. `stack` holds a live target until training ends."""
     if not options.data.offline_data_path:
         return _from_target(options, algorithm, group, stack)
     folder = Path(options.data.offline_data_path)
-    if not has_manifest(folder) and (files := dumped_files(folder)):
-        return _from_modelopt(folder, files, options, algorithm)
+    if not has_manifest(folder):
+        files = dumped_files(folder)
+        if files:
+            return _from_modelopt(folder, files, options, algorithm)
     return _from_dump(folder, options, algorithm)

@@ -31,8 +31,8 @@ def _model_of(options: TrainOptions) -> str:
         return options.model.model_name_or_path
     folder = Path(options.data.data_path or "")
     if not has_manifest(folder):
-        said = f"{folder} does not name its model: set model.model_name_or_path"
-        raise StepError("bad-argument", said)
+        message = f"{folder} does not name its model: set model.model_name_or_path"
+        raise StepError("bad-argument", message)
     return str(read_manifest(folder, "conversations").settings["model"])
 
 
@@ -97,8 +97,8 @@ def _set_gpus_aside(wanted: int) -> str | None:
     if not count:
         return None
     if count <= wanted:
-        said = f"vLLM takes {wanted} of this node's {count} GPUs, which leaves none for training"
-        raise StepError("bad-argument", f"{said}. Ask for more, or set data.engine=hf.")
+        message = f"vLLM takes {wanted} of this node's {count} GPUs, which leaves none for training"
+        raise StepError("bad-argument", f"{message}. Ask for more, or set data.engine=hf.")
     names = (os.environ.get(_VISIBLE) or ",".join(map(str, range(count)))).split(",")
     os.environ[_VISIBLE] = ",".join(names[:-wanted])
     return ",".join(names[-wanted:])

@@ -1,4 +1,4 @@
-"""The optimizers of a draft, and their rate at each step."""
+"""The optimizers of a draft, and their learning rate at each step."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch import nn
 from ..drafts.protocol import Draft
 from .options import TrainingGroup
 
+# Each gives the share of the peak learning rate, from the share of the decay that is left.
 _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda left: left,
     "cosine": lambda left: (1 - math.cos(math.pi * left)) / 2,
@@ -18,8 +19,10 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def learning_rate_factor(options: TrainingGroup, step: float, steps: int) -> float:
-    """Of the peak, for the step that follows `step` finished ones."""
-    warmup = min(1000, steps // 20) if options.warmup_steps is None else options.warmup_steps
+    """The share of the peak learning rate, after `step` of all `steps` optimizer steps."""
+    warmup = options.warmup_steps
+    if warmup is None:
+        warmup = min(1000, steps // 20)
     if step < warmup:
         return min((step + 1) / warmup, 1)
     left = (steps - step) / (steps - warmup)
@@ -31,6 +34,7 @@ def _suits_muon(name: str, weight: nn.Parameter) -> bool:
 
 
 def optimizers_of(draft: Draft, options: TrainingGroup) -> list[torch.optim.Optimizer]:
+    """AdamW for all trained weights, or Muon for the inner matrices and AdamW for the rest."""
     trained = {name: weight for name, weight in draft.named_parameters() if weight.requires_grad}
     inner = [
         name for name in trained if options.optim == "muon" and _suits_muon(name, trained[name])

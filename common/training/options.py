@@ -25,7 +25,10 @@ from ..options.step import TRIAL_SAMPLES, StepOptions, Trial
 from ..targets.twin.options import MAX_LENGTH
 
 _DEFAULTS = re.compile(rf"(?:^|/)speculative_decoding/({'|'.join(ALGORITHMS)})\.yaml$")
-_ROWS, _PASSES = "training.per_device_train_batch_size", "training.gradient_accumulation_steps"
+_BATCH_SIZE, _ACCUMULATION = (
+    "training.per_device_train_batch_size",
+    "training.gradient_accumulation_steps",
+)
 _TRIAL_STEPS = 30
 
 
@@ -113,13 +116,13 @@ class TrainingGroup(Options):
         None, description="Train for this many steps, in place of a number of epochs."
     )
     learning_rate: Annotated[float | None, Content(), AlsoCalled(("training.lr",))] = Field(
-        None, gt=0, description="The peak rate. Default: 0.5 over the hidden size, at most 1e-3."
+        None, gt=0, description="The peak. Default: 0.5 over the hidden size, at most 1e-3."
     )
     lr_scheduler_type: Annotated[
         Literal["linear", "cosine", "warmup_stable_decay", "constant"], Content()
     ] = Field(
         "linear",
-        description="How the rate falls after the warm-up. `warmup_stable_decay` holds it, and "
+        description="How the learning rate falls after the warm-up. `warmup_stable_decay` holds it, and "
         "falls over the last fifth.",
     )
     optim: Annotated[Literal["adamw", "muon"], Content()] = Field(
@@ -132,19 +135,21 @@ class TrainingGroup(Options):
         description="Gaussian noise on the target's inner states, relative to their size.",
     )
     warmup_steps: Annotated[int | None, Content()] = Field(
-        None, ge=0, description="Steps of rising rate. Default: 5% of all, at most 1000."
+        None, ge=0, description="Steps of the warm-up. Default: 5% of all, at most 1000."
     )
     weight_decay: Annotated[float, Content()] = Field(0.0, ge=0, description="Decoupled decay.")
     max_grad_norm: Annotated[float, Content()] = Field(
-        1.0, gt=0, description="Clip gradients here."
+        1.0, gt=0, description="Clip the gradients to this norm."
     )
     training_seq_len: Annotated[int, Content(), Length()] = Field(
-        2048, ge=3, description="Tokens in a packed row. A longer sample is cut."
+        2048, ge=3, description="Tokens in a packed sequence. A longer sample is cut."
     )
     per_device_train_batch_size: Annotated[int, AlsoCalled(("training.train_bs",))] = Field(
-        1, ge=1, description="Rows in one forward pass."
+        1, ge=1, description="Packed sequences in one forward pass."
     )
-    gradient_accumulation_steps: int = Field(1, ge=1, description="Forward passes in a step.")
+    gradient_accumulation_steps: int = Field(
+        1, ge=1, description="Forward passes in an optimizer step."
+    )
     answer_only_loss: Annotated[bool, Content()] = Field(
         True, description="Learn only the tokens that the target generated."
     )
@@ -223,12 +228,14 @@ class TrainOptions(StepOptions):
 
     @property
     def asked_layers(self) -> list[int] | None:
-        """Counted by their inputs."""
+        """The target's layers that the options name, counted by their inputs."""
         listed = self.marked(Content)[self.algorithm.layers_option]
-        return as_input_ids(listed) if listed else None
+        if listed:
+            return as_input_ids(listed)
+        return None
 
     def marked(self, mark: type) -> dict[str, Any]:
-        """Without the other algorithms' options, so that a new one changes no stored run."""
+        """It leaves out the other algorithms' options, so that a new one changes no stored run."""
         others = self.other_groups({"config": self.config})
         return {k: v for k, v in super().marked(mark).items() if not k.startswith(others)}
 
@@ -256,7 +263,9 @@ class TrainOptions(StepOptions):
     @classmethod
     def algorithm_of(cls, values: Mapping[str, Any]) -> str:
         named = _DEFAULTS.search(values.get("config") or "")
-        return named[1] if named else cls.script_algorithm
+        if named:
+            return named[1]
+        return cls.script_algorithm
 
     @classmethod
     def rehearsal_values(cls, values: Mapping[str, Any]) -> dict[str, object]:
@@ -271,8 +280,8 @@ class TrainOptions(StepOptions):
             "training.max_steps": 20,
             "training.ar_validate_steps": 10,
             "training.training_seq_len": MAX_LENGTH,
-            _ROWS: 1,
-            _PASSES: 1,
+            _BATCH_SIZE: 1,
+            _ACCUMULATION: 1,
         }
 
     @classmethod
@@ -296,24 +305,31 @@ class TrainOptions(StepOptions):
 
     @classmethod
     def smaller_batch(cls, values: Mapping[str, Any], given: Collection[str]) -> dict[str, object]:
-        # The same rows in a step, so that it stays the same work.
-        rows = values[_ROWS]
-        if rows > 1:
-            return {_ROWS: 1, _PASSES: rows * values[_PASSES]}
+        # The same sequences in a step, so that it stays the same work.
+        sequences = values[_BATCH_SIZE]
+        if sequences > 1:
+            return {_BATCH_SIZE: 1, _ACCUMULATION: sequences * values[_ACCUMULATION]}
         return {}
 
     def derived_settings(self, engine: str | None) -> dict[str, object]:
-        """Splitting a step's rows into more passes changes no gradient, so the product counts."""
+        """The batch counts as one product, since more and smaller passes change no gradient."""
         data, training = self.data, self.training
-        rows = training.per_device_train_batch_size * training.gradient_accumulation_steps
-        online = (
-            None if data.offline_data_path else [data.engine, data.engine_gpus, data.engine_args]
-        )
-        return {"algorithm": self.algorithm.name, "rows_per_rank": rows, "online_engine": online}
+        sequences = training.per_device_train_batch_size * training.gradient_accumulation_steps
+        online = None
+        if not data.offline_data_path:
+            online = [data.engine, data.engine_gpus, data.engine_args]
+        return {
+            "algorithm": self.algorithm.name,
+            "rows_per_rank": sequences,
+            "online_engine": online,
+        }
 
 
 def options_of_script(algorithm: Algorithm) -> type[TrainOptions]:
-    """With a group for each algorithm, since `--config` may choose another than the script's."""
+    """The options of an algorithm's entry script.
+
+    They have a group for every algorithm, since `--config` may choose another than the script's.
+    """
     groups: dict[str, Any] = {
         each.option_group: (each.options, ...) for each in ALGORITHMS.values()
     }

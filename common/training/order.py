@@ -1,4 +1,4 @@
-"""Pack samples into rows, and order those. Both follow from the lengths and the seed alone."""
+"""Pack samples into sequences, and order those. Both follow from the lengths and the seed alone."""
 
 import bisect
 import functools
@@ -7,16 +7,21 @@ import math
 import random
 from collections.abc import Sequence
 
-Row = list[int]
-"""A packed sequence: the numbers of the samples that lie end to end in it."""
+PackedSequence = list[int]
+"""The numbers of the samples that lie end to end in one sequence."""
 
 _WAITING = 512
+"""How many of the next samples the packing chooses among."""
 _SLACK = 0.005
+"""The share of the free space that may stay empty, if that ends the search early."""
 
 
 def _best_fill(waiting: Sequence[int], lengths: Sequence[int], capacity: int) -> list[int]:
-    """The places in `waiting`, last first, of samples that fill `capacity` best. Early ones win."""
-    # Bit n of an entry says whether some of the samples before it add up to n.
+    """Choose the waiting samples that fill `capacity` best, and give their places, last first.
+
+    This is the subset-sum problem, solved on bit sets. Of equal fills, the earliest samples win.
+    """
+    # Bit n of sums[i] says whether some of the first i samples add up to n tokens.
     sums, within, enough = [1], (2 << capacity) - 1, capacity - int(capacity * _SLACK)
     for sample in waiting:
         if sums[-1] >> enough:
@@ -30,50 +35,57 @@ def _best_fill(waiting: Sequence[int], lengths: Sequence[int], capacity: int) ->
     return chosen
 
 
-def pack(samples: Sequence[int], lengths: Sequence[int], row_length: int) -> list[Row]:
-    """Each row starts with the sample that has waited longest, and is filled from the next."""
-    rows: list[Row] = []
-    waiting: list[int] = []
+def pack(
+    samples: Sequence[int], lengths: Sequence[int], sequence_length: int
+) -> list[PackedSequence]:
+    """Pack `samples` into sequences of at most `sequence_length` tokens.
+
+    Each starts with the sample that has waited longest, and is filled from those after it.
+    """
+    sequences: list[PackedSequence] = []
     coming = iter(samples)
-    while waiting := waiting + list(itertools.islice(coming, _WAITING - len(waiting))):
+    waiting = list(itertools.islice(coming, _WAITING))
+    while waiting:
         first = waiting.pop(0)
-        chosen = _best_fill(waiting, lengths, row_length - lengths[first])
-        rows.append([first, *(waiting.pop(place) for place in chosen)])
-    return rows
+        chosen = _best_fill(waiting, lengths, sequence_length - lengths[first])
+        sequences.append([first, *(waiting.pop(place) for place in chosen)])
+        waiting += itertools.islice(coming, _WAITING - len(waiting))
+    return sequences
 
 
-class RowOrder:
-    """An endless stream of rows, packed anew each epoch. A position in it is one number."""
+class SequenceOrder:
+    """An endless stream of sequences, packed anew each epoch and numbered from 0."""
 
     def __init__(
-        self, samples: Sequence[int], lengths: Sequence[int], row_length: int, seed: int
+        self, samples: Sequence[int], lengths: Sequence[int], sequence_length: int, seed: int
     ) -> None:
-        self._samples, self._lengths, self._row_length = samples, lengths, row_length
+        self._samples, self._lengths, self._sequence_length = samples, lengths, sequence_length
         self._seed = seed
         self._epoch = functools.lru_cache(2)(self._pack_epoch)
         self._starts = [0]
 
-    def _pack_epoch(self, epoch: int) -> list[Row]:
+    def _pack_epoch(self, epoch: int) -> list[PackedSequence]:
         shuffler = random.Random(f"{self._seed}/{epoch}")
         shuffled = shuffler.sample(self._samples, len(self._samples))
-        rows = pack(shuffled, self._lengths, self._row_length)
-        shuffler.shuffle(rows)
-        return rows
+        sequences = pack(shuffled, self._lengths, self._sequence_length)
+        shuffler.shuffle(sequences)
+        return sequences
 
     def _start_of(self, epoch: int) -> int:
         while len(self._starts) <= epoch:
             self._starts.append(self._starts[-1] + len(self._epoch(len(self._starts) - 1)))
         return self._starts[epoch]
 
-    def rows_in(self, epochs: float) -> int:
+    def sequences_in(self, epochs: float) -> int:
+        """The number of sequences in the first `epochs`, which may be a fraction."""
         whole = math.floor(epochs)
-        part = (epochs - whole) * len(self._epoch(whole)) if epochs > whole else 0
-        return self._start_of(whole) + math.ceil(part)
+        count = self._start_of(whole)
+        if epochs > whole:
+            count += math.ceil((epochs - whole) * len(self._epoch(whole)))
+        return count
 
-    def row(self, position: int) -> Row:
-        epoch = next(
-            epoch
-            for epoch in itertools.count(bisect.bisect_right(self._starts, position) - 1)
-            if position < self._start_of(epoch + 1)
-        )
-        return self._epoch(epoch)[position - self._starts[epoch]]
+    def sequence(self, number: int) -> PackedSequence:
+        epoch = bisect.bisect_right(self._starts, number) - 1
+        while number >= self._start_of(epoch + 1):
+            epoch += 1
+        return self._epoch(epoch)[number - self._starts[epoch]]

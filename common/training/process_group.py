@@ -21,17 +21,24 @@ class ProcessGroup:
 
     def __init__(self, options: TrainingGroup) -> None:
         gpu = torch.cuda.is_available()
-        half = gpu if options.bf16 is None else options.bf16
-        self.dtype = torch.bfloat16 if half else torch.float32
+        use_bf16 = options.bf16
+        if use_bf16 is None:
+            use_bf16 = gpu
+        self.dtype, mixed_precision = torch.float32, "no"
+        if use_bf16:
+            self.dtype, mixed_precision = torch.bfloat16, "bf16"
+        tracker = None
+        if options.report_to != "none":
+            tracker = options.report_to
         self.accelerator: Any = Accelerator(
             cpu=not gpu,
-            mixed_precision="bf16" if self.dtype == torch.bfloat16 else "no",
-            log_with=None if options.report_to == "none" else options.report_to,
+            mixed_precision=mixed_precision,
+            log_with=tracker,
             project_dir=options.output_dir,
             # The buffers are the target's frozen tensors: large, and equal on every rank.
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
         )
-        if options.report_to != "none" and not self.accelerator.log_with:
+        if tracker and not self.accelerator.log_with:
             raise StepError("missing-package", f"training.report_to needs {options.report_to}")
         self.device: torch.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index
@@ -39,7 +46,9 @@ class ProcessGroup:
         self._shards = options.parallelism == "fsdp" and self.size > 1
         self.is_main = self.rank == 0
         # Flags travel between hosts, so that agreeing on them never waits for a GPU.
-        self._hosts: Any = distributed.new_group(backend="gloo") if self.size > 1 else None
+        self._hosts: Any = None
+        if self.size > 1:
+            self._hosts = distributed.new_group(backend="gloo")
 
     def wrap(self, model: nn.Module) -> nn.Module:
         """Wrap the model in DDP or FSDP, so that its gradients are averaged over the ranks."""
@@ -55,7 +64,7 @@ class ProcessGroup:
 
     @contextmanager
     def unsharded(self, model: nn.Module) -> Iterator[None]:
-        """Within it, each rank may call any method of the model, as often as it likes."""
+        """Gather an FSDP model's weights, so that each rank may call any method at any time."""
         if isinstance(model, FSDPModule):
             model.unshard()
         yield
@@ -64,8 +73,11 @@ class ProcessGroup:
 
     @contextmanager
     def tracking(self, name: str, settings: dict[str, Any]) -> Iterator[None]:
-        """A tracker is closed on a stop too, so that it loses nothing."""
-        config = {k: v if isinstance(v, int | float) else str(v)[:250] for k, v in settings.items()}
+        """Open the experiment tracker, and close it on a stop too, so that it loses nothing."""
+        config = dict(settings)
+        for key, value in settings.items():
+            if not isinstance(value, int | float):
+                config[key] = str(value)[:250]
         run = hashlib.sha256(f"{self.accelerator.project_dir} {name}".encode()).hexdigest()[:16]
         # A resume goes on in the same W&B run, and starts an MLflow run of the same name.
         arguments = {"wandb": {"id": run, "resume": "allow"}, "mlflow": {"run_name": run}}

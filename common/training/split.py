@@ -11,7 +11,7 @@ _MOST_HELD_OUT = 512
 
 @dataclass(frozen=True)
 class Split:
-    """Numbers of samples."""
+    """The samples of each of the three sets, by their numbers."""
 
     training: list[int]
     validation: list[int]
@@ -23,7 +23,7 @@ class Split:
 def split(
     index: SampleIndex, held_out_share: float, ancestors: SeenPrompts, reserves: bool = True
 ) -> Split:
-    """By key, so that turns and duplicates never straddle the split.
+    """Split the samples by their prompts' keys, so that turns and duplicates stay on one side.
 
     Conversations that no ancestor of the draft has seen are held out first. Half of the held-out
     ones are reserved, unless `reserves` is off.
@@ -34,9 +34,12 @@ def split(
         raise StepError(
             "bad-data", "the dump holds one distinct conversation; training and its check need two"
         )
-    least = 2 if reserves else 1
+    least, reserved = 1, 0
+    if reserves:
+        least = 2
     count = min(max(round(len(keys) * held_out_share), least), _MOST_HELD_OUT, len(keys) - 1)
-    reserved = count // 2 if reserves else 0
+    if reserves:
+        reserved = count // 2
 
     def samples_of(chosen: list[int]) -> list[int]:
         wanted = set(chosen)

@@ -30,7 +30,7 @@ from .export import check_export_is_free, export_draft
 from .feed import Feed
 from .inputs import TrainingInput, open_input
 from .options import TrainingGroup, TrainOptions
-from .order import RowOrder
+from .order import SequenceOrder
 from .process_group import ProcessGroup
 from .split import Split, split
 from .trainer import Trainer
@@ -46,7 +46,10 @@ def _token_counts(data: TrainingInput, samples: Sequence[int], answers_only: boo
     counts = torch.zeros(data.target.shape.vocab_size, dtype=torch.int64)
     for number in samples:
         ids, mask = data.source.tokens(number)
-        counts.index_add_(0, ids, mask.long() if answers_only else torch.ones_like(ids))
+        if answers_only:
+            counts.index_add_(0, ids, mask.long())
+        else:
+            counts.index_add_(0, ids, torch.ones_like(ids))
     counts[[t for t in data.target.shape.placeholders.values() if t < len(counts)]] = -1
     return counts
 
@@ -54,6 +57,7 @@ def _token_counts(data: TrainingInput, samples: Sequence[int], answers_only: boo
 def _new_draft(
     options: TrainOptions, algorithm: Algorithm, data: TrainingInput, counts: Tensor
 ) -> Draft:
+    """The draft before training: a new one, or the one that the options say to start from."""
     module, start = module_of(algorithm), options.model.draft_name_or_path
     if start:
         draft = module.reopen(options.draft, data.weights, Target(start).folder())
@@ -61,7 +65,9 @@ def _new_draft(
         draft = module.create(options.draft, data.weights, data.layers, counts)
     held = set(map(layer_name, data.layers))
     if not set(draft.reads) <= held:
-        which = f"the draft {start}" if start else "the draft"
+        which = "the draft"
+        if start:
+            which += f" {start}"
         raise StepError(
             "wrong-input",
             f"{which} reads {', '.join(draft.reads)}, "
@@ -70,20 +76,23 @@ def _new_draft(
     return draft
 
 
-def _first_rows(
+def _first_batches(
     feed: Feed, samples: Sequence[int], options: TrainingGroup, job: JobContext
 ) -> Iterator[Batch]:
     """Yield the first epoch's batches for `Draft.prime`, the same on every rank."""
-    order = RowOrder(samples, feed.index.lengths, options.training_seq_len, options.seed)
-    for row in range(order.rows_in(1)):
+    order = SequenceOrder(samples, feed.index.lengths, options.training_seq_len, options.seed)
+    for number in range(order.sequences_in(1)):
         job.progress.update()
-        yield feed.batch(order.row(row))
+        yield feed.batch(order.sequence(number))
 
 
 def _load_rounded(draft: Draft, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
-    draft.load_state_dict(
-        {k: w.to(dtype) if w.is_floating_point() else w for k, w in weights.items()}
-    )
+    """Load `weights` as the export will have them, rounded to `dtype`."""
+    rounded = dict(weights)
+    for name, weight in weights.items():
+        if weight.is_floating_point():
+            rounded[name] = weight.to(dtype)
+    draft.load_state_dict(rounded)
 
 
 @torch.no_grad()
@@ -112,6 +121,7 @@ def _compared_answers(
 
 
 def _ancestors(options: TrainOptions) -> SeenPrompts:
+    """The prompts that have shaped the draft which training starts from."""
     start = options.model.draft_name_or_path
     if start:
         return read_seen(Target(start).folder())
@@ -119,9 +129,11 @@ def _ancestors(options: TrainOptions) -> SeenPrompts:
 
 
 def _start_fingerprint(options: TrainOptions) -> dict[str, str]:
-    """That of the draft which training starts from, under the name of its option."""
+    """The fingerprint of the draft which training starts from, under the name of its option."""
     start = options.model.draft_name_or_path
-    fingerprint = Target(start).fingerprints.get("model") if start else None
+    if not start:
+        return {}
+    fingerprint = Target(start).fingerprints.get("model")
     if fingerprint:
         return {"model.draft_name_or_path": fingerprint}
     return {}
@@ -131,7 +143,7 @@ def _split(options: TrainOptions, data: TrainingInput, ancestors: SeenPrompts) -
     index, share = data.source.index, options.data.held_out_share
     output = Path(options.training.output_dir)
     if has_manifest(output) and "reserved_samples" not in read_manifest(output, "training").facts:
-        # This training began with none reserved, and its rows must stay as they were.
+        # This training began with none reserved, and its sequences must stay as they were.
         return split(index, share, SeenPrompts(), reserves=False)
     return split(index, share, ancestors)
 
@@ -148,6 +160,7 @@ def _train(
     group: ProcessGroup,
     feed: Feed,
 ) -> None:
+    """Split the data, make the draft, train it, and export its best checkpoint."""
     training, index = options.training, data.source.index
     limit = f"training.training_seq_len from {training.training_seq_len}"
     most, kept = options.data.max_truncated_share, sum(index.supervised)
@@ -180,7 +193,7 @@ def _train(
     for note in data.notes:
         group.say(note)
     if draft.needs_priming:
-        draft.to(group.device).prime(_first_rows(feed, samples.training, training, job))
+        draft.to(group.device).prime(_first_batches(feed, samples.training, training, job))
     trainer = Trainer(draft, feed, samples, training, group, job)
     with group.tracking(trained.digest, settings):
         trainer.run()

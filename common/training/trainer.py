@@ -1,6 +1,6 @@
 """The training loop. It knows a draft only by `drafts/protocol.py`, and samples by their feed.
 
-One step, in `Trainer._step`:
+One optimizer step, in `Trainer._step`:
 
 1. `StepLayout` says which samples this rank takes, in one or more micro-batches.
 2. `Feed` has read them ahead, and put them on the device, end to end with no padding.
@@ -16,7 +16,7 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,20 +31,20 @@ from ..formats.atomic import publishing
 from ..runtime.context import JobContext
 from ..samples.batch import Batch
 from .checkpoints import Checkpoints, Position
-from .evaluation import step_counts
+from .evaluation import acceptance_counts
 from .feed import Feed
 from .micro_batches import MicroBatch, StepLayout
 from .optimizers import learning_rate_factor, optimizers_of
 from .options import TrainingGroup, default_learning_rate
-from .order import RowOrder, pack
+from .order import SequenceOrder, pack
 from .process_group import ProcessGroup
 from .split import Split
 
 METRICS = "metrics.jsonl"
 _MOST_EVALUATIONS, _EVALUATED_SHARE = 8, 0.04
-# Times the loss of an untrained draft: what a finished draft may have, and what no spike reaches.
+# Multiples of an untrained draft's loss: the most at the end, and one that no mere spike reaches.
 _DIVERGED_AT_THE_END, _DIVERGED_ON_THE_WAY = 1.5, 1000
-# Their root mean square. That of a trained transformer is below 1.
+# The limit for the weights' root mean square. That of a trained transformer is below 1.
 _LARGEST_WEIGHTS = 10
 
 
@@ -58,6 +58,8 @@ def _noisy(state: Tensor, share: float) -> Tensor:
 
 
 class Trainer:
+    """Trains a draft from its newest checkpoint to the end, or until the job is told to stop."""
+
     def __init__(
         self,
         draft: Draft,
@@ -68,43 +70,53 @@ class Trainer:
         job: JobContext,
     ) -> None:
         self._feed, self._options, self._group, self._job = feed, options, group, job
-        index, row_length = feed.index, options.training_seq_len
+        index, sequence_length = feed.index, options.training_seq_len
+        loss_index = index
+        if not options.answer_only_loss:
+            loss_index = replace(index, supervised=index.lengths)
         self._layout = StepLayout(
-            RowOrder(samples.training, index.lengths, row_length, options.seed),
-            index if options.answer_only_loss else replace(index, supervised=index.lengths),
+            SequenceOrder(samples.training, index.lengths, sequence_length, options.seed),
+            loss_index,
             group.size,
             options.per_device_train_batch_size,
             options.gradient_accumulation_steps,
         )
-        self._held_out = pack(samples.validation, index.lengths, row_length)
-        self._draft, self._learning_rate = (
-            draft,
-            options.learning_rate or default_learning_rate(feed.hidden_size),
-        )
+        self._held_out = pack(samples.validation, index.lengths, sequence_length)
+        self._draft = draft
+        self._learning_rate = options.learning_rate or default_learning_rate(feed.hidden_size)
         self._model = group.wrap(draft)
         self._optimizers = optimizers_of(draft, options)
         self.checkpoints = Checkpoints(
             Path(options.output_dir), options.save_total_limit, group.is_main
         )
         self.position: Position = self.checkpoints.restore(self._model, self._optimizers)
-        self._last_row, self.steps = self._extent()
+        self._last_sequence, self.steps = self._extent()
         self.position.first_plan = self.position.first_plan or self.steps
         self._losses: list[Tensor] = []
         self._saved_at = time.monotonic()
 
     def _extent(self) -> tuple[int, int]:
-        """The rows and steps at which training ends. A resume may bring more or fewer GPUs."""
-        at, steps = self.position, self._options.max_steps
+        """The sequence and the step at which training ends.
+
+        They count from the present position, because a resume may bring more or fewer GPUs.
+        """
+        position, steps = self.position, self._options.max_steps
         if steps:
-            return at.rows + (steps - at.step) * self._layout.rows_per_step, steps
-        rows = self._layout.order.rows_in(self._options.num_train_epochs)
-        return rows, at.step + math.ceil((rows - at.rows) / self._layout.rows_per_step)
+            return position.sequences + (
+                steps - position.step
+            ) * self._layout.sequences_per_step, steps
+        sequences = self._layout.order.sequences_in(self._options.num_train_epochs)
+        return sequences, position.step + math.ceil(
+            (sequences - position.sequences) / self._layout.sequences_per_step
+        )
 
     def run(self) -> None:
         self._group.say(f"starting at step {self.position.step} of {self.steps}")
         self._job.progress.plan("steps", self.steps, done=self.position.step)
         self._job.progress.begin("working")
-        passes = self._layout.micro_batches(self._group.rank, self.position.rows, self._last_row)
+        passes = self._layout.micro_batches(
+            self._group.rank, self.position.sequences, self._last_sequence
+        )
         batches = self._feed.ahead(passes, with_prompts=not self._options.answer_only_loss)
         while self.position.step < self.steps:
             self._step(batches)
@@ -118,7 +130,10 @@ class Trainer:
         if options.state_noise:
             for name in self._draft.reads:
                 batch.tensors[name] = _noisy(batch.tensors[name], options.state_noise)
-        with nullcontext() if micro_batch.is_last else group.accelerator.no_sync(self._model):
+        with ExitStack() as stack:
+            if not micro_batch.is_last:
+                # The ranks exchange their gradients only once in a step.
+                stack.enter_context(group.accelerator.no_sync(self._model))
             with group.accelerator.autocast():
                 loss: Tensor = self._model(batch) * micro_batch.weight
             # The ranks' gradients are averaged, and the weight already counts all their tokens.
@@ -127,38 +142,45 @@ class Trainer:
 
     def _step(self, batches: Iterator[tuple[MicroBatch, Batch]]) -> None:
         """Take one optimizer step, on as many of `batches` as belong to it."""
-        at, options = self.position, self._options
-        torch.manual_seed(hash((options.seed, at.step, self._group.rank)) % 2**63)
+        position, options = self.position, self._options
+        torch.manual_seed(hash((options.seed, position.step, self._group.rank)) % 2**63)
         total = torch.zeros((), device=self._group.device)
         for micro_batch, batch in batches:
             total += self._forward_and_backward(micro_batch, batch)
             if micro_batch.is_last:
                 break
         torch.nn.utils.clip_grad_norm_(self._draft.parameters(), options.max_grad_norm)
-        # By the share of the work that is done, so that another global batch makes no jump.
-        done = at.step if options.max_steps else at.rows / self._last_row * at.first_plan
+        learning_rate = self._scheduled_learning_rate()
         for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = self._learning_rate * learning_rate_factor(
-                options, done, at.first_plan
-            )
+            optimizer.param_groups[0]["lr"] = learning_rate
             optimizer.step()
             optimizer.zero_grad()
         self._losses.append(total)
-        at.step, at.rows, at.tokens = (
-            at.step + 1,
-            micro_batch.step_end,
-            at.tokens + micro_batch.step_tokens,
-        )
+        position.step += 1
+        position.sequences = micro_batch.step_end
+        position.tokens += micro_batch.step_tokens
+
+    def _scheduled_learning_rate(self) -> float:
+        """The learning rate of the coming step.
+
+        With epochs, it follows the share of the data that is done. So it makes no jump when a
+        resume brings another global batch.
+        """
+        position, options = self.position, self._options
+        done: float = position.step
+        if not options.max_steps:
+            done = position.sequences / self._last_sequence * position.first_plan
+        return self._learning_rate * learning_rate_factor(options, done, position.first_plan)
 
     def _is_due(self, interval: int) -> bool:
         step = self.position.step
         return step == self.steps or (interval > 0 and step % interval == 0)
 
     def _evaluation_steps(self) -> int:
-        """The steps between two evaluations. A held-out row costs nearly as much as any other."""
+        """The steps between two evaluations. A held-out sequence costs nearly a trained one."""
         if self._options.ar_validate_steps is not None:
             return self._options.ar_validate_steps
-        affordable = int(self._last_row * _EVALUATED_SHARE / len(self._held_out))
+        affordable = int(self._last_sequence * _EVALUATED_SHARE / len(self._held_out))
         return math.ceil(self.steps / min(max(affordable, 1), _MOST_EVALUATIONS))
 
     def _after_step(self) -> None:
@@ -170,39 +192,38 @@ class Trainer:
         evaluate = self._is_due(self._evaluation_steps())
         save = late or stop or self._is_due(options.save_steps)
         # Logging reads the loss, so no checkpoint is written after a NaN.
-        if (
-            save
-            or evaluate
-            or self._is_due(options.logging_steps or min(100, self.steps // 100 or 1))
-        ):
+        logging_steps = options.logging_steps or min(100, self.steps // 100 or 1)
+        if save or evaluate or self._is_due(logging_steps):
             self._log_loss()
         improved = evaluate and self._evaluate()
         if save or improved:
             self.checkpoints.save(self._model, self._optimizers, self.position)
             self._write_metrics()
             self._job.note_saved()
-            # A rank that left before the first has written would take that one down with it.
+            # A rank that exited while the main one was still writing would take it down too.
             self._group.barrier()
             self._saved_at = time.monotonic()
         if stop and self.position.step < self.steps:
             raise StopRequestedError
 
     def _log_loss(self) -> None:
+        """Read the losses since the last call from the device, check them, and log their mean."""
         step = self.position.step
         losses = self._group.sum(torch.stack(self._losses)).tolist()
         self._losses = []
-        for at, value in enumerate(losses, step - len(losses) + 1):
+        for number, value in enumerate(losses, step - len(losses) + 1):
             if not math.isfinite(value):
                 raise StepError(
                     "loss-not-finite",
-                    f"the loss is {value} at step {at}. Lower training.learning_rate.",
+                    f"the loss is {value} at step {number}. Lower training.learning_rate.",
                 )
         if step == len(losses):
             self.position.first_loss = losses[0]
-        loss, rate = sum(losses) / len(losses), self._optimizers[0].param_groups[0]["lr"]
+        loss = sum(losses) / len(losses)
+        learning_rate = self._optimizers[0].param_groups[0]["lr"]
         self._check_divergence("loss", loss, _DIVERGED_ON_THE_WAY)
         self._check_weights()
-        self._record({"loss": loss, "learning_rate": rate, "tokens": self.position.tokens})
+        self._record({"loss": loss, "learning_rate": learning_rate, "tokens": self.position.tokens})
         self._job.progress.update(loss=round(loss, 3))
         self._group.say(f"step {step} of {self.steps}: loss {loss:.4f}")
 
@@ -239,27 +260,29 @@ class Trainer:
 
     @torch.no_grad()
     def _evaluate(self) -> bool:
-        """Measure on the held-out rows, and tell whether this is the best draft so far."""
-        group, at = self._group, self.position
+        """Measure on the held-out sequences, and tell whether this is the best draft so far."""
+        group, position = self._group, self.position
         own = self._held_out[group.rank :: group.size]
         sums = []
         with group.unsharded(self._draft), group.accelerator.autocast():
-            for row in own or self._held_out[:1]:
-                batch = self._feed.batch(row)
-                counts = step_counts(self._draft, batch).to(group.device)
+            for sequence in own or self._held_out[:1]:
+                batch = self._feed.batch(sequence)
+                counts = acceptance_counts(self._draft, batch).to(group.device)
                 sums.append((self._draft.loss(batch), counts))
                 self._job.progress.update()
         loss, counts = (torch.stack(each).sum(0) for each in zip(*sums, strict=True))
         if not own:
-            # This rank has no row of its own, and went through one only to keep step.
+            # This rank has no sequence of its own, and ran one only to stay in sync.
             loss, counts = torch.zeros_like(loss), torch.zeros_like(counts)
         loss, counts = group.sum(loss), group.sum(counts)
-        tokens = sum(self._feed.index.supervised[n] for row in self._held_out for n in row)
+        tokens = sum(
+            self._feed.index.supervised[n] for sequence in self._held_out for n in sequence
+        )
         if not math.isfinite(loss):
             raise StepError(
-                "loss-not-finite", f"the held-out loss is {float(loss)} at step {at.step}"
+                "loss-not-finite", f"the held-out loss is {float(loss)} at step {position.step}"
             )
-        if at.step == self.steps:
+        if position.step == self.steps:
             self._check_divergence("held-out loss", float(loss) / tokens, _DIVERGED_AT_THE_END)
         right, reached = counts.tolist()
         rates = [accepted / max(reached[0], 1) for accepted in right]
@@ -271,10 +294,12 @@ class Trainer:
                 "acceptance_by_position": rates,
             }
         )
-        group.say(f"step {at.step}: held-out acceptance {' '.join(f'{r:.3f}' for r in rates)}")
-        if score >= at.best_score:
-            at.best_step, at.best_score = at.step, score
-        return at.best_step == at.step
+        group.say(
+            f"step {position.step}: held-out acceptance {' '.join(f'{r:.3f}' for r in rates)}"
+        )
+        if score >= position.best_score:
+            position.best_step, position.best_score = position.step, score
+        return position.best_step == position.step
 
     def _record(self, figures: dict[str, Any]) -> None:
         self.position.history.append({"step": self.position.step} | figures)

@@ -50,7 +50,10 @@ def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int, slides:
     """The fastest kernel that works here. `slides` says that it needs a sliding window."""
     if device.type != "cuda" or dtype == torch.float32:
         return blocked
-    fault = flash_fault(device, dtype, head_size, _TRIED_WINDOW if slides else None)
+    window = None
+    if slides:
+        window = _TRIED_WINDOW
+    fault = flash_fault(device, dtype, head_size, window)
     if fault:
         warnings.warn(f"training without FlashAttention, which is slower: {fault}", stacklevel=1)
         return blocked

@@ -35,10 +35,10 @@ def _mask_token(options: DflashOptions, embedding: Tensor, token_counts: Tensor)
         counts = token_counts.masked_fill(unfit, int(token_counts.max()) + 1)
         return len(counts) - 1 - int(counts.flip(0).argmin())
     if named >= len(embedding):
-        reason = (
+        message = (
             f"dflash.dflash_mask_token_id is {named}, and the target has {len(embedding)} tokens"
         )
-        raise StepError("bad-argument", reason)
+        raise StepError("bad-argument", message)
     return named
 
 

@@ -1,5 +1,6 @@
 """A run's copy of its prompts from the Hub, with the real clients and a mock Hub."""
 
+import datetime
 import io
 import json
 import os
@@ -107,6 +108,7 @@ def test_the_copy_gives_the_prompts_of_the_stream_with_media_and_broken_rows(hub
         {"prompt": None, "images": [], "category": "broken"},
         {"prompt": "Größe\u2028?\n", "images": [], "category": None},
     ]
+    rows = [row | {"answer": datetime.date(2024, 2, 1)} for row in rows]
     file = io.BytesIO()
     parquet.write_table(pyarrow.Table.from_pylist(rows), file)
     hub.push("acme/chat", {"train.parquet": file.getvalue()})

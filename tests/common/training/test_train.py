@@ -12,7 +12,7 @@ from common.formats.seen import SeenPrompts
 from common.runtime.context import JobContext
 from common.samples.batch import SampleIndex
 from common.training.micro_batches import StepLayout, balance
-from common.training.order import RowOrder
+from common.training.order import SequenceOrder
 from common.training.split import split
 from tests.support.commands import DUMP, run_step
 from tests.support.tiny import save_tiny_model
@@ -107,19 +107,21 @@ def test_a_conversation_lies_on_one_side_of_the_split():
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=60), st.integers(1, 3))
-def test_each_epoch_has_each_sample_once_in_rows_that_fit(lengths, epochs):
-    order = RowOrder(range(len(lengths)), lengths, 50, seed=0)
-    rows = [order.row(position) for position in range(order.rows_in(epochs))]
+def test_each_epoch_has_each_sample_once_in_sequences_that_fit(lengths, epochs):
+    order = SequenceOrder(range(len(lengths)), lengths, 50, seed=0)
+    rows = [order.sequence(position) for position in range(order.sequences_in(epochs))]
     assert Counter(n for row in rows for n in row) == dict.fromkeys(range(len(lengths)), epochs)
     assert all(sum(lengths[n] for n in row) <= 50 for row in rows)
-    assert RowOrder(range(len(lengths)), lengths, 50, seed=0).row(len(rows) - 1) == rows[-1]
+    assert (
+        SequenceOrder(range(len(lengths)), lengths, 50, seed=0).sequence(len(rows) - 1) == rows[-1]
+    )
 
 
 @pytest.mark.parametrize(("typical", "row"), [(150, 512), (900, 4096), (2500, 4096), (300, 8192)])
-def test_packing_wastes_under_three_percent_of_a_row(typical, row):
+def test_packing_wastes_under_three_percent_of_a_sequence(typical, row):
     draw = random.Random(0)
     lengths = [min(int(typical * draw.lognormvariate(0, 0.8)) + 20, row) for _ in range(5000)]
-    rows = RowOrder(range(5000), lengths, row, seed=0).rows_in(1)
+    rows = SequenceOrder(range(5000), lengths, row, seed=0).sequences_in(1)
     assert sum(lengths) > 0.97 * rows * row
 
 
@@ -127,9 +129,9 @@ def test_packing_wastes_under_three_percent_of_a_row(typical, row):
 def test_ranks_share_each_step_whole_and_weigh_every_token_alike(sizes, ranks):
     lengths, supervised = [n for n, _ in sizes], [min(pair) for pair in sizes]
     index = SampleIndex(lengths, supervised, list(range(len(sizes))))
-    order = RowOrder(index.keys, lengths, 50, seed=0)
-    plan = StepLayout(order, index, ranks, rows_per_pass=1, passes_per_step=2)
-    own = [list(plan.micro_batches(rank, 0, order.rows_in(1))) for rank in range(ranks)]
+    order = SequenceOrder(index.keys, lengths, 50, seed=0)
+    plan = StepLayout(order, index, ranks, sequences_per_pass=1, passes_per_step=2)
+    own = [list(plan.micro_batches(rank, 0, order.sequences_in(1))) for rank in range(ranks)]
     assert len({tuple((p.step_end, p.is_last) for p in passes) for passes in own}) == 1
     shares = Counter()
     for each in (each for passes in own for each in passes):

@@ -116,6 +116,6 @@ class AssistantConfig:
         except (LookupError, TypeError, AttributeError) as error:
             mismatches = [f"it lacks {error}"]
         if mismatches:
-            reason = f"{path} is no Gemma 4 assistant for this target: {'; '.join(mismatches)}"
-            raise StepError("unsupported-draft", reason)
+            message = f"{path} is no Gemma 4 assistant for this target: {'; '.join(mismatches)}"
+            raise StepError("unsupported-draft", message)
         return config

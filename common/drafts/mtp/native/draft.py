@@ -40,8 +40,8 @@ class NativeDraft(ChainDraft):
             if any(key.startswith(HEAD_PREFIX) for key in stored):
                 model.load_state_dict(from_stored(stored, config.experts) | {"d2t": model.d2t})
         except (KeyError, RuntimeError) as error:
-            reason = f"the MTP head of {name} does not fit the target's config: {error!s:.500}"
-            raise StepError("unsupported-draft", reason) from None
+            message = f"the MTP head of {name} does not fit the target's config: {error!s:.500}"
+            raise StepError("unsupported-draft", message) from None
 
     @classmethod
     def create(cls, options: MtpOptions, target: TargetWeights) -> "NativeDraft":
