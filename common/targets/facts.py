@@ -8,16 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import StepError
-from .config import TargetShape, text_config
-from .sizes import cache_values, weights_gb
+from .config import TargetShape
+from .recurrent import RecurrentState
+from .sizes import cache_values, parameters, weights_gb
+from .weight_widths import weight_format
 
 _LARGEST_JSON = 2**26
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+# Each index with its weights' files. Mistral ships its weights twice, the second time as the last.
+_LAYOUTS = (
+    ("model.safetensors.index.json", "model*.safetensors"),
+    ("pytorch_model.bin.index.json", "pytorch_model*.bin"),
+    ("consolidated.safetensors.index.json", "consolidated*.safetensors"),
+)
 
 
 @dataclass(frozen=True)
 class Facts:
-    """None is unknown."""
+    """What the dry run knows of a model. None means that a fact is not known."""
 
     type: str | None = None
     layers: int | None = None
@@ -32,15 +39,16 @@ class Facts:
     gb: float | None = None
     """The size of the weights, as measured or stated."""
     counted_gb: float | None = None
-    """The same, roughly, from the shapes."""
+    """The size of the weights, as counted from the config."""
     cache_values: int | None = None
-    """What the KV cache holds for one more token of a long sequence."""
+    """The values that the KV cache gains with one more token of a long sequence."""
+    recurrent: RecurrentState | None = None
     has_chat_template: bool | None = None
     ships_code: bool | None = None
 
 
 def _json(path: Path) -> dict[str, Any]:
-    """Empty if the file is absent."""
+    """The object in a JSON file. It is empty if the file is absent."""
     if not os.path.isfile(path):
         return {}
     with path.open("rb") as stream:
@@ -50,30 +58,33 @@ def _json(path: Path) -> dict[str, Any]:
     return value
 
 
-def weight_format(config: Mapping[str, Any]) -> str | None:
-    text = text_config(config)
-    scheme = config.get("quantization_config") or text.get("quantization_config")
-    if not scheme:
-        stated = (part.get(key) for part in (text, config) for key in ("dtype", "torch_dtype"))
-        return _DTYPES.get(next(filter(None, stated), ""))
-    method = str(scheme.get("quant_algo") or scheme.get("quant_method") or "").lower()
-    group: Mapping[str, Any] = next(iter(scheme.get("config_groups", {}).values()), {})
-    weights = group.get("weights") or {}
-    bits = weights.get("num_bits") or scheme.get("bits")
-    if weights.get("type") == "float" and bits == 4:
-        return "mxfp4" if weights.get("group_size") == 32 else "nvfp4"
-    if bits:
-        return f"{'fp' if weights.get('type') == 'float' else 'int'}{bits}"
-    return method or None
+def _was_left_at_16_bits(gb: float, config: Mapping[str, Any], shape: TargetShape) -> bool:
+    """Whether a quantised checkpoint's index gives its size before quantisation.
+
+    DeepSeek-V3's does: it says 1,369 GB, and the files hold 689.
+    """
+    counts, counted = parameters(config, shape), weights_gb(config, shape)
+    if not (counts and counted):
+        return False
+    in_16_bits = 2 * sum(counts.values()) / 1e9
+    return gb > 1.5 * counted and 0.9 < gb / in_16_bits < 1.1
 
 
-def _size_on_disk(folder: Path, complete: bool) -> float | None:
-    total = _json(folder / "model.safetensors.index.json").get("metadata", {}).get("total_size")
-    if not total and complete:
-        # Mistral ships the same weights a second time, as consolidated.safetensors.
-        files = [*folder.glob("model*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
-        total = sum(file.stat().st_size for file in files)
-    return total / 1e9 if total else None
+def _size_on_disk(
+    folder: Path, complete: bool, config: Mapping[str, Any], shape: TargetShape
+) -> float | None:
+    """In GB, by the weights' index, or else by their files."""
+    for index_name, pattern in _LAYOUTS:
+        index = _json(folder / index_name)
+        indexed_gb = float((index.get("metadata") or {}).get("total_size") or 0) / 1e9
+        if indexed_gb > 0 and not _was_left_at_16_bits(indexed_gb, config, shape):
+            return indexed_gb
+        files = [folder / name for name in set(index.get("weight_map", {}).values())]
+        if complete and not index:
+            files = list(folder.glob(pattern))
+        if files and all(file.is_file() for file in files):
+            return sum(file.stat().st_size for file in files) / 1e9 or None
+    return None
 
 
 def _has_chat_template(folder: Path, complete: bool) -> bool | None:
@@ -89,9 +100,12 @@ def _has_chat_template(folder: Path, complete: bool) -> bool | None:
 def _read(folder: Path, complete: bool) -> Facts:
     config = _json(folder / "config.json")
     scheme = _json(folder / "hf_quant_config.json").get("quantization")
-    if scheme:
-        config.setdefault("quantization_config", scheme)
-    shape, text, stored_as = TargetShape.of(config), text_config(config), weight_format(config)
+    if scheme and not config.get("quantization_config"):
+        config["quantization_config"] = scheme
+    shape = TargetShape.of(config)
+    intermediate_size = None
+    if type(shape.intermediate_size) is int:
+        intermediate_size = shape.intermediate_size
     return Facts(
         type=str(config.get("model_type") or "") or None,
         layers=shape.layers,
@@ -100,12 +114,13 @@ def _read(folder: Path, complete: bool) -> Facts:
         kv_heads=int(shape.kv_heads),
         head_size=int(shape.head_size),
         vocab_size=shape.vocab_size,
-        intermediate_size=shape.intermediate_size if type(shape.intermediate_size) is int else None,
+        intermediate_size=intermediate_size,
         max_positions=int(shape.max_positions or 0) or None,
-        format=stored_as,
-        gb=_size_on_disk(folder, complete),
-        counted_gb=weights_gb(text, shape, stored_as),
-        cache_values=cache_values(text, shape),
+        format=weight_format(config),
+        gb=_size_on_disk(folder, complete, config, shape),
+        counted_gb=weights_gb(config, shape),
+        cache_values=cache_values(shape),
+        recurrent=RecurrentState.of(shape),
         has_chat_template=_has_chat_template(folder, complete),
         ships_code=bool(config.get("auto_map")),
     )

@@ -21,10 +21,14 @@ class Family:
     """Whether vLLM hands out its inner states, which dumps and drafts need."""
     vllm_class_overrides: Mapping[str, str] = field(default_factory=dict)
     """Where vLLM's class on a GPU gives wrong states: by architecture, a class that is right."""
+    vllm_flags: Mapping[str, object] = field(default_factory=dict)
+    """Flags without which vLLM may crash on it. Each step sets them, unless the recipe does."""
     remote_code: bool | None = None
     """Whether it loads only with its own code."""
     latent_size: int | None = None
     """Values that latent attention caches for a token in a layer, in place of keys and values."""
+    has_gated_delta_nets: bool = False
+    """Whether it has Qwen3.5's recurrent layers, whose size then follows from a `model` block."""
     tokenizer_mode: str | None = None
     """It ships no chat template, and this is vLLM's encoder for it."""
     mtp: Literal["native", "assistant"] | None = None
@@ -50,6 +54,7 @@ _GENERIC_DEEPSEEK = "vllm.model_executor.models.deepseek_v2"
 _HUNYUAN = Family(published_config={"head_dim": 128})
 _QWEN3_5 = replace(
     _USUAL,
+    has_gated_delta_nets=True,
     mtp="native",
     published_config={
         "text_config": _qwen_rope([11, 11, 10]),
@@ -90,7 +95,10 @@ FAMILIES = {
     "kimi_k2": Family(nearest_native="deepseek_v3"),
     "kimi_k25": _LATENT,
     "llama": replace(_USUAL, llama_class="LlamaForCausalLM"),
-    "minimax_m2": _USUAL,
+    # vLLM's recipe for it avoids whole CUDA graphs, in which it has met illegal memory accesses.
+    "minimax_m2": replace(
+        _USUAL, vllm_flags={"compilation-config": {"cudagraph_mode": "PIECEWISE"}}
+    ),
     "mistral": Family(llama_class="MistralForCausalLM"),
     "mistral3": replace(
         _USUAL,

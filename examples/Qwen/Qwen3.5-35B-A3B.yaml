@@ -16,7 +16,8 @@ pipeline:
   global_vars:
     hf_model: /hf-local/Qwen/Qwen3.5-35B-A3B
     max_tokens: 3072
-    gpus_per_node: 1
+    gpus_per_node: 2 # One 80 GB GPU would hold the weights, but not the recurrent states.
+    tensor_parallel: 2
     container: vllm/vllm-openai:v0.33.0
     array: 0-7
     num_samples: 50000

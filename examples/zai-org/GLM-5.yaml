@@ -20,4 +20,9 @@ pipeline:
     array: 0-3
     num_samples: 50000
     bench_data: philschmid/mt-bench/question.jsonl
+  engine_args:
+    # On a GPU, vLLM's own class for this model gives wrong hidden states. Its generic class is
+    # right by vLLM's source, but this has never run on a GPU: launch with --trial first.
+    model-class-overrides:
+      GlmMoeDsaForCausalLM: vllm.model_executor.models.deepseek_v2:GlmMoeDsaForCausalLM
   task_0: {reqs: [datasets]} # To read the template's Hub data set; the image may lack it.

@@ -8,12 +8,13 @@ from common.formats.names import as_input_ids, as_output_ids
 from common.options.declaration import SCRATCH
 from common.states.options import stored_layers
 from common.targets.families import base_name, short_name
+from common.targets.published import SHAPE
 from common.training.options import TrainOptions
 
 from ..findings import Finding, Result, Unchecked
 from ..plan.destination import MIRROR, is_under
 from ..plan.plan import Plan
-from ..plan.targets import SHAPE, PlannedTarget
+from ..plan.targets import PlannedTarget
 from ..plan.tasks import LENGTH, MODEL, REMOTE_CODE, PlannedTask
 
 

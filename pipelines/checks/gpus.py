@@ -3,12 +3,14 @@
 import re
 from dataclasses import dataclass
 
+from common.engines.flags import Flags
 from common.engines.table import ENGINES
 from slurm_factory.settings import Profile
 
 from ..plan.plan import Plan
 from ..plan.tasks import PlannedTask
 
+NO_MEMORY = "GPU memory: no cluster profile gives gpu_memory_gb or a known gpu_type"
 # Compute capability, and the most memory that the type is sold with, in GB.
 _TYPES: dict[str, tuple[float | None, float]] = {
     "v100": (7.0, 32),
@@ -51,8 +53,18 @@ class Gpu:
         return cls(capability, profile.gpu_memory_gb or named or usual)
 
 
+def gpu_memory_gb(plan: Plan) -> float | None:
+    """The memory of one of the cluster's GPUs. Its maker writes GB and means GiB."""
+    stated = Gpu.of(plan.recipe.profile).gb
+    if stated and plan.destination.executor == "slurm":
+        return stated * 2**30 / 1e9
+    return None
+
+
 @dataclass(frozen=True)
 class Ranks:
+    """The parallel sizes of a task's engine, and the GPUs that it may use."""
+
     tensor: int
     pipeline: int
     data: int
@@ -69,15 +81,22 @@ class Ranks:
         if not (engine and tensor and task.source.slurm_is_sound):
             return None
         slurm, is_server = task.source.slurm, ENGINES[engine].is_server
-        whole_node = slurm.gpus_per_node is None
-        return cls(
-            tensor,
-            task.value("pipeline_parallel_size") or 1,
-            task.value("data_parallel_size") or 1,
-            is_server,
-            slurm.nodes if is_server else 1,
-            plan.recipe.profile.gpus_per_node if whole_node else slurm.gpus_per_node,
-        )
+        nodes, gpus_per_node = slurm.nodes, slurm.gpus_per_node
+        if not is_server:
+            nodes = 1
+        if gpus_per_node is None:
+            gpus_per_node = plan.recipe.profile.gpus_per_node
+        pipeline = task.value("pipeline_parallel_size") or 1
+        data = task.value("data_parallel_size") or 1
+        return cls(tensor, pipeline, data, is_server, nodes, gpus_per_node)
+
+    @classmethod
+    def of_live_server(cls, task: PlannedTask) -> "Ranks | None":
+        """Those of the server that online training starts on each node. None if it starts none."""
+        gpus = task.value("data.engine_gpus")
+        if not (task.live_engine and ENGINES[task.live_engine].is_server and gpus):
+            return None
+        return cls(gpus, pipeline=1, data=1, is_server=True, nodes=1, gpus_per_node=gpus)
 
     @property
     def count(self) -> int:
@@ -90,9 +109,30 @@ class Ranks:
     @property
     def holders(self) -> int:
         """The GPUs over which the weights can be spread. transformers takes all that it sees."""
-        return self.count if self.is_server else self.gpus
+        if self.is_server:
+            return self.count
+        return self.gpus
 
     def __str__(self) -> str:
         sizes = {"pipeline": self.pipeline, "data": self.data}
         more = "".join(f" × {name} parallel size {n}" for name, n in sizes.items() if n > 1)
         return f"tensor parallel size {self.tensor}{more}"
+
+
+def runs_on_gpus(task: PlannedTask, plan: Plan) -> bool:
+    """Whether a task is for a cluster's GPUs. What a local run finds, only its jobs can tell."""
+    return plan.destination.executor == "slurm" and task.source.slurm.gpus_per_node != 0
+
+
+def flags_of(task: PlannedTask) -> Flags:
+    """The flags that the recipe gives to a task's engine, or to that of its online training."""
+    if task.live_engine:
+        return Flags.dashed(task.value("data.engine_args") or {})
+    return Flags.parse(task.words[at].text for at in task.parsed.engine_words)
+
+
+def flag_override(task: PlannedTask, flag: str, value: object) -> str:
+    """The words on the command line that give a flag to a task's engine."""
+    if task.live_engine:
+        return f"pipeline.{task.name}.args.data.engine_args.{flag}={value}"
+    return f"pipeline.engine_args.{flag}={value}"

@@ -1,5 +1,6 @@
 """The engine on the hardware: ranks, nodes, heads and weight formats."""
 
+import math
 from collections.abc import Iterator
 
 from common.engines.table import ENGINES
@@ -9,7 +10,7 @@ from ..findings import Finding, Result, Unchecked
 from ..plan.plan import Plan
 from ..plan.targets import PlannedTarget
 from ..plan.tasks import MODEL, PlannedTask
-from .gpus import Gpu, Ranks
+from .gpus import Gpu, Ranks, runs_on_gpus
 
 # The compute capability that a format needs, its name, and whether older GPUs fail without it.
 _FORMATS = {
@@ -32,9 +33,11 @@ def ranks_fit_gpus(task: PlannedTask, plan: Plan) -> Iterator[Result]:
         return
     more = f"gpus_per_node={ranks.count}"
     if each > 1 and ranks.is_server:
-        more = f"nodes={-(-ranks.count // each)}"
+        more = f"nodes={math.ceil(ranks.count / each)}"
     nodes = counted(ranks.nodes, "node")
-    verb = "asks for" if ranks.nodes == task.source.slurm.nodes else "can use only"
+    verb = "asks for"
+    if ranks.nodes != task.source.slurm.nodes:
+        verb = "can use only"
     sizes = (_TENSOR, "pipeline_parallel_size", "data_parallel_size")
     yield Finding.error(
         "gpus-too-few",
@@ -58,13 +61,14 @@ def server_leaves_gpus(task: PlannedTask, _: Plan) -> Iterator[Finding]:
 def node_has_the_gpus(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     asked, there = task.source.slurm.gpus_per_node or 0, plan.recipe.profile.gpus_per_node
     if plan.destination.executor == "slurm" and there is not None and asked > there:
+        fix = "set gpus_per_node to null"
+        if there:
+            fix = f"set gpus_per_node to {there}, and raise nodes"
         yield Finding.error(
             "gpus-too-few",
             f"{task.name} asks for {asked} GPUs in a node, but the cluster's nodes have {there}",
             task.source.place_of("slurm_config", "gpus_per_node"),
-            f"set gpus_per_node to {there}, and raise nodes"
-            if there
-            else "set gpus_per_node to null",
+            fix,
         )
 
 
@@ -77,7 +81,11 @@ def nodes_are_used(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         message = f"{task.name} asks for {nodes} nodes, but transformers runs on one"
         fix = "set nodes to 1; an array spreads query and dump over several"
         yield Finding.warning("one-node-engine", message, at, fix)
-    elif ranks.gpus_per_node and (used := -(-ranks.count // ranks.gpus_per_node)) < nodes:
+        return
+    if not ranks.gpus_per_node:
+        return
+    used = math.ceil(ranks.count / ranks.gpus_per_node)
+    if used < nodes:
         message = f"{task.name} asks for {nodes} nodes, but {ranks} fills only {used}"
         fix = f"set nodes to {used}, or raise the size to {ranks.gpus}"
         yield Finding.warning("idle-nodes", message, at, fix)
@@ -90,9 +98,9 @@ def sizes_go_together(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     experts = (task.value("expert_parallel_size") or 1) * (task.value("moe_tp") or 1)
     if (ranks.tensor * ranks.data) % experts:
         message = f"{task.name} spreads experts over {experts} GPUs, which does not divide {ranks}"
-        at = task.source_of(
-            "expert_parallel_size" if task.gives("expert_parallel_size") else "moe_tp"
-        )
+        at = task.source_of("moe_tp")
+        if task.gives("expert_parallel_size"):
+            at = task.source_of("expert_parallel_size")
         yield Finding.error("bad-parallel-size", message, at, "make it a divisor of that size")
     processes = slurm.nodes * slurm.ntasks_per_node
     if ENGINES[str(plan.engine(task))].layout == "mpi" and processes not in (1, ranks.count):
@@ -107,35 +115,48 @@ def _splits(size: int, heads: int, kv_heads: int | None) -> bool:
 
 
 def heads_divide(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Finding]:
-    ranks, heads = Ranks.of(task, plan), target.facts.attention_heads
-    kv_heads = target.facts.kv_heads
-    if ranks and ranks.is_server and heads and not _splits(ranks.tensor, heads, kv_heads):
-        fitting = [str(size) for size in range(1, 33) if _splits(size, heads, kv_heads)]
-        what = f"{heads} attention heads" if heads % ranks.tensor else f"{kv_heads} KV heads"
-        yield Finding.error(
-            "bad-parallel-size",
-            f"the target's {what} are not divisible by tensor parallel size {ranks.tensor}",
-            task.source_of(_TENSOR),
-            f"use one of {', '.join(fitting)}",
-        )
+    ranks, option = Ranks.of(task, plan), _TENSOR
+    if task.live_engine:
+        ranks, option = Ranks.of_live_server(task), "data.engine_gpus"
+    heads, kv_heads = target.facts.attention_heads, target.facts.kv_heads
+    if not (ranks and ranks.is_server and heads) or _splits(ranks.tensor, heads, kv_heads):
+        return
+    fitting = [str(size) for size in range(1, 33) if _splits(size, heads, kv_heads)]
+    what = f"{kv_heads} KV heads"
+    if heads % ranks.tensor:
+        what = f"{heads} attention heads"
+    yield Finding.error(
+        "bad-parallel-size",
+        f"the target's {what} are not divisible by tensor parallel size {ranks.tensor}",
+        task.source_of(option),
+        f"use one of {', '.join(fitting)}",
+    )
+
+
+def _other_checkpoint(target: PlannedTarget, plan: Plan) -> str:
+    """Advice to serve another format, which names the variant that the recipe trains on."""
+    variables = plan.recipe.resolved.nearest(["pipeline", "global_vars"]).entries
+    served, trained = variables.get("hf_model"), variables.get("train_model")
+    if served and trained and served.text == target.name != trained.text:
+        return f"serve the checkpoint of training: pipeline.global_vars.hf_model={trained.text}"
+    return "use a checkpoint in another format"
 
 
 def gpu_has_the_format(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[Result]:
     stored_as, profile = target.facts.format, plan.recipe.profile
-    on_cluster = plan.destination.executor == "slurm" and task.source.slurm.gpus_per_node != 0
-    if not (task.engine and on_cluster and stored_as in _FORMATS):
+    if not (stored_as in _FORMATS and runs_on_gpus(task, plan)):
+        return
+    if not (task.engine or task.live_engine):
         return
     needed, generation, fails = _FORMATS[stored_as]
     capability = Gpu.of(profile).capability
     if capability is None:
         yield Unchecked(f"whether the GPUs have {stored_as}: no profile names a known gpu_type")
     elif capability < needed:
-        outcome = "" if fails else "; an engine converts the weights as it runs, or refuses them"
-        yield Finding.of(
-            fails,
-            "weight-format",
-            f"{target.name} has {stored_as.upper()} weights, which {profile.gpu_type} GPUs "
-            f"lack{outcome}",
-            task.source_of(task.option_with(MODEL)),
-            f"use {generation} GPUs or newer, or a checkpoint in another format",
-        )
+        message = f"{target.name} has {stored_as.upper()} weights, "
+        message += f"which {profile.gpu_type} GPUs lack"
+        if not fails:
+            message += "; an engine converts the weights as it runs, or refuses them"
+        fix = f"use {generation} GPUs or newer, or {_other_checkpoint(target, plan)}"
+        at = task.source_of(task.option_with(MODEL))
+        yield Finding.of(fails, "weight-format", message, at, fix)

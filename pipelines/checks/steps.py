@@ -19,6 +19,7 @@ from common.steps.table import SCRIPTS
 from ..findings import Finding, Result, Unchecked
 from ..plan.plan import Plan
 from ..plan.tasks import PlannedTask
+from ..recipe.image import Image
 from ..recipe.inline import inline_faults
 
 # Close enough for a slip of the finger, and not for another word.
@@ -102,33 +103,56 @@ def live_engine_flags_parse(task: PlannedTask, _: Plan) -> Iterator[Finding]:
             yield Finding.error("bad-argument", f"data.engine_args: {error}", at, fix)
 
 
-def passed_flags_are_meant(task: PlannedTask, _: Plan) -> Iterator[Result]:
+def _has_lost(flag: str, task: PlannedTask, plan: Plan) -> bool:
+    """Whether the release of the engine that the task will meet refuses a flag that it once had."""
+    engine, container = ENGINES[str(task.engine)], plan.container(task)
+    release = engine.oldest
+    if container and Image.parse(container.image).engine == task.engine:
+        release = Image.parse(container.image).version or release
+    return release >= engine.removed_flags[flag]
+
+
+def passed_flags_are_meant(task: PlannedTask, plan: Plan) -> Iterator[Result]:
     """Engines gain flags with each release, so one that we do not know passes through."""
-    if not (task.step and task.engine):
+    if not (task.step and task.engine and task.engine_flags.passed_on):
         return
     engine, own = ENGINES[task.engine], options_by_name(task.step.options)
     shared = [name for name, option in own.items() if option.mark(EngineFlag)]
     known = {*engine.other_flags, *options_by_name(engine.options), *shared}
     for flag, word in task.engine_flags.passed_on.items():
         name, written = flag.partition(".")[0], word.text.partition("=")[0]
-        at = word.key_at or word.at
-        if {name, name.removeprefix("no_")} & known:
+        positive, at = name.removeprefix("no_"), word.key_at or word.at
+        if {name, positive} & known:
+            continue
+        if positive in engine.removed_flags:
+            if _has_lost(positive, task, plan):
+                release = ".".join(map(str, engine.removed_flags[positive]))
+                message = f"{engine.name} {release} and newer refuse the flag {written}"
+                yield Finding.error("suspicious-flag", message, at, "remove it")
             continue
         if name in own:
             message = f"{written} is an option of the {task.step_name}, but goes to {engine.name}"
             yield Finding.warning("suspicious-flag", message, at, "move it after `--`")
-        elif match := closest(name.removeprefix("no_"), sorted(known), _NEARLY):
-            spelt = match if "_" in written else match.replace("_", "-")
-            message = f"{written} goes to {engine.name} as it is, but is nearly a known flag"
-            yield Finding.warning("suspicious-flag", message, at, f"did you mean --{spelt}?")
-        else:
+            continue
+        match = closest(positive, sorted(known), _NEARLY)
+        if not match:
             yield Unchecked(f"whether {engine.name} has the flag {written}")
+            continue
+        if "_" not in written:
+            match = match.replace("_", "-")
+        message = f"{written} goes to {engine.name} as it is, but is nearly a known flag"
+        yield Finding.warning("suspicious-flag", message, at, f"did you mean --{match}?")
 
 
 def variables_are_meant(task: PlannedTask, _: Plan) -> Iterator[Finding]:
-    marks = (o.mark(FromEnvironment) for o in (options_of(task.step.options) if task.step else ()))
-    unset = [mark.name for mark in marks if mark and mark.name not in task.environment]
+    if task.step is None:
+        return
+    marks = (option.mark(FromEnvironment) for option in options_of(task.step.options))
+    read = [mark.name for mark in marks if mark]
+    unset = [name for name in read if name not in task.environment]
     for name, node in task.source.environment.items():
+        if name in read:
+            continue
         match = closest(name, unset, _NEARLY)
         if match:
             message, at = f"no step reads the variable {name}", node.named_at

@@ -8,6 +8,7 @@ from ..plan.targets import PlannedTarget
 from ..plan.tasks import PlannedTask
 from . import (
     agreement,
+    block,
     chain,
     containers,
     disk,
@@ -21,6 +22,7 @@ from . import (
     served_draft,
     steps,
     text,
+    training_memory,
 )
 
 TASK_CHECKS: tuple[Callable[[PlannedTask, Plan], Iterable[Result]], ...] = (
@@ -64,16 +66,17 @@ TASK_CHECKS: tuple[Callable[[PlannedTask, Plan], Iterable[Result]], ...] = (
 # For each task whose model is known.
 TARGET_CHECKS: tuple[Callable[[PlannedTask, PlannedTarget, Plan], Iterable[Result]], ...] = (
     model.checkpoint_is_readable,
-    model.block_agrees,
+    block.block_agrees,
     model.chats_can_be_rendered,
     model.engine_gives_states,
     served_draft.engine_computes_draft,
+    model.vllm_class_gives_states,
     mtp.family_is_supported,
     mtp.options_suit_target,
     hardware.heads_divide,
     hardware.gpu_has_the_format,
-    memory.weights_fit_gpus,
-    memory.draft_fits_gpu,
+    memory.engine_fits_gpus,
+    training_memory.training_fits_gpu,
     disk.dump_fits_disk,
     machine.weights_fit_here,
 )
@@ -82,7 +85,7 @@ PLAN_CHECKS: tuple[Callable[[Plan], Iterable[Result]], ...] = (
     text.secrets_are_set,
     text.silenced_codes_exist,
     text.on_end_is_plain_code,
-    model.block_names_a_target,
+    block.block_is_the_targets,
     offline.downloads_are_staged,
     disk.files_fit_quota,
     scheduling.folder_can_be_carried,

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from common.errors import StepError
 from common.targets.facts import Facts, read_facts
 from common.targets.families import Family, base_name, family_of, short_name
+from common.targets.published import SHAPE, published_facts
+from common.targets.recurrent import RecurrentState
 
 from ..recipe.schema import ModelFacts
-
-SHAPE = ("type", "layers", "hidden_size", "attention_heads", "kv_heads", "head_size", "vocab_size")
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,10 @@ class PlannedTarget:
 
     @classmethod
     def of(cls, name: str, stated: Facts, folder: Path | None, complete: bool) -> "PlannedTarget":
+        if folder is None:
+            return cls(name, stated)
         try:
-            return cls(name, stated, folder, read_facts(folder, complete) if folder else None)
+            return cls(name, stated, folder, read_facts(folder, complete))
         except StepError as fault:
             return cls(name, stated, folder, fault=fault)
 
@@ -40,7 +44,7 @@ class PlannedTarget:
         }
         return [key for key, pair in pairs.items() if None not in pair and pair[0] != pair[1]]
 
-    @property
+    @cached_property
     def facts(self) -> Facts:
         if self.read is None:
             return self.stated
@@ -51,31 +55,46 @@ class PlannedTarget:
             self.read, gb=self.read.gb or stated.gb, format=self.read.format or stated.format
         )
 
-    @property
+    @cached_property
     def family(self) -> Family:
         return family_of(self.facts.type, self.name)
 
 
-def stated_facts(block: ModelFacts, with_weights: bool) -> Facts:
-    """A quantised variant shares the block's shape, but not its weights."""
-    facts = Facts(**{key: getattr(block, key) for key in SHAPE})
-    if not (with_weights and block.weights):
-        return facts
-    named = "format" in block.weights.model_fields_set
-    return replace(
-        facts, format=block.weights.format.lower() if named else None, gb=block.weights.gb
-    )
+def _stated_shape(block: ModelFacts) -> dict[str, Any]:
+    shape = {key: getattr(block, key) for key in SHAPE}
+    if block.recurrent:
+        shape["recurrent"] = RecurrentState(**block.recurrent.model_dump())
+    elif block.layers and block.attention_heads and family_of(block.type, "").has_gated_delta_nets:
+        shape["recurrent"] = RecurrentState.of_qwen3_5(block.layers, block.attention_heads)
+    return shape
+
+
+def described_name(names: list[str], block: ModelFacts) -> str:
+    """The model that the block describes: the one that its id names, or else the chain's first."""
+    for name in names:
+        if block.id and short_name(name) == short_name(block.id):
+            return name
+    return names[0]
 
 
 def _stated(name: str, names: list[str], block: ModelFacts | None) -> Facts:
-    """The block describes the model that its id names, or else the first in the chain."""
+    """What the block says of one model. A quantised variant has its shape, but other weights."""
     if block is None:
         return Facts()
-    named = (other for other in names if short_name(other) == short_name(block.id or "/"))
-    described = next(named, names[0])
+    described = described_name(names, block)
     if base_name(name) != base_name(described):
         return Facts()
-    return stated_facts(block, with_weights=short_name(name) == short_name(described))
+    if block.id and base_name(block.id) == base_name(name):
+        described = block.id
+    shape = _stated_shape(block)
+    if short_name(name) != short_name(described):
+        published = published_facts(name) or Facts()
+        return Facts(**shape, format=published.format, gb=published.gb)
+    if block.weights is None:
+        return Facts(**shape)
+    if "format" not in block.weights.model_fields_set:
+        return Facts(**shape, gb=block.weights.gb)
+    return Facts(**shape, format=block.weights.format.lower(), gb=block.weights.gb)
 
 
 def describe_targets(

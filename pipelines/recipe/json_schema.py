@@ -9,7 +9,7 @@ from common.steps.table import SCRIPTS
 from slurm_factory.settings import SlurmConfig
 
 from ..bundled import TEMPLATES
-from .schema import TASK_KEY, ModelFacts, Pipeline, Task, Top, Weights
+from .schema import TASK_KEY, ModelFacts, Pipeline, Recurrent, Task, Top, Weights
 
 Schema = dict[str, Any]
 
@@ -25,6 +25,7 @@ def _ref(name: str) -> Schema:
 _STRUCTURES = {
     "model": _ref("model"),
     "weights": _ref("weights"),
+    "recurrent": _ref("recurrent"),
     "pipeline": _ref("pipeline"),
     "slurm_config": _ref("slurm_config"),
     "args": {"type": ["object", "array", "string"]},
@@ -90,6 +91,7 @@ def json_schema() -> Schema:
             "open": {"anyOf": [_VARIABLE, {"type": "null"}]},
             "model": _mapping(ModelFacts),
             "weights": _mapping(Weights),
+            "recurrent": _mapping(Recurrent),
             "pipeline": _mapping(Pipeline) | {"patternProperties": tasks},
             "task": _mapping(Task) | {"allOf": by_script},
             "slurm_config": _mapping(SlurmConfig),

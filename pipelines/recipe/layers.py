@@ -24,6 +24,8 @@ class Layers:
 
     root: Node
     bases: list[str]
+    written: Sequence[Node] = ()
+    """Each file and each override by itself, the lowest first."""
 
 
 def _parent(extends: Node, child: Path) -> tuple[Path, str]:
@@ -48,21 +50,22 @@ def _template(path: Path, shown: str) -> Node:
     return read_mapping(path, shown, [])
 
 
-def _stack(path: Path, shown: str, chain: list[Path], findings: list[Finding]) -> Node:
+def _stack(path: Path, shown: str, chain: list[Path], findings: list[Finding]) -> list[Node]:
+    """The file after those that it extends."""
     chain.append(path.resolve())
     is_ours = path.parent == TEMPLATES and len(chain) > 1
     root = _template(path, shown) if is_ours else read_mapping(path, shown, findings)
     own = Node({key: node for key, node in root.entries.items() if key != "extends"}, root.at)
     extends = root.get("extends")
     if extends is None or extends.value is None:
-        return merge(None, own)
+        return [own]
     parent, parent_shown = _parent(extends, path)
     if parent.resolve() in chain:
         message = f"extends makes a cycle: {parent_shown} leads back here"
         raise RecipeError(Finding.error("cycle", message, extends.at, "remove one of the extends"))
     if len(chain) > MAX_EXTENDS:
         raise too_large(f"more than {MAX_EXTENDS} files extend each other", extends.at)
-    return merge(_stack(parent, parent_shown, chain, findings), own)
+    return [*_stack(parent, parent_shown, chain, findings), own]
 
 
 def _override(word: str, number: int, findings: list[Finding]) -> Node:
@@ -88,7 +91,10 @@ def with_overrides(root: Node, overrides: Sequence[str], findings: list[Finding]
 
 def read_layers(file: str, overrides: Sequence[str], findings: list[Finding]) -> Layers:
     chain: list[Path] = []
-    root = _stack(find_file(file, ["."]) or Path(file), file, chain, findings)
-    root = with_overrides(root, overrides, findings)
+    written = _stack(find_file(file, ["."]) or Path(file), file, chain, findings)
+    written += [_override(word, number, findings) for number, word in enumerate(overrides, 1)]
+    root = merge(None, written[0])
+    for layer in written[1:]:
+        root = merge(root, layer)
     folders = [os.getcwd(), *(str(path.parent) for path in chain if path.parent != TEMPLATES)]
-    return Layers(root, list(dict.fromkeys(folders)))
+    return Layers(root, list(dict.fromkeys(folders)), written)

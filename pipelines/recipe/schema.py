@@ -22,6 +22,12 @@ class Weights(Settings):
     gb: float | None = Field(None, gt=0, description="Size of the checkpoint on disk.")
 
 
+class Recurrent(Settings):
+    layers: int = Field(ge=1, le=_LARGEST, description="Layers with Mamba or linear attention.")
+    attention_layers: int = Field(ge=0, le=_LARGEST, description="Layers with a KV cache.")
+    mb: float = Field(gt=0, le=_LARGEST, description="The state of one sequence in one layer.")
+
+
 class ModelFacts(Settings):
     id: str | None = Field(None, description="The Hub id. Jobs get it as `MLM_MODEL_CFG`.")
     revision: Name | None = Field(
@@ -40,6 +46,12 @@ class ModelFacts(Settings):
         [], description="The media that it takes. A rehearsal's stand-in prompts then hold them."
     )
     weights: Weights | None = Field(None, description="Jobs get the format as `QUANT_CFG`.")
+    recurrent: Recurrent | None = Field(
+        None, description="For a hybrid model: `layers`, `attention_layers` and `mb` of state."
+    )
+    confirmed_for: str | None = Field(
+        None, description="A model of which the block is true, although its name suggests another."
+    )
 
 
 class Shared(Settings):

@@ -5,12 +5,16 @@ import math
 import re
 from dataclasses import dataclass
 
+from common.engines.concurrency import DEFAULT_CONCURRENCY
 from common.targets.facts import Facts
-from common.targets.families import Family
+from common.targets.families import Family, family_of
+from common.targets.published import SHAPE
 
 VLLM_IMAGE = "vllm/vllm-openai:v0.33.0"
 # Of a GPU's memory. The rest is for the KV cache and activations.
 _SHARE_FOR_WEIGHTS = 0.75
+# The same, together with the recurrent states that vLLM needs to start.
+_SHARE_WITH_STATES = 0.88
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,14 @@ class NodeSize:
     gpu_gb: float
 
 
-def parallel_sizes(facts: Facts, node: NodeSize) -> tuple[int, int]:
+def parallel_sizes(facts: Facts, gpu_gb: float, least_gpus: int = 1) -> tuple[int, int]:
     """Tensor and pipeline sizes. Pipeline stages come in where the heads allow no more ranks."""
-    needed = math.ceil((facts.gb or facts.counted_gb or 0) / (node.gpu_gb * _SHARE_FOR_WEIGHTS))
+    weights = facts.gb or facts.counted_gb or 0
+    gpus = max(weights / (gpu_gb * _SHARE_FOR_WEIGHTS), least_gpus)
+    if facts.recurrent:
+        states = DEFAULT_CONCURRENCY * facts.recurrent.block_gb
+        gpus = max(gpus, (weights + states) / (gpu_gb * _SHARE_WITH_STATES))
+    needed = math.ceil(min(gpus, 2**20))
     heads, kv_heads = facts.attention_heads or 2**10, facts.kv_heads or 1
     possible = [
         size
@@ -43,37 +52,52 @@ def _lines(values: dict[str, object], indent: int) -> list[str]:
     return [f"{' ' * indent}{k}: {_text(v)}" for k, v in values.items() if v is not None]
 
 
-def _model_block(hub_id: str | None, facts: Facts) -> list[str]:
-    keys = (
-        "type",
-        "layers",
-        "hidden_size",
-        "attention_heads",
-        "kv_heads",
-        "head_size",
-        "vocab_size",
-    )
-    lines = ["model:", *_lines({"id": hub_id} | {key: getattr(facts, key) for key in keys}, 2)]
-    size = facts.gb or facts.counted_gb
+def _model_block(hub_id: str | None, facts: Facts, confirmed_for: str | None) -> list[str]:
+    shape = {key: getattr(facts, key) for key in SHAPE}
+    lines = ["model:", *_lines({"id": hub_id, **shape, "confirmed_for": confirmed_for}, 2)]
+    size, state = facts.gb or facts.counted_gb, facts.recurrent
     if size:
-        rough = "" if facts.gb else " # Counted from the config; put in the real size."
-        stored_as = _text(facts.format or "bf16")
-        lines.append(f"  weights: {{format: {stored_as}, gb: {float(f'{size:.3g}'):g}}}{rough}")
+        stored_as, rounded = _text(facts.format or "bf16"), float(f"{size:.3g}")
+        line = f"  weights: {{format: {stored_as}, gb: {rounded:g}}}"
+        if not facts.gb:
+            line += " # Counted from the config; put in the real size."
+        lines.append(line)
+    if state and state.mb:
+        layers = f"layers: {state.layers}, attention_layers: {state.attention_layers}"
+        lines.append(f"  recurrent: {{{layers}, mb: {state.mb:.3g}}}")
     return lines
 
 
+def _engine_args(family: Family, pipeline: int) -> list[str]:
+    lines = _lines({"tokenizer-mode": family.tokenizer_mode}, 4)
+    if pipeline > 1:
+        lines.append(f"    pipeline-parallel-size: {pipeline}")
+    if family.vllm_class_overrides:
+        lines.append("    model-class-overrides: # vLLM's own class gives wrong states on a GPU.")
+        lines += _lines(dict(family.vllm_class_overrides), 6)
+    if not lines:
+        return []
+    return ["  engine_args:", *lines]
+
+
 def starter_recipe(
-    name: str, model: str, hub_id: str | None, facts: Facts, family: Family, node: NodeSize
+    name: str, model: str, hub_id: str | None, facts: Facts, node: NodeSize, is_doubted: bool
 ) -> str:
-    tensor, pipeline = parallel_sizes(facts, node)
+    """The recipe's text. With `is_doubted`, the dry run would take its true block for a copy."""
+    family = family_of(facts.type, model)
+    tensor, pipeline = parallel_sizes(facts, node.gpu_gb)
     gpus = tensor * pipeline
     nodes = math.ceil(gpus / node.gpus)
-    without_states = "hf" if family.eagle3_in_vllm is False else None
+    states_engine = confirmed_for = None
+    if family.eagle3_in_vllm is False:
+        states_engine = "hf"
+    if is_doubted:
+        confirmed_for = hub_id or model
     variables: dict[str, object] = {
         "hf_model": model,
         "engine": "vllm",
-        "dump_engine": without_states,
-        "bench_engine": without_states,
+        "dump_engine": states_engine,
+        "bench_engine": states_engine,
         "nodes": nodes,
         "gpus_per_node": math.ceil(gpus / nodes),
         "tensor_parallel": tensor,
@@ -84,10 +108,13 @@ def starter_recipe(
     lines = [
         f"# Sized for nodes of {node.gpus} GPUs with {node.gpu_gb:g} GB each.",
         "extends: eagle3",
+        f"job_name: {_text(f'{name}_EAGLE3')}",
+        *_model_block(hub_id, facts, confirmed_for),
+        "pipeline:",
+        "  global_vars:",
+        *_lines(variables, 4),
+        "    # data: your-prompts.jsonl",
     ]
-    lines += [f"job_name: {_text(f'{name}_EAGLE3')}", *_model_block(hub_id, facts)]
-    lines += ["pipeline:", "  global_vars:", *_lines(variables, 4)]
-    lines.append("    # data: your-prompts.jsonl")
     if family.remote_code:
         lines.append(
             "    trust_remote_code: true # It loads only with its own code. Read that first."
@@ -96,10 +123,4 @@ def starter_recipe(
         lines.append("    # trust_remote_code: true # If transformers has no class for it.")
     if facts.has_chat_template is False and not family.tokenizer_mode:
         lines.append("    # chat_template: template.jinja # The checkpoint has none.")
-    flags = {
-        "tokenizer-mode": family.tokenizer_mode,
-        "pipeline-parallel-size": pipeline if pipeline > 1 else None,
-    }
-    if any(flags.values()):
-        lines += ["  engine_args:", *_lines(dict(flags), 4)]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *_engine_args(family, pipeline)]) + "\n"

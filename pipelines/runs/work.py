@@ -96,7 +96,7 @@ def _take_fingerprints(plan: Plan, paths: set[str]) -> dict[str, str]:
     return found
 
 
-def _serve_flags(task: PlannedTask) -> list[str]:
+def _serve_flags(plan: Plan, task: PlannedTask) -> list[str]:
     options = task.options
     if not isinstance(options, EngineStepOptions):
         return []
@@ -106,6 +106,8 @@ def _serve_flags(task: PlannedTask) -> list[str]:
         "enable-expert-parallel": options.expert_parallel_size > 1,
     }
     own = Flags.parse(options.engine_flags if task.engine == "vllm" else [])
+    if task.name in plan.targets:
+        own = Flags.of(plan.targets[task.name].family.vllm_flags) | own
     return (own.without(SECRETS) | Flags.of(ours)).words
 
 
@@ -134,7 +136,7 @@ def _task_record(plan: Plan, task: PlannedTask, digests: dict[str, str]) -> Task
         environment=plan.environment(task),
         reads=[path for _, path in inputs],
         models=[path for option, path in inputs if option.mark(Reads) == MODEL],
-        serve_flags=_serve_flags(task),
+        serve_flags=_serve_flags(plan, task),
         writes=[
             OutputFolder(path=_on_site(plan, path), kind=option.kinds[0])
             for option, path in task.paths(Writes)

@@ -10,7 +10,7 @@ from pipelines.checks.review import destination_of, review_file
 from pipelines.plan.chain import chain_of
 from pipelines.plan.destination import Destination
 from pipelines.plan.rehearsal import plan_rehearsal
-from pipelines.recipe.starter import NodeSize, parallel_sizes
+from pipelines.recipe.starter import parallel_sizes
 from pipelines.report.forecast import Forecast
 from pipelines.report.notes import _forecast_line
 from tests.common.targets.test_families import PUBLISHED
@@ -156,7 +156,7 @@ def test_new_sizes_a_recipe_for_the_profile_and_never_overwrites(launcher):
     assert launcher.json("--yaml", "a.yaml", "--dryrun", "--strict", "--cluster", profile)["ok"]
     assert "exists" in launcher.text("new", ".", "-o", "a.yaml", expect=2)
     assert "HF_HUB_OFFLINE" in launcher.text("new", "acme/unknown", expect=2)
-    assert parallel_sizes(Facts(gb=500, attention_heads=12, kv_heads=4), NodeSize(8, 80)) == (4, 3)
+    assert parallel_sizes(Facts(gb=500, attention_heads=12, kv_heads=4), 80) == (4, 3)
 
 
 @pytest.mark.network

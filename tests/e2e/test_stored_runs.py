@@ -95,5 +95,7 @@ def test_the_examples_of_that_release_still_plan(launcher):
     with tarfile.open(FIXTURES / "examples-d93da3e.tar.xz") as archive:
         archive.extractall(launcher.folder, filter="tar")
     recipes = list(launcher.folder.glob("examples/*/*.yaml"))
-    said = launcher.text("--yaml", launcher.folder / "examples", "--dryrun", "--strict")
-    assert said.count(": no findings") == len(recipes) > 20
+    said = launcher.text("--yaml", launcher.folder / "examples", "--dryrun", "--strict", expect=2)
+    # The dumps of DeepSeek-V3.2 and GLM-5 could never have run on a GPU.
+    assert said.count("error[") == said.count("cannot take hidden states from vLLM") == 2
+    assert said.count(": no findings") == len(recipes) - 2 >= 20

@@ -1,6 +1,7 @@
 """Dry-run a recipe in this process."""
 
 import json
+import re
 
 from pipelines.checks.review import destination_of, review_file
 from pipelines.cli.render.review import review_json
@@ -74,6 +75,12 @@ def value_after(argv, flag):
 
 def codes(said):
     return sorted({(finding["severity"], finding["code"]) for finding in said["findings"]})
+
+
+def advised(said):
+    """The overrides that the findings' fixes name. Of alternatives, it takes the first."""
+    first = (finding["fix"].split("; or ")[0] for finding in said["findings"])
+    return [word for fix in first for word in re.findall(r"\b(?:pipeline|model)\.\S+=\S+", fix)]
 
 
 def task(said, number):

@@ -97,6 +97,7 @@ def _defaults(launch: Launch) -> Flags:
             "disable-uvicorn-access-log": True,
             "enable-expert-parallel": launch.expert_parallel > 1,
             "no-enable-prefix-caching": launch.measures,
+            **launch.target.shape.family.vllm_flags,
         }
     )
 

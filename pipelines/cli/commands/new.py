@@ -7,13 +7,14 @@ import tempfile
 import urllib.request
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from common.errors import StepError
 from common.targets.facts import Facts, cached_snapshot, read_facts
-from common.targets.families import family_of
 from slurm_factory.settings import Profile
 
+from ...checks.block import doubt_about
 from ...checks.gpus import Gpu
 from ...findings import CommandError, Finding, RecipeError
 from ...plan.destination import MIRROR
@@ -46,11 +47,9 @@ def _facts_in(folder: Path, complete: bool) -> Facts:
     try:
         return read_facts(folder, complete)
     except StepError as error:
-        config = (
-            json.loads((folder / "config.json").read_bytes())
-            if error.code != "bad-checkpoint"
-            else None
-        )
+        config = None
+        if error.code != "bad-checkpoint":
+            config = json.loads((folder / "config.json").read_bytes())
         if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
             raise CommandError(f"{folder / 'config.json'}: {error}") from None
         return Facts(type=config["model_type"])
@@ -79,7 +78,8 @@ def _hub_facts(hub_id: str) -> Facts:
 def _locate(model: str, profile: Profile) -> tuple[str, str | None, Facts]:
     """How the recipe names the model, its Hub id if it has one, and its facts."""
     path = Path(os.path.abspath(os.path.expanduser(model)))
-    path = path.parent if path.name == "config.json" else path
+    if path.name == "config.json":
+        path = path.parent
     if (path / "config.json").is_file():
         return str(path), None, _facts_in(path, complete=True)
     hub_id = model.removeprefix(f"{MIRROR}/").removeprefix("https://huggingface.co/").rstrip("/")
@@ -88,9 +88,10 @@ def _locate(model: str, profile: Profile) -> tuple[str, str | None, Facts]:
             f"{model} is neither a folder with a config.json nor a Hub id such as org/model"
         )
     mirrored = Path(profile.hf_local or MIRROR, hub_id)
-    facts = (
-        _facts_in(mirrored, True) if (mirrored / "config.json").is_file() else _hub_facts(hub_id)
-    )
+    if (mirrored / "config.json").is_file():
+        facts = _facts_in(mirrored, complete=True)
+    else:
+        facts = _hub_facts(hub_id)
     return f"{MIRROR}/{hub_id}", hub_id, facts
 
 
@@ -120,7 +121,10 @@ def run(arguments: Namespace, output: Output) -> int:
     node = NodeSize(
         profile.gpus_per_node or _USUAL_NODE.gpus, Gpu.of(profile).gb or _USUAL_NODE.gpu_gb
     )
-    text = starter_recipe(name, model, hub_id, facts, family_of(facts.type, model), node)
+    # The block will state the size in three digits, however it was found.
+    stated = replace(facts, gb=float(f"{facts.gb or facts.counted_gb or 0:.3g}") or None)
+    is_doubted = doubt_about(model, stated) is not None
+    text = starter_recipe(name, model, hub_id, facts, node, is_doubted)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(text, "utf-8")
     output.say(

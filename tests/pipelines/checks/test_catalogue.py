@@ -1,6 +1,7 @@
 """Our examples, and the public recipes and configs, through the dry run."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import yaml
 
 from common.targets.facts import read_facts
 from tests.support.commands import ROOT
-from tests.support.recipes import codes, dry_run, errors, profile, task
+from tests.support.recipes import advised, codes, dry_run, errors, profile, task
 
 EXAMPLES = sorted(ROOT.glob("examples/*/*.yaml"))
 NODE = {"gpu_type": "b200", "gpu_memory_gb": 192, "gpus_per_node": 4}
@@ -33,6 +34,33 @@ def test_an_example_fits_its_nodes_and_switches_engine_if_it_needs_only_one(tmp_
         assert each["env"]["QUANT_CFG"] == recipe["model"]["weights"]["format"]
     switched = dry_run(tmp_path, text, "pipeline.global_vars.engine=hf", cluster=site)
     assert (switched["findings"] == []) == ("nodes" not in recipe["pipeline"]["global_vars"])
+
+
+# What vLLM may use of an H100, whose 80 GB are 79.2 GiB.
+H100_GB = 0.92 * 79.2 * 2**30 / 1e9
+# One block of Qwen3.5's cache by the model's layers: a page of state for every fourth layer.
+BLOCK_GB = {32: 8 * 2.146e-3, 40: 10 * 2.146e-3, 64: 16 * 3.207e-3}
+TOO_LARGE_FOR_H100 = {"DeepSeek-V3.2", "GLM-5", "Kimi-K2.5", "Kimi-K2.5-NVFP4", "Step-3.5-Flash"}
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_on_h100_nodes_an_example_can_start_or_is_refused_with_a_fix_that_works(tmp_path, path):
+    text, site = path.read_text(), profile(tmp_path, gpu_type="h100", gpus_per_node=8)
+    said, block = dry_run(tmp_path, text, cluster=site), yaml.safe_load(text)["model"]
+    assert said["ok"] == (path.stem not in TOO_LARGE_FOR_H100)
+    if not said["ok"]:
+        said = dry_run(tmp_path, text, *advised(said), cluster=site)
+    assert said["findings"] == []
+    for each in (task(said, number) for number in (0, 1, 3)):
+        words = " ".join(each["argv"])
+        assert "NVFP4" not in words + each["env"]["HF_MODEL_CKPT"]
+        tensor = int(re.search(r"--tensor-parallel-size (\d+)|$", words)[1] or 1)
+        needed = block["weights"]["gb"]
+        if block["type"].startswith("qwen3_5"):
+            needed += 256 * BLOCK_GB[block["layers"]]
+        assert needed / tensor < H100_GB - 4
+        if block["type"] in ("deepseek_v32", "glm_moe_dsa"):
+            assert "vllm.model_executor.models.deepseek_v2:" in words
 
 
 def test_nvfp4_is_served_on_blackwell_only_and_trained_on_its_base(tmp_path):
@@ -82,5 +110,9 @@ def test_model_optimizers_recipes_resolve_and_fail_only_where_they_must(shared, 
                 found[path.stem] = {finding["code"] for finding in errors(said)}
     assert len(paths) == 13
     assert alone == {"Kimi-K2.5-NVFP4": {"container-version"}}
-    # 1.5 TB on four GPUs, and eight GPUs in a node of four.
-    assert on_nodes == alone | {"GLM-5": {"gpu-memory"}, "Qwen3-8B": {"gpus-too-few"}}
+    # 1.5 TB on four GPUs, two dumps by a class that gives wrong states, and eight GPUs in a node of four.
+    assert on_nodes == alone | {
+        "GLM-5": {"gpu-memory", "target-not-supported"},
+        "DeepSeek-V3.2": {"target-not-supported"},
+        "Qwen3-8B": {"gpus-too-few"},
+    }

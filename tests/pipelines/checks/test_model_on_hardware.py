@@ -121,11 +121,6 @@ def test_the_checkpoint_wins_over_the_block(check, folder):
     assert codes(said) == [(E, "bad-parallel-size"), (W, "model-facts-differ")]
 
 
-def test_a_block_that_names_another_model_is_noticed(check):
-    assert codes(check("model.id=acme/cat")) == [(W, "model-facts-differ")]
-    assert codes(check("model.id=acme/owl")) == []
-
-
 def test_a_checkpoint_is_found_in_the_mirror_and_the_cache_but_not_across_ssh(
     check, tmp_path, monkeypatch
 ):
@@ -158,6 +153,7 @@ def test_a_target_needs_a_chat_template_from_somewhere(check, folder, tmp_path):
 
 
 TRUST = variable("trust_remote_code", "true")
+GENERIC = "pipeline.engine_args.hf-overrides={architectures: [DeepseekV3ForCausalLM]}"
 SILENCED = "silence=missing-environment"
 TRANSFORMERS = [variable("dump_engine", "hf"), variable("bench_engine", "hf")]
 
@@ -170,9 +166,9 @@ TRANSFORMERS = [variable("dump_engine", "hf"), variable("bench_engine", "hf")]
         ("step3p5", [TRUST, *TRANSFORMERS], []),
         ("gpt_oss", [], []),
         ("gpt_oss", ["pipeline.environment.TIKTOKEN_RS_CACHE_DIR=/cache", SILENCED], []),
-        ("deepseek_v32", [], [(W, "no-chat-template")]),
+        ("deepseek_v32", [GENERIC], [(W, "no-chat-template")]),
         ("deepseek_v32", [variable("engine", "hf")], [(E, "no-chat-template")]),
-        ("deepseek_v32", ["pipeline.engine_args.tokenizer-mode=deepseek_v32"], []),
+        ("deepseek_v32", ["pipeline.engine_args.tokenizer-mode=deepseek_v32", GENERIC], []),
     ],
 )
 def test_a_family_gets_what_it_needs(check, family, overrides, expected):
@@ -239,14 +235,14 @@ def test_the_disk_estimate_follows_the_store_and_counts_written_prompts(check):
     assert disk(variable("write_prompts", 500)) == pytest.approx(disk() * 1.5, rel=0.01)
 
 
-def test_online_training_needs_room_for_the_target_or_gpus_for_its_server(tmp_path):
-    def found(*overrides):
-        recipe, site = VLLM.replace("eagle3", "eagle3-online"), profile(tmp_path, gpu_type="h100")
-        sizes = ["model.weights.gb=140", variable("tensor_parallel", 8)]
-        return codes(dry_run(tmp_path, recipe, *sizes, *overrides, cluster=site))
-
-    served = variable("train_engine", "vllm")
-    assert found() == [(W, "gpu-memory")]
-    assert (E, "bad-argument") in found("pipeline.task_2.args.data.engine_args={dtyp: float32}")
-    assert found(served, "pipeline.task_2.args.data.engine_gpus=4") == []
-    assert found(served, "pipeline.task_2.args.data.engine_gpus=8") == [(E, "gpus-too-few")]
+@pytest.mark.parametrize(
+    ("flag", "release", "expected"),
+    [
+        ("swap-space=4", "v0.33.0", [(E, "suspicious-flag")]),
+        ("mamba-cache-mode=align", "v0.33.0", []),
+        ("mamba-cache-mode=align", "v0.36.0", [(E, "suspicious-flag")]),
+    ],
+)
+def test_a_flag_that_the_images_release_has_lost_is_refused(check, flag, release, expected):
+    image = variable("container", f"vllm/vllm-openai:{release}")
+    assert codes(check(f"pipeline.engine_args.{flag}", image)) == expected
