@@ -94,8 +94,20 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether it is a linear layer on the CPU whose `weight` holds its true values.
+
+    Quantisation libraries may keep the class, and add scales or pack the weight.
+    """
+    if type(module) not in (nn.Linear, Linear):
+        return False
+    own = dict(module.named_parameters(recurse=False))
+    if own.keys() - {"bias"} != {"weight"}:
+        return False
+    return own["weight"].is_cpu
+
+
 def speed_up(model: nn.Module) -> None:
     """Have the plain linear layers of a model on the CPU use `linear`."""
-    for module in model.modules():
-        if type(module) is nn.Linear and module.weight.is_cpu:
-            module.__class__ = Linear
+    for module in filter(is_plain_linear, model.modules()):
+        module.__class__ = Linear

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .matmul import Linear
+from .matmul import is_plain_linear
 
 Matmul = Callable[[Tensor], Tensor]
 """From [..., inputs] to [..., outputs], as a linear layer. It takes no gradient."""
@@ -88,9 +88,9 @@ class PackedLinear(nn.Linear):
 def pack_linear_layers(model: nn.Module, exact: bool = True) -> None:
     """Pack the large, plain linear layers of `model` that are on the CPU. It can train no more."""
     for module in model.modules():
-        if not isinstance(module, nn.Linear) or type(module) not in (nn.Linear, Linear):
+        if not isinstance(module, nn.Linear) or not is_plain_linear(module):
             continue
-        if module.weight.is_cpu and module.weight.numel() >= _LEAST_WEIGHTS:
+        if module.weight.numel() >= _LEAST_WEIGHTS:
             vars(module)["matmul"] = packed(module.weight, module.bias, exact)
             module.__class__ = PackedLinear
 

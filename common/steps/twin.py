@@ -73,7 +73,7 @@ def _chosen(prompts: list[Prompt], twin: Target) -> list[Prompt]:
         alike = by_kind[str(kinds_in(prompt.messages))]
         asked = "\n".join(plain_text(m) for m in prompt.messages if m["role"] != "assistant")
         is_few = len(alike) < _ROWS and len(media_in(prompt.messages)) <= _MEDIA_IN_A_ROW
-        if is_few and len(twin.tokenizer.encode(asked, verbose=False)) < MAX_LENGTH // 2:
+        if is_few and len(twin.tokenizer(asked, verbose=False)["input_ids"]) < MAX_LENGTH // 2:
             alike.append(prompt)
     in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_kind.values()))
     return list(filter(None, in_turn))[:_ROWS]

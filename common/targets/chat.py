@@ -146,7 +146,8 @@ class Chat:
         return self._apply(messages, open_turn, template)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        # As `apply_chat_template` does it. Kimi's `encode` would log a warning for each call.
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def request(self, messages: Sequence[Message], open_turn: bool) -> dict[str, Any]:
         """The fields with which a server renders the chat."""

@@ -1,4 +1,4 @@
-"""A checkpoint that is another's but for its MTP head. The source is only read."""
+"""Export a target's checkpoint with a new MTP head. The source is only read."""
 
 import json
 import os
@@ -12,7 +12,6 @@ from torch import Tensor
 from ..errors import StepError
 from ..formats import manifest, seen
 from ..formats.tensors import save_tensors
-from .config import text_config
 from .mtp import HEAD_PREFIX
 from .shards import INDEX, SINGLE_FILE, Shards
 from .target import Target
@@ -23,27 +22,29 @@ _ABOUT_THE_SOURCE = ("README.md", manifest.FILE, seen.TRAINED_FILE, seen.FILE)
 
 
 def require_plain_weights(source: Target) -> None:
-    config = source.stored_config()
-    if any(part.get("quantization_config") for part in (config, text_config(config))):
+    if source.quantisation:
         said = f"{source.name} is quantised, and an engine would expect its MTP head to be so too"
-        raise StepError("unsupported-model", f"{said}: train on the plain checkpoint")
+        raise StepError("quantised-checkpoint", f"{said}: train on the plain checkpoint")
 
 
-def _link(file: Path, to: Path) -> None:
-    """A hard link also holds where a container saw the source under another path."""
+def _link_or_copy(file: Path, to: Path) -> None:
+    """Never a symbolic link, which would lead into a cache or a container that may be gone."""
     try:
         os.link(file.resolve(), to)
     except OSError:
-        to.symlink_to(file.resolve())
+        shutil.copyfile(file, to)
 
 
 def _carry_shard(file: Path, to: Path) -> list[str]:
-    """Gives the tensors that `to` holds. Engines read whole files, so an old head must go."""
+    """Put a shard into the export, and give the names of the tensors that it holds there.
+
+    Engines read whole files, so the tensors of the old head are left out.
+    """
     with safe_open(file, framework="pt") as shard:
         names = shard.keys()
         kept = [name for name in names if not name.startswith(HEAD_PREFIX)]
         if kept == names:
-            _link(file, to)
+            _link_or_copy(file, to)
         elif kept:
             save_tensors({name: shard.get_tensor(name) for name in kept}, to)
     return kept
@@ -52,7 +53,7 @@ def _carry_shard(file: Path, to: Path) -> list[str]:
 def write_with_head(
     folder: Path, source: Target, head: dict[str, Tensor], keys: dict[str, Any]
 ) -> None:
-    """`keys` are added to its config."""
+    """Write `source` with another MTP head into `folder`. `keys` are added to its config."""
     require_plain_weights(source)
     origin, files = source.folder(), dict.fromkeys(head, _HEAD_FILE)
     for shard in sorted(set(Shards(source).files.values())):

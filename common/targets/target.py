@@ -1,5 +1,6 @@
 """A target checkpoint, in a folder or on the Hub, and the ways to load it."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -17,12 +18,18 @@ from ..errors import StepError
 from ..formats.fingerprints import checkpoint_fingerprint
 from ..hub import lasting_reason, raise_if_transient
 from ..prompts.decoding import MEDIA_EXTRA
+from . import loading
 from .classes import auto_classes, text_generator, without_speech
 from .config import TargetShape
 from .download import OPTIONAL_FILES, download, prefetch
+from .quantisation import MODELOPT_FILE, scheme_of
 from .revisions import COMMIT, pinned
+from .shards import Shards
 
 TWIN_MARK = "draftline_twin"
+# Where mistral_common is installed, as in vLLM's image, transformers would otherwise read a
+# `tekken.json` with it. That tokenizer has no chat template, and reads `[INST]` as plain text.
+_HF_FORMAT = {"mistral_format": False}
 
 
 @contextmanager
@@ -105,12 +112,12 @@ class Target:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self._from_pretrained("AutoTokenizer", "the tokenizer")
+        return self._from_pretrained("AutoTokenizer", "the tokenizer", **_HF_FORMAT)
 
     @cached_property
     def processor(self) -> Any:
         with needing_media_packages(self.name):
-            processor = self._from_pretrained("AutoProcessor", "the processor")
+            processor = self._from_pretrained("AutoProcessor", "the processor", **_HF_FORMAT)
         # With its files missing, transformers gives the tokenizer alone.
         if not hasattr(processor, "tokenizer"):
             raise StepError("model-not-loaded", f"{self.name} has no processor for media")
@@ -157,6 +164,16 @@ class Target:
                 transformers.PreTrainedConfig.get_config_dict(self.name, revision=self.revision)[0]
             )
 
+    @cached_property
+    def quantisation(self) -> dict[str, Any]:
+        """Its `quantization_config`, wherever it states that. Empty if it is not quantised."""
+        modelopt = {}
+        file = self.file(MODELOPT_FILE)
+        if file:
+            with self._loading(MODELOPT_FILE):
+                modelopt = json.loads(file.read_bytes())
+        return scheme_of(self.stored_config(), modelopt)
+
     def is_runnable(self) -> bool:
         """Whether a model class for it is at hand."""
         try:
@@ -173,18 +190,39 @@ class Target:
             return auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
 
     def load_model(self, with_encoders: bool = False, **settings: Any) -> Any:
-        """The part that generates text, and if asked, those that read media."""
-        auto_class = auto_classes(self.config, self.trust_remote_code)[-1 if with_encoders else 0]
-        if self.config.to_dict().get("enable_audio_output"):
-            settings["config"] = without_speech(self.config)
-        model, report = self._from_pretrained(
-            auto_class, "the weights", output_loading_info=True, **settings
-        )
-        # transformers fills these with random numbers, and only warns.
-        missing = sorted(report["missing_keys"])
-        if missing:
-            raise StepError(
-                "model-not-loaded",
-                f"{self.name} lacks {len(missing)} tensors of its model, such as {missing[0]}",
-            )
+        """The part that generates text, and if asked, those that read media.
+
+        `settings` go to `from_pretrained`. The weights are those of the checkpoint, or it raises.
+        """
+        names = auto_classes(self.config, self.trust_remote_code)
+        auto_class = names[-1] if with_encoders else names[0]
+        config = without_speech(copy.deepcopy(self.config))
+        # Tensors of another shape are then reported, and refused below in our own words.
+        settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        if loading.needs_dequantising(self):
+            model, report = self._load_dequantised(auto_class, config, settings)
+        else:
+            with loading.needing_a_backend(self):
+                model, report = self._from_pretrained(
+                    auto_class, "the weights", config=config, **settings
+                )
+            loading.require_scales(self)
+        loading.require_whole(self, model, report)
         return text_generator(model).eval()
+
+    def _load_dequantised(self, auto_class: str, config: Any, settings: dict[str, Any]) -> Any:
+        """Load weights whose scales transformers would drop, by way of the host's memory."""
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        with torch.device("meta"):
+            skeleton = getattr(transformers, auto_class).from_config(
+                config, trust_remote_code=self.trust_remote_code
+            )
+        # All shards at once, which on the Hub is faster than one by one.
+        self.folder()
+        shards = Shards(self)
+        tensors = shards.read_all(shards.files, settings.setdefault("dtype", torch.bfloat16))
+        with self._loading("the weights"):
+            return type(skeleton).from_pretrained(
+                None, config=skeleton.config, state_dict=tensors, **settings
+            )

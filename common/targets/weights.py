@@ -28,7 +28,7 @@ class TargetWeights:
     @classmethod
     def load(cls, target: Target, roles: Iterable[str]) -> "TargetWeights":
         shards, roles = Shards(target), set(roles)
-        tensors = by_role(target.shape, shards.files, shards.read, roles, target.name)
+        tensors = by_role(target.shape, shards.names, shards.read, roles, target.name)
         if "mtp" in roles and target.shape.family.mtp == "native":
             tensors |= shards.head()
         return cls(target.shape, tensors, target)

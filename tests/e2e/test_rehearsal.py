@@ -14,6 +14,7 @@ from pipelines.recipe.starter import parallel_sizes
 from pipelines.report.forecast import Forecast
 from pipelines.report.notes import _forecast_line
 from tests.common.targets.test_families import PUBLISHED
+from tests.common.targets.test_tokenizers import save_ministral_files
 from tests.support.commands import ROOT, conversations, run_step, states
 from tests.support.tiny import tiny_recipe, write_prompts
 
@@ -30,9 +31,9 @@ def offline(monkeypatch, launcher):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
-def rehearse_in_this_process(recipe, folder):
+def rehearse_in_this_process(recipe, folder, *overrides):
     """The rehearsal's own commands, without paying five times for importing torch."""
-    review = review_file(str(recipe), [], None, lambda r: destination_of(r, "slurm"))
+    review = review_file(str(recipe), [*overrides], None, lambda r: destination_of(r, "slurm"))
     assert review.ok, review.findings
     jobs = chain_of(plan_rehearsal(review.plan, Destination("local", str(folder), None)))
     for job in jobs:
@@ -48,6 +49,7 @@ def rehearse_in_this_process(recipe, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.image
 @pytest.mark.parametrize("recipe", EXAMPLES)
 def test_every_example_rehearses_offline(recipe, tmp_path):
     twin = rehearse_in_this_process(recipe, tmp_path)
@@ -57,6 +59,18 @@ def test_every_example_rehearses_offline(recipe, tmp_path):
     asked = (tmp_path / "scratch/data/part-00000.jsonl").read_text()
     assert [kind for kind in ("image", "video", "audio") if f"{kind}_url" in asked] == wanted
     assert len(results["acceptance_by_position"]) == (7 if "dflash" in recipe.name else 3)
+
+
+@pytest.mark.image
+def test_ministral_rehearses_with_its_tekken_json(tmp_path):
+    model = save_ministral_files(tmp_path / "Ministral-3-8B-Instruct-2512-BF16")
+    [recipe] = (ROOT / "examples/mistralai").glob("*8B*.yaml")
+    overrides = [f"pipeline.global_vars.hf_model={model}", "model.vocab_size=2048"]
+    twin = rehearse_in_this_process(recipe, tmp_path, *overrides)
+    assert twin["real"] == ["config", "tokenizer", "chat template"]
+    assert (tmp_path / "twin/model/tekken.json").is_file()
+    [sample, *_] = conversations(tmp_path / "scratch/data")[0]["samples"]
+    assert sample["input_ids"][:2] == [1, 3], "<s> and [INST] are one token each"
 
 
 @pytest.mark.slow

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...cpu.layer import PackedLayer, RmsNorm, rotation
-from ...cpu.matmul import Linear
+from ...cpu.matmul import is_plain_linear
 from ...cpu.weights import packed
 from ...formats.names import FINAL, layer_name
 from ...targets.families import FAMILIES
@@ -25,8 +25,7 @@ def is_llama(model: Any) -> bool:
     if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in model.parameters()):
         return False
     projections = [module for name, module in model.named_modules() if name.endswith("_proj")]
-    is_quantised = any(type(module) not in (nn.Linear, Linear) for module in projections)
-    return model.config.hidden_act == "silu" and not is_quantised
+    return model.config.hidden_act == "silu" and all(map(is_plain_linear, projections))
 
 
 def _norm(module: Any) -> RmsNorm:

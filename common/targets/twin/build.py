@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -151,6 +152,10 @@ def build_twin(
     model.save_pretrained(folder)
     add_head(folder, TargetShape.of(model.config.to_dict()))
     (tokenizer or stand_in).save_pretrained(folder)
+    # With this file, transformers may choose another class of tokenizer, as for the target.
+    tekken = target.file("tekken.json") if target and tokenizer else None
+    if tekken:
+        shutil.copyfile(tekken, folder / tekken.name)
     if with_media:
         _processor(target, model.config, stand_in, twin).save_pretrained(folder)
     twin.model_class, twin.parameters = type(model).__name__, model.num_parameters()

@@ -1,6 +1,8 @@
 """Both kinds of MTP, against transformers' own layers."""
 
+import errno
 import json
+import shutil
 from functools import cache
 
 import pytest
@@ -293,6 +295,23 @@ def test_a_native_export_links_other_shards_keeps_names_and_leaves_its_source(tm
     torch.testing.assert_close(loaded.state_dict(), draft.state_dict(), atol=0, rtol=0)
     whole = AutoModelForCausalLM.from_pretrained(folder)
     assert torch.equal(whole.lm_head.weight, tensors["lm_head.weight"])
+
+
+def test_a_native_export_outlives_a_source_on_another_file_system(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    source = save_target(tmp_path / "cache", "dense")
+    change_tensors(source / "model.safetensors", without_head)
+    wanted = load_file(source / "model.safetensors")["lm_head.weight"].clone()
+    monkeypatch.setattr("os.link", refuse)
+    folder = export(make_draft(source), tmp_path / "export")
+    shutil.rmtree(source)
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(folder).lm_head.weight, wanted)
+
+
+def without_head(tensors):
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
 
 
 def test_a_head_with_a_tensor_missing_is_refused_and_none_at_all_starts_fresh(tmp_path):
