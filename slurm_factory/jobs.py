@@ -16,7 +16,21 @@ class Container:
     runtime: Literal["pyxis", "apptainer"]
     image: str
     mounts: tuple[str, ...]
+    cache_dir: str
+    """Where each user's containers have their home and their caches. It is among the mounts."""
     arguments: tuple[str, ...] = ()
+    hub_folders: tuple[str, ...] = ()
+    """The Hub caches that the task's environment names. The job mounts those that it can."""
+    staged_image: str = ""
+    """A file that is used in place of the image, if it exists when the job starts."""
+    kept_image: str = ""
+    """Likewise, the file that a preflight imports: a path, or a name in the user's cache."""
+    imports_image: bool = False
+    """Whether this job makes that file, where neither exists."""
+
+    @property
+    def mount_targets(self) -> list[str]:
+        return [mount.split(":")[1] for mount in self.mounts]
 
 
 @dataclass(frozen=True)

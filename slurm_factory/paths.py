@@ -9,6 +9,10 @@ REPORT = "report.html"
 CODE = "code"
 INPUTS = "inputs"
 JOBS = "jobs"
+JOB_LIBRARY = f"{JOBS}/lib"
+"""The files of `on_node/`. They are written anew with the job scripts that use them."""
+IMAGES = "images"
+PACKAGES = "packages"
 LOGS = "logs"
 SCRATCH = "scratch"
 STATE = "state"
@@ -18,7 +22,7 @@ FOLDERS = (CODE, JOBS, LOGS, SCRATCH, STATE)
 
 @dataclass(frozen=True)
 class JobPaths:
-    """`element.sh` spells the same names."""
+    """The files of one job. `element.sh` spells the same names."""
 
     task: str
     attempt: int

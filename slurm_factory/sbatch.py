@@ -8,8 +8,15 @@ from submitit import SlurmExecutor
 from .jobs import Job
 from .settings import SlurmConfig
 
-_VARIABLES = {"time": "TIMELIMIT", "array": "ARRAY_INX", "mem": "MEM_PER_NODE"}
-_VARIABLES |= {"requeue": "NO_REQUEUE", "no-requeue": "REQUEUE"}
+# The directives whose SBATCH_* variable is not named after them.
+_VARIABLES = {
+    "time": "TIMELIMIT",
+    "array": "ARRAY_INX",
+    "mem": "MEM_PER_NODE",
+    "segment": "SEGMENT_SIZE",
+    "requeue": "NO_REQUEUE",
+    "no-requeue": "REQUEUE",
+}
 
 
 class _ScriptExecutor(SlurmExecutor):
@@ -42,9 +49,9 @@ def _mail(config: SlurmConfig) -> dict[str, str]:
 
 
 def sbatch_text(job: Job) -> str:
-    """Dependencies are not in it: they go on sbatch's command line, once their ids are known."""
+    """The batch script. Dependencies go on sbatch's command line, once their ids are known."""
     config = job.config
-    directives = {
+    directives: dict[str, object] = {
         "array": str(job.elements),
         "output": f"{job.folder.replace('%', '%%')}/{job.paths.log('%a')}",
         "chdir": job.folder,
@@ -52,11 +59,16 @@ def sbatch_text(job: Job) -> str:
         "kill-on-invalid-dep": "yes",
         # To the batch shell only: the signal would kill torchrun and servers.
         "signal": f"B:USR2@{config.warning}",
-        "requeue" if config.requeue else "no-requeue": True,
-        **({"segment": config.segment} if config.segment else {}),
-        **_mail(config),
-        **{name: value == "true" or value for name, value in config.sbatch_args.items()},
     }
+    if config.requeue:
+        directives["requeue"] = True
+    else:
+        directives["no-requeue"] = True
+    if config.segment:
+        directives["segment"] = config.segment
+    directives |= _mail(config)
+    # submitit writes True as a bare flag.
+    directives |= {name: value == "true" or value for name, value in config.sbatch_args.items()}
     executor = _ScriptExecutor("/")
     executor.update_parameters(
         job_name=job.title,

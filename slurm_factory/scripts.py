@@ -8,11 +8,10 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from . import containers
+from . import containers, paths
 from .arrays import Array
 from .jobs import Job
 
-LIBRARY = Path(__file__).with_name("element.sh")
 REFERENCE = re.compile(r"<<env\.([A-Za-z_][A-Za-z0-9_]*)>>")
 
 
@@ -25,11 +24,13 @@ def quote(text: str, secrets: Collection[str] = ()) -> str:
                 pieces.append(shlex.quote(text[at : match.start()]))
             pieces.append(f'"${{{match[1]}:?is not set}}"')
             at = match.end()
-    return "".join(pieces) + (shlex.quote(text[at:]) if text[at:] or not pieces else "")
+    if text[at:] or not pieces:
+        pieces.append(shlex.quote(text[at:]))
+    return "".join(pieces)
 
 
 def _lines(words: list[str], secrets: Collection[str] = ()) -> list[str]:
-    """Quoted, with each flag and its value on a line."""
+    """The words, quoted, as lines of a script: a flag and its value share a line."""
     lines: list[str] = []
     for before, word in zip(["", *words], words, strict=False):
         takes_value = re.fullmatch(r"-+\w[\w.-]*|.*bash", before) and not word.startswith("--")
@@ -42,18 +43,19 @@ def _lines(words: list[str], secrets: Collection[str] = ()) -> list[str]:
 
 def _srun(job: Job) -> list[str]:
     config = job.config
-    nodes = 1 if job.layout == "one" else config.nodes
-    return [
+    nodes = config.nodes
+    if job.layout == "one":
+        nodes = 1
+    flags = [
         f"--nodes={nodes}",
         f"--ntasks={nodes * job.processes_per_node}",
         f"--ntasks-per-node={job.processes_per_node}",
-        # srun does not inherit this from sbatch in every release.
-        *([f"--cpus-per-task={config.cpus_per_task}"] if config.cpus_per_task else []),
-        "--kill-on-bad-exit=1",
-        "--export=ALL",
-        *containers.srun_flags(job),
-        *config.srun_args,
     ]
+    # srun does not inherit this from sbatch in every release.
+    if config.cpus_per_task:
+        flags.append(f"--cpus-per-task={config.cpus_per_task}")
+    flags += ["--kill-on-bad-exit=1", "--export=ALL"]
+    return [*flags, *containers.srun_flags(job), *config.srun_args]
 
 
 @cache
@@ -66,14 +68,26 @@ def _template() -> Template:
 
 
 def _in_braces(run: range) -> str:
+    """A range of indices, as bash's brace expansion writes it."""
     if len(run) == 1:
         return str(run[0])
-    return f"{{{run[0]}..{run[-1]}{f'..{run.step}' if run.step > 1 else ''}}}"
+    if run.step == 1:
+        return f"{{{run[0]}..{run[-1]}}}"
+    return f"{{{run[0]}..{run[-1]}..{run.step}}}"
+
+
+def library_files() -> dict[str, bytes]:
+    """What job scripts source and run, by its path in a run folder."""
+    files = Path(__file__).with_name("on_node").glob("[a-z]*.*")
+    return {f"{paths.JOB_LIBRARY}/{file.name}": file.read_bytes() for file in files}
 
 
 def job_script(job: Job) -> str:
+    container = job.container
     return _template().render(
         job=job,
+        image_uri=container and containers.import_uri(container.image, container.runtime),
+        host_variables=containers.host_variables(job),
         indices=map(_in_braces, Array.parse(job.config.array).runs()),
         srun=_lines(_srun(job)),
         container=_lines(containers.command_prefix(job)),

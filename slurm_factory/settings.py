@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -41,6 +41,23 @@ def _like(pattern: str, advice: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _split_at(separator: str | None) -> BeforeValidator:
+    """Let one string stand for a list."""
+
+    def split(value: object) -> object:
+        if isinstance(value, str):
+            return value.split(separator)
+        return value
+
+    return BeforeValidator(split)
+
+
+def _joined_by_commas(value: object) -> object:
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return value
+
+
 # sbatch reads directives line by line, and takes a backslash for an escape.
 Directive = Annotated[
     str,
@@ -54,17 +71,18 @@ Memory = Annotated[
 Mount = Annotated[
     str, _like(r"/[^:,\n]*(:/[^:,\n]*(:[\w+]+)?)?", "write /source:/target, or /source:/target:ro")
 ]
-Mounts = Annotated[list[Mount], BeforeValidator(lambda x: x.split(",") if type(x) is str else x)]
+Mounts = Annotated[list[Mount], _split_at(",")]
 _MAIL_EVENT = (
     "NONE|BEGIN|END|FAIL|REQUEUE|ALL|INVALID_DEPEND|STAGE_OUT|ARRAY_TASKS|TIME_LIMIT(_[589]0)?"
 )
 MailType = Annotated[
     str,
-    BeforeValidator(lambda x: ",".join(map(str, x)) if type(x) is list else x),
+    BeforeValidator(_joined_by_commas),
     _like(rf"(?i)({_MAIL_EVENT})(,({_MAIL_EVENT}))*", "write Slurm's events, such as END,FAIL"),
 ]
 Absolute = Annotated[str, _like(r"/[^:,\n]*", "write an absolute path, without : or ,")]
-Words = Annotated[list[str], BeforeValidator(lambda x: x.split() if type(x) is str else x)]
+Words = Annotated[list[str], _split_at(None)]
+Time = Annotated[str, _accepted_by(seconds_of)]
 
 
 class Settings(BaseModel):
@@ -80,9 +98,11 @@ class SiteSettings(Settings):
     partition: Name | None = Field(None, description="The partition.")
     qos: Name | None = Field(None, description="The quality of service.")
     constraint: Directive | None = Field(None, description="Features that a node must have.")
-    mem: Memory = Field("0", description="Memory on each node. 0 is all of it.")
+    mem: Memory | None = Field(
+        None, description="Memory on each node. 0 is all of it. Default: its GPUs' share."
+    )
     cpus_per_task: int | None = Field(
-        None, ge=1, description="CPUs of each process that srun starts."
+        None, ge=1, description="CPUs of each process that srun starts. Default: its GPUs' share."
     )
     container: Directive | None = Field(None, description="The image to run in.")
     srun_args: Words = Field([], description="More arguments for srun.")
@@ -106,9 +126,7 @@ class SlurmConfig(SiteSettings):
     ntasks_per_node: int = Field(
         1, ge=1, description="Copies of your own script on each node; training ranks without GPUs."
     )
-    time: Annotated[str, _accepted_by(seconds_of)] = Field(
-        "04:00:00", description="The time limit of each element, in Slurm's forms."
-    )
+    time: Time = Field("04:00:00", description="The time limit of each element, in Slurm's forms.")
     array: Annotated[str, _accepted_by(Array.parse)] = Field(
         "0", description="The array's indices."
     )
@@ -167,6 +185,12 @@ class Profile(SiteSettings):
         [], description="More arguments for the runtime, such as `--userns`."
     )
     mounts: Mounts = Field([], description="Mounts for every container.")
+    cache_dir: Absolute | None = Field(
+        None,
+        description="Where containers keep their home, weights, images and compiled kernels. "
+        "Default: `.cache` in `job_dir`.",
+    )
+    environment: Any = Field(None, description="Variables for every task, under the recipe's own.")
     offline: bool = Field(False, description="Jobs have no network, and use what `fetch` staged.")
     staging_dir: Absolute | None = Field(
         None, description="Where `fetch` puts that. Default: `.staged` in `job_dir`."
@@ -183,7 +207,15 @@ class Profile(SiteSettings):
     )
     gpu_type: str | None = Field(None, description="For checks: `a100`, `h100`, `b200` and so on.")
     gpu_memory_gb: float | None = Field(None, gt=0, description="For checks: memory of one GPU.")
-    gpus_per_node: int | None = Field(None, ge=0, description="For checks: GPUs in a node.")
+    gpus_per_node: int | None = Field(None, ge=0, description="GPUs in a node.")
+    cpus_per_node: int | None = Field(None, ge=1, description="CPUs in a node that jobs can have.")
+    mem_gb_per_node: float | None = Field(
+        None, gt=0, le=1e9, description="Its memory that jobs can have, in Slurm's G."
+    )
+    whole_nodes: bool = Field(False, description="Every job takes its nodes whole (`--exclusive`).")
+    max_time: Time | None = Field(
+        None, description="The partition's longest time limit. A longer `time` is an error."
+    )
 
 
 # Each variable, and the profile's key that it replaces.

@@ -39,9 +39,11 @@ def _seen(slurm_state: str, reason: str = "", time_left: str = "") -> Seen:
     state = _STATES.get(name, "running")
     if state == "failed":
         return Seen(state, _REASONS.get(name, name.lower().replace("_", " ")), slurm_state=name)
-    if state == "pending":
-        return Seen(state, "" if reason == "None" else reason)
-    return Seen(state, time_left=time_left if state == "running" else "")
+    if state == "pending" and reason != "None":
+        return Seen(state, reason)
+    if state == "running":
+        return Seen(state, time_left=time_left)
+    return Seen(state)
 
 
 def _sightings(output: str) -> Iterator[tuple[tuple[str, int], Seen]]:
@@ -62,6 +64,12 @@ def _refusal(job: Job, result: Result) -> SiteError:
     reason = re.sub(r"sbatch: (error: )?|allocation failure: ", "", result.errors)
     if result.status == 127 or "slurm controller" in reason:
         return SiteError(f"cannot reach Slurm: {reason}")
+    if re.search("node configuration is not available|Memory specification|CPU count", reason):
+        config = job.config
+        reason += (
+            f"\nOn each node it asks for {config.gpus_per_node or 0} GPUs, mem {config.mem} and "
+            f"cpus_per_task {config.cpus_per_task}. `site` writes a profile with your nodes' sizes"
+        )
     return RefusedError(f"Slurm refuses {job.name}: {reason}")
 
 
@@ -91,7 +99,9 @@ class SlurmExecutor:
         try:
             for job in jobs:
                 edges = ",".join(f"{edge}:{ids[name]}" for name, edge in job.after.items())
-                command = [*sbatch_command(job), *([f"--dependency={edges}"] if edges else [])]
+                command = sbatch_command(job)
+                if edges:
+                    command.append(f"--dependency={edges}")
                 result = self._site.run([*command, f"{job.folder}/{job.paths.sbatch}"], "", secrets)
                 if result.status:
                     raise _refusal(job, result)

@@ -25,6 +25,7 @@ SILENCEABLE = {
     "unused-variable": "Nothing uses a variable, which may be misspelt.",
     "secret-in-recipe": "A token or a password is written out.",
     "suspicious-value": "A Slurm value means less than it seems to: `time: 4:00`, `mem: 200`.",
+    "time-past-limit": "A task's `time` is longer than the profile's `max_time`.",
     "missing-script": "A script does not exist.",
     "repeated-argument": "An option is given twice, with different values.",
     "suspicious-flag": "An engine flag is nearly a known one, is gone, or is the step's own.",

@@ -111,7 +111,7 @@ def dump_fits_disk(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iter
 
 
 def _files(task: PlannedTask, plan: Plan) -> int:
-    """A part comes with its receipt, and each element installs its own `reqs`."""
+    """A part comes with its receipt, and `reqs` are installed once."""
     settings, elements = task.source.settings, len(Array.parse(task.source.slurm.array).indices)
     installs = bool(requirements_of(plan, task) or settings.reqs_file)
     query = task if task.makes("conversations") else plan.producer(task, "conversations")
@@ -119,7 +119,7 @@ def _files(task: PlannedTask, plan: Plan) -> int:
         (_samples(task, query, plan) or 0) if task.declaration and task.declaration.shardable else 0
     )
     size = (query and query.value("part_size")) or default_part_size(rows)
-    return elements * (_ELEMENT_FILES + installs * _PACKAGE_FILES) + 2 * math.ceil(rows / size)
+    return elements * _ELEMENT_FILES + installs * _PACKAGE_FILES + 2 * math.ceil(rows / size)
 
 
 def files_fit_quota(plan: Plan) -> Iterator[Finding]:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 
 from slurm_factory.arrays import Array
+from slurm_factory.settings import seconds_of
+from slurm_factory.shares import is_in_profiles_partition
 
 from ..findings import Finding, Place, Unchecked
 from ..plan.plan import Plan
@@ -37,32 +39,69 @@ def units_are_meant(task: PlannedTask, _: Plan) -> Iterator[Finding]:
         message = f"Slurm reads the time {slurm.time} as {minutes[1]} minutes"
         fix = f"write {slurm.time}:00 for hours, or {minutes[1]} for minutes"
         yield Finding.warning("suspicious-value", message, at("slurm_config", "time"), fix)
-    if re.fullmatch(r"[1-9][0-9]{0,2}", slurm.mem):
+    if re.fullmatch(r"[1-9][0-9]{0,2}", slurm.mem or ""):
         message = f"Slurm reads the mem {slurm.mem} as megabytes"
         fix = f"write {slurm.mem}G, or {slurm.mem}M"
         yield Finding.warning("suspicious-value", message, at("slurm_config", "mem"), fix)
 
 
-def _origin_of(mount: str, task: PlannedTask, plan: Plan) -> Place:
-    """The key that brings the comma into a mount, if one of the site's folders does."""
+def time_is_within_the_limit(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    slurm, profile = task.source.slurm, plan.recipe.profile
+    if not profile.max_time or plan.destination.executor != "slurm":
+        return
+    longest, asked = seconds_of(profile.max_time), seconds_of(slurm.time)
+    if longest and is_in_profiles_partition(slurm, profile) and (asked is None or asked > longest):
+        variable = plan.recipe.resolved.get("pipeline", "global_vars", "time")
+        key = f"pipeline.{task.name}.slurm_config.time"
+        if variable and variable.text == slurm.time:
+            key = "pipeline.global_vars.time"
+        yield Finding.error(
+            "time-past-limit",
+            f"the time {slurm.time} is past the profile's max_time, {profile.max_time}",
+            task.source.place_of("slurm_config", "time"),
+            f"set {key}={profile.max_time}. At the limit a step saves its work and is requeued",
+        )
+
+
+def _origin_of(character: str, mount: str, task: PlannedTask, plan: Plan) -> Place:
+    """The key that brings the character into a mount, if one of the site's folders does."""
     trees = (plan.recipe.resolved, plan.recipe.site)
-    nodes = (tree.get(key) for key in ("job_name", "job_dir", "hf_local") for tree in trees)
-    found = (n.at for n in nodes if n and re.search("[,:]", n.text) and n.text in mount)
+    keys = ("job_name", "job_dir", "hf_local", "cache_dir")
+    nodes = filter(None, (tree.get(key) for key in keys for tree in trees))
+    found = (node.at for node in nodes if character in node.text and node.text in mount)
     return next(found, task.source.place_of("slurm_config", "container"))
+
+
+def _unmountable(mount: str, runtime: str) -> tuple[str, str]:
+    """The character that keeps the runtime from mounting this, and why. Empty if none does."""
+    splits = "a container runtime splits paths at , and :"
+    if "," in mount:
+        return ",", splits
+    if mount.count(":") > 2:
+        return ":", splits
+    # pyxis writes each mount into a double-quoted string of a shell script.
+    expanded = re.search(r'[$`"\\]', mount)
+    if expanded and runtime == "pyxis":
+        return expanded[0], 'pyxis lets a shell read $, `, " and \\ in a path'
+    return "", ""
 
 
 def mounts_can_be_written(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     container = plan.container(task)
-    if container:
-        for mount in container.mounts:
-            if "," in mount or mount.count(":") > 2:
-                yield Finding.error(
-                    "bad-value",
-                    f"{mount} cannot be mounted: a container runtime splits paths at , and :",
-                    _origin_of(mount, task, plan),
-                    "use a path without them",
-                )
-                return
+    if container is None:
+        return
+    for mount in container.mounts:
+        character, reason = _unmountable(mount, container.runtime)
+        if character:
+            at = _origin_of(character, mount, task, plan)
+            message = f"{mount} cannot be mounted: {reason}"
+            yield Finding.error("bad-value", message, at, "use a path without them")
+            return
+    spaced = [mount for mount in container.mounts if " " in mount]
+    if spaced and container.runtime == "pyxis":
+        message = f"the mount {spaced[0]} holds a space, at which pyxis before 0.24 splits it"
+        at = _origin_of(" ", spaced[0], task, plan)
+        yield Finding.warning("suspicious-value", message, at, "use a path without one")
 
 
 def folder_can_be_carried(plan: Plan) -> Iterator[Finding]:

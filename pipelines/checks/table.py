@@ -39,6 +39,7 @@ TASK_CHECKS: tuple[Callable[[PlannedTask, Plan], Iterable[Result]], ...] = (
     scheduling.array_is_allowed,
     scheduling.segment_divides_nodes,
     scheduling.units_are_meant,
+    scheduling.time_is_within_the_limit,
     scheduling.mounts_can_be_written,
     chain.scratch_inputs_are_written,
     chain.inputs_are_of_their_kind,

@@ -138,6 +138,22 @@ def _new(parser: _Parser) -> None:
     _add_cluster(parser)
 
 
+def _site(parser: _Parser) -> None:
+    parser.add_argument("words", nargs="*", metavar="NAME", help="default: the cluster's own name")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="default: ~/.config/draftline/clusters/NAME.yaml"
+    )
+    parser.add_argument("--host", help="ask over ssh, on this login node (default: $SLURM_HOST)")
+    parser.add_argument("--user", help="the ssh user")
+    parser.add_argument("--port", help="the ssh port")
+    parser.add_argument("--identity", metavar="FILE", help="the ssh key")
+    parser.add_argument("--login-setup", metavar="CODE", help="such as 'module load slurm'")
+    parser.add_argument("--partition", help="default: the best one that has GPUs")
+    parser.add_argument("--account", help="default: your default account")
+    parser.add_argument("--qos", help="default: that account's default")
+    parser.add_argument("--cluster", metavar="NAME|FILE", help="a profile to start from")
+
+
 @dataclass(frozen=True)
 class _Command:
     """The grammar of one command. Its code is the module of its name in `commands/`."""
@@ -165,6 +181,7 @@ _COMMANDS = {
         takes_overrides=True,
     ),
     "new": _Command("write a recipe for a model", _new),
+    "site": _Command("write a cluster profile from what Slurm says", _site),
 }
 
 
@@ -209,7 +226,8 @@ def _launch_parser() -> _Parser:
 
 
 def _command_parser(name: str) -> _Parser:
-    parser = _Parser(f"draftline {name}", _COMMANDS[name].summary.capitalize() + ".")
+    summary = _COMMANDS[name].summary
+    parser = _Parser(f"draftline {name}", f"{summary[0].upper()}{summary[1:]}.")
     _COMMANDS[name].add_arguments(parser)
     return parser
 
@@ -226,8 +244,9 @@ def parse_command(words: list[str]) -> tuple[str, argparse.Namespace]:
         words = [word for at, word in enumerate(words) if at != words.index(first)]
     elif first[:1].isalpha() and not _is_override(first) and "--yaml" not in words:
         match = closest(first, _COMMANDS)
-        hint = f"Did you mean {match}?" if match else f"To launch a recipe: --yaml {first}"
-        raise CommandError(f"{first} is no command. {hint}")
+        if match:
+            raise CommandError(f"{first} is no command. Did you mean {match}?")
+        raise CommandError(f"{first} is no command. To launch a recipe: --yaml {first}")
     else:
         name, parser = "launch", _launch_parser()
     arguments = parser.parse_intermixed_args(words)

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from common.formats.atomic import publishing, remove_leftovers
 from common.prompts.prompt_set import Prompt, PromptSet, Rejects
-from slurm_factory.containers import apptainer_name, enroot_name
+from slurm_factory.containers import import_uri
 
 from ..findings import CommandError
 
 _REPORTED_ROWS = 20_000
 
 
-def fetch_weights(hub_id: str, revision: str | None, **place: Path) -> Path:
+def fetch_weights(hub_id: str, revision: str | None, **place: Path | None) -> Path:
     """`place` is a `cache_dir` or a `local_dir`. The Hub's client shows progress, and resumes."""
     try:
         from common.targets.download import download
@@ -58,9 +58,9 @@ def fetch_image(image: str, runtime: str | None, file: Path) -> None:
     """Both programs show progress, and keep the layers that they have."""
     remove_leftovers(file)
     with publishing(file) as temporary:
-        command = ["apptainer", "pull", str(temporary), apptainer_name(image)]
+        command = ["apptainer", "pull", str(temporary), import_uri(image, runtime)]
         if runtime == "pyxis":
-            command = ["enroot", "import", "-o", str(temporary), f"docker://{enroot_name(image)}"]
+            command = ["enroot", "import", "-o", str(temporary), import_uri(image, runtime)]
         if not shutil.which(command[0]):
             raise OSError(f"cannot fetch {image}: {command[0]} is not on PATH here")
         status = subprocess.call(command, stdout=sys.stderr)

@@ -1,6 +1,7 @@
 """Fetch all that the jobs of one recipe would download."""
 
 import fcntl
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ from slurm_factory.sites import LocalSite
 
 from ..plan.destination import MIRROR, is_under
 from ..plan.plan import HUB_CACHE, Plan
-from ..plan.staging import Need, asked_revision, needs_of
+from ..plan.staging import HUB_VARIABLES, Need, asked_revision, needs_of
 from ..runs.teams import share_folder, sharing
 from .downloads import fetch_image, fetch_prompts, fetch_weights
 
@@ -54,6 +55,15 @@ def _missing_in_mirror(plan: Plan) -> dict[str, Path]:
     return {hub_id: folder for hub_id, folder in folders.items() if not folder.exists()}
 
 
+def _online_hub_cache(plan: Plan) -> Path | None:
+    """Where jobs with a network look for weights, if that is not where this process does."""
+    if HUB_VARIABLES & os.environ.keys() or not any(map(plan.container, plan.active)):
+        return None
+    home = Path(plan.containers_hub_home)
+    home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return home / HUB_CACHE
+
+
 def _fetch_all(plan: Plan, folder: Path, say: Callable[[str], None]) -> Iterator[dict[str, str]]:
     for hub_id, home in _missing_in_mirror(plan).items():
         say(f"fetching the weights {hub_id}")
@@ -63,8 +73,9 @@ def _fetch_all(plan: Plan, folder: Path, say: Callable[[str], None]) -> Iterator
     for need in dict.fromkeys(need for task in plan.active for need, _ in needs_of(plan, task)):
         path = folder / need.mark
         if need.kind == "weights" and not plan.recipe.profile.offline:
-            say(f"fetching the weights {need.name}, into the Hub's usual cache")
-            path = fetch_weights(need.name, need.detail)
+            cache = _online_hub_cache(plan)
+            say(f"fetching the weights {need.name}, into {cache or 'the usual cache of the Hub'}")
+            path = fetch_weights(need.name, need.detail, cache_dir=cache)
         elif path.exists():
             say(f"already staged: the {need.kind} {need.name}")
         else:

@@ -8,9 +8,10 @@ from slurm_factory.arrays import Array
 from slurm_factory.jobs import Edge, Job
 
 from .destination import is_under
-from .helpers import CONTAINERS_CHECKED, HELPERS_AFTER, HELPERS_BEFORE
+from .helpers import HELPERS_AFTER, HELPERS_BEFORE
 from .jobs import ChainTask, job_of
 from .plan import Plan
+from .preflight import CONTAINERS_CHECKED
 from .tasks import PlannedTask
 
 
@@ -42,7 +43,9 @@ def _edges(plan: Plan, task: ChainTask, earlier: list[ChainTask]) -> dict[str, E
     if own:
         goes_on = task.accepts_partial_input and _feeds(own[-1], task)
         goes_on = (goes_on or plan.recipe.pipeline.allow_to_fail) and not plan.stops_at_a_failure
-        edges[own[-1].job.name] = "afterany" if goes_on else "afterok"
+        edges[own[-1].job.name] = "afterok"
+        if goes_on:
+            edges[own[-1].job.name] = "afterany"
     return edges
 
 

@@ -41,6 +41,10 @@ class Destination:
         return f"{self.folder}/{paths.SCRATCH}"
 
     @property
+    def job_dir(self) -> str:
+        return os.path.dirname(os.path.dirname(self.folder))
+
+    @property
     def is_placeholder(self) -> bool:
         """No run will be made here: it stands in a dry run."""
         return os.path.basename(self.folder) == PLACEHOLDER_ID
@@ -50,10 +54,14 @@ class Destination:
 
         def replace(match: re.Match[str]) -> str:
             if match[1] == MIRROR and self.mirror is None:
-                return "" if match[2] and text[match.end() :] else match[0]
+                if match[2] and text[match.end() :]:
+                    return ""
+                return match[0]
             if in_container:
                 return match[0]
-            return f"{self.scratch if match[1] == SCRATCH else self.mirror}{match[2]}"
+            if match[1] == SCRATCH:
+                return f"{self.scratch}{match[2]}"
+            return f"{self.mirror}{match[2]}"
 
         return _WELL_KNOWN.sub(replace, text)
 

@@ -9,11 +9,14 @@ from common.options.declaration import SCRATCH, SCRATCH_VARIABLE
 from slurm_factory import paths
 from slurm_factory.arrays import Array
 from slurm_factory.jobs import Container, Job, Layout
+from slurm_factory.settings import SlurmConfig
+from slurm_factory.shares import with_share
 
+from ..recipe.image import Image
 from ..recipe.inline import inline_command
 from .destination import MIRROR
 from .plan import Plan
-from .staging import image_need, needs_of, offline_environment, requirements_of
+from .staging import HUB_VARIABLES, image_need, needs_of, offline_environment, requirements_of
 from .tasks import PlannedTask
 
 # From a step's or an engine's layout to the processes that srun starts.
@@ -75,31 +78,52 @@ def _command(plan: Plan, task: PlannedTask, python: str) -> tuple[list[str], dic
     return [*_interpreter(task, python), script, *plan.argv(task)], {}
 
 
-def _staged(plan: Plan, task: PlannedTask, container: Container) -> Container:
-    """The container for a node without a network: the staged image, and the staged files."""
-    folder, image = plan.staging_folder, image_need(plan, task)
-    if any(need != image for need, _ in needs_of(plan, task)):
-        container = replace(container, mounts=(*container.mounts, f"{folder}:{folder}"))
-    if image:
-        container = replace(container, image=f"{folder}/{image.mark}")
+def _container(plan: Plan, task: PlannedTask) -> Container | None:
+    """The task's container, with the caches that it names and the copies of its image."""
+    container = plan.container(task)
+    if container is None:
+        return None
+    named = [value for name, value in plan.environment(task).items() if name in HUB_VARIABLES]
+    container = replace(container, hub_folders=tuple(named))
+    staging, image = plan.staging_folder, image_need(plan, task)
+    if plan.recipe.profile.offline:
+        if any(need != image for need, _ in needs_of(plan, task)):
+            container = replace(container, mounts=(*container.mounts, f"{staging}:{staging}"))
+        if image:
+            container = replace(container, image=f"{staging}/{image.mark}")
+    elif image:
+        # Runs share a copy only if its name cannot come to stand for another image.
+        kept = image.mark
+        if not Image.parse(container.image).is_a_release:
+            kept = f"{plan.destination.folder}/{image.mark}"
+        container = replace(container, staged_image=f"{staging}/{image.mark}", kept_image=kept)
     return container
+
+
+def job_config(plan: Plan, task: PlannedTask) -> SlurmConfig:
+    """What the task's job asks of Slurm, with its share of CPUs and memory."""
+    config, processes = task.source.slurm, 1
+    if _layout(plan, task) == "per-task":
+        processes = config.ntasks_per_node
+    return with_share(config, plan.recipe.profile, processes)
 
 
 def job_of(plan: Plan, task: PlannedTask) -> Job:
     """The task's job, with its whole array. It waits for nothing: the chain adds the edges."""
-    place, recipe, container = plan.destination, plan.recipe, plan.container(task)
+    place, recipe, container = plan.destination, plan.recipe, _container(plan, task)
     is_elsewhere = container is not None or place.ssh is not None
-    python = "python3" if is_elsewhere else sys.executable
     if place.executor == "slurm" and recipe.profile.python:
         python = recipe.profile.python
+    elif is_elsewhere:
+        python = "python3"
+    else:
+        python = sys.executable
     workdir = recipe.layers.bases[0]
     if is_elsewhere or not os.access(workdir, os.X_OK):
         workdir = place.scratch
     command, values = _command(plan, task, python)
     environment = {SCRATCH_VARIABLE: place.real(SCRATCH, container is not None)}
     environment |= offline_environment(plan, task) | plan.environment(task) | values
-    if container and recipe.profile.offline:
-        container = _staged(plan, task, container)
     requirements = requirements_of(plan, task)
     if task.source.settings.reqs_file:
         requirements += ["-r", f"{place.folder}/{plan.requirements_copy(task)}"]
@@ -110,7 +134,7 @@ def job_of(plan: Plan, task: PlannedTask) -> Job:
         attempt=place.attempt,
         command=command,
         environment=environment,
-        config=task.source.slurm,
+        config=job_config(plan, task),
         layout=_layout(plan, task),
         workdir=workdir,
         python=python,

@@ -22,6 +22,7 @@ from .tasks import MODEL, PlannedTask, follow_the_query, plan_task
 HUB_CACHE = "hub"
 """The Hub's cache, within the staging folder."""
 _DEFAULT_STAGING = ".staged"
+_DEFAULT_CACHE = ".cache"
 
 
 @dataclass(frozen=True)
@@ -84,22 +85,41 @@ class Plan:
         yield f"{place.scratch}:{SCRATCH}"
         if place.mirror:
             yield f"{place.mirror}:{MIRROR}"
-        listed = [*self.recipe.profile.mounts, *task.source.slurm.container_mounts]
-        listed = [mount if ":" in mount else f"{mount}:{mount}" for mount in listed]
-        yield from listed
-        reached = [place.folder, SCRATCH, MIRROR, *(mount.split(":")[1] for mount in listed)]
-        for _, path in () if place.ssh else task.paths(Reads) + task.paths(Writes):
+        reached = [place.folder, SCRATCH, MIRROR]
+        for mount in (*self.recipe.profile.mounts, *task.source.slurm.container_mounts):
+            if ":" not in mount:
+                mount = f"{mount}:{mount}"
+            reached.append(mount.split(":")[1])
+            yield mount
+        # After the user's, since a later mount of a folder above it would hide it.
+        yield f"{self.cache_folder}:{self.cache_folder}"
+        # From a laptop, nothing is known of which paths exist on the cluster.
+        if place.ssh:
+            return
+        for _, path in task.paths(Reads) + task.paths(Writes):
             if os.path.isabs(path) and not any(is_under(path, folder) for folder in reached):
-                nearest = path if os.path.exists(path) else os.path.dirname(path)
-                if nearest != "/" and os.path.exists(nearest):
-                    yield f"{nearest}:{nearest}"
+                if not os.path.exists(path):
+                    path = os.path.dirname(path)
+                if path != "/" and os.path.exists(path):
+                    yield f"{path}:{path}"
+
+    @cached_property
+    def _containers(self) -> dict[str, Container | None]:
+        """By task, as they are asked for. Many checks ask, and mounts take a look at the disk."""
+        return {}
 
     def container(self, task: PlannedTask) -> Container | None:
+        if task.name not in self._containers:
+            self._containers[task.name] = self._container(task)
+        return self._containers[task.name]
+
+    def _container(self, task: PlannedTask) -> Container | None:
         image, profile = task.source.slurm.container, self.recipe.profile
         if not image or profile.container_runtime == "none" or self.destination.executor == "local":
             return None
         mounts = tuple(dict.fromkeys(self._mounts(task)))
-        return Container(profile.container_runtime, image, mounts, tuple(profile.container_args))
+        arguments = tuple(profile.container_args)
+        return Container(profile.container_runtime, image, mounts, self.cache_folder, arguments)
 
     def engine(self, task: PlannedTask) -> str | None:
         """The engine that would run: a script may fall back on the one in its container."""
@@ -133,20 +153,36 @@ class Plan:
     @property
     def staging_folder(self) -> str:
         """Where `fetch` puts what nodes without a network need."""
-        job_dir = os.path.dirname(os.path.dirname(self.destination.folder))
-        return self.recipe.profile.staging_dir or os.path.join(job_dir, _DEFAULT_STAGING)
+        default = os.path.join(self.destination.job_dir, _DEFAULT_STAGING)
+        return self.recipe.profile.staging_dir or default
+
+    @cached_property
+    def cache_folder(self) -> str:
+        """Where containers keep what outlasts a job. Each user has a folder in it."""
+        default = os.path.join(self.destination.job_dir, _DEFAULT_CACHE)
+        return os.path.normpath(self.recipe.profile.cache_dir or default)
+
+    @property
+    def containers_hub_home(self) -> str:
+        """This user's default `HF_HOME` in a container. `container.sh` spells the same path."""
+        return f"{self.cache_folder}/uid-{os.getuid()}/huggingface"
 
     def _locate_model(self, name: str) -> tuple[Path | None, bool]:
+        """The model's folder, if that is in reach, and whether it would hold all the files."""
         # A path on a remote site says nothing about the same path here, unless it is sent there.
         is_sent, is_remote = name in self.sent_inputs, self.destination.ssh is not None
-        path = name if is_sent else self.host_path(name)
+        path = name
+        if not is_sent:
+            path = self.host_path(name)
         if not os.path.isabs(path):
             if self.recipe.profile.offline and not is_remote:
                 cache = {"HF_HUB_CACHE": f"{self.staging_folder}/{HUB_CACHE}"}
                 return cached_snapshot(path, cache), False
-            return cached_snapshot(path, os.environ), False
-        in_reach = (is_sent or not is_remote) and os.path.isfile(f"{path}/config.json")
-        return Path(path) if in_reach else None, True
+            in_containers = {"HF_HOME": self.containers_hub_home}
+            return cached_snapshot(path, os.environ) or cached_snapshot(path, in_containers), False
+        if (is_sent or not is_remote) and os.path.isfile(f"{path}/config.json"):
+            return Path(path), True
+        return None, True
 
     @cached_property
     def targets(self) -> dict[str, PlannedTarget]:
@@ -156,7 +192,10 @@ class Plan:
             option = task.option_with(MODEL)
             name = task.value(option)
             # Training that names no model takes the one that made its input.
-            maker = self.producer(task, "conversations" if task.live_engine else "hidden-states")
+            if task.live_engine:
+                maker = self.producer(task, "conversations")
+            else:
+                maker = self.producer(task, "hidden-states")
             if maker and not task.gives(option):
                 name = names.get(maker.name)
             if name:
@@ -171,7 +210,9 @@ class Plan:
             return block.id
         for target in self.targets.values():
             name = target.name.removeprefix(f"{MIRROR}/")
-            return os.path.basename(name) if os.path.isabs(name) else name
+            if os.path.isabs(name):
+                return os.path.basename(name)
+            return name
         return None
 
     def argv(self, task: PlannedTask) -> list[str]:
@@ -192,10 +233,10 @@ class Relocation:
     def __init__(self, plan: Plan) -> None:
         written = [os.path.normpath(path) for task in plan.active for _, path in task.paths(Writes)]
         written += [os.path.normpath(path) for task in plan.active for path in task.caches]
-        self._moved = {
-            path: path if is_under(path, SCRATCH) else f"{SCRATCH}/moved-{number}"
-            for number, path in enumerate(written)
-        }
+        self._moved = {path: path for path in written}
+        for number, path in enumerate(written):
+            if not is_under(path, SCRATCH):
+                self._moved[path] = f"{SCRATCH}/moved-{number}"
 
     def of(self, task: PlannedTask) -> dict[str, str]:
         """By option, the new paths of what the task writes, or reads from another task."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from common.prompts.sources import STAGING_VARIABLE, is_hub_name, prompts_name, staged_name
+from slurm_factory import paths
 from slurm_factory.containers import is_file
 
 from ..findings import Place
@@ -12,7 +13,9 @@ from .destination import MIRROR
 from .plan import HUB_CACHE, Plan
 from .tasks import PlannedTask
 
-_OWN_CACHE = {"HF_HOME", "HF_HUB_CACHE"}
+HUB_VARIABLES = {"HF_HOME", "HF_HUB_CACHE"}
+"""A task that sets one of these keeps its own cache of the Hub's files."""
+_IMAGE_SUFFIXES = {"pyxis": ".sqsh", "apptainer": ".sif"}
 
 Kind = Literal["weights", "prompts", "image"]
 
@@ -46,14 +49,13 @@ def image_need(plan: Plan, task: PlannedTask) -> Need | None:
     container = plan.container(task)
     if container is None or is_file(container.image):
         return None
-    suffix = ".sqsh" if container.runtime == "pyxis" else ".sif"
-    mark = staged_name("images", container.image, suffix)
+    mark = staged_name(paths.IMAGES, container.image, _IMAGE_SUFFIXES[container.runtime])
     return Need("image", container.image, mark, container.runtime)
 
 
 def needs_of(plan: Plan, task: PlannedTask) -> Iterator[tuple[Need, Place]]:
     """Each with the line that asks for it."""
-    has_own_cache = _OWN_CACHE & set(task.environment)
+    has_own_cache = HUB_VARIABLES & set(task.environment)
     for option, written in task.needs:
         path, kinds = plan.host_path(written), option.kinds
         at = task.source_of(option.name)
@@ -71,11 +73,10 @@ def offline_environment(plan: Plan, task: PlannedTask) -> dict[str, str]:
     if not plan.recipe.profile.offline:
         return {}
     folder = plan.staging_folder
-    return {
-        "HF_HUB_OFFLINE": "1",
-        STAGING_VARIABLE: folder,
-        **({} if _OWN_CACHE & set(task.environment) else {"HF_HUB_CACHE": f"{folder}/{HUB_CACHE}"}),
-    }
+    environment = {"HF_HUB_OFFLINE": "1", STAGING_VARIABLE: folder}
+    if not HUB_VARIABLES & set(task.environment):
+        environment["HF_HUB_CACHE"] = f"{folder}/{HUB_CACHE}"
+    return environment
 
 
 def requirements_of(plan: Plan, task: PlannedTask) -> list[str]:

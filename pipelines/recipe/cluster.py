@@ -13,9 +13,14 @@ from .nodes import Node
 from .reader import read_mapping
 
 
-def _find(name: str, environment: Mapping[str, str]) -> Path:
+def profiles_folder(environment: Mapping[str, str]) -> Path:
+    """Where a user's own profiles lie."""
     config = environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    folders = (Path(config, "draftline", "clusters"), Path("clusters"))
+    return Path(config, "draftline", "clusters")
+
+
+def _find(name: str, environment: Mapping[str, str]) -> Path:
+    folders = (profiles_folder(environment), Path("clusters"))
     named = {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
     if os.path.isfile(name):
         return Path(name)
@@ -33,11 +38,11 @@ def read_site(name: str | None, environment: Mapping[str, str], findings: list[F
     if name:
         path = _find(name, environment)
         site = merge(None, read_mapping(path, str(path), findings))
-    given = {
-        key: Node.string(value, Place("environment", 1, f"{variable}={value}"))
-        for variable, key in VARIABLES.items()
-        if (value := environment.get(variable))
-    }
+    given = {}
+    for variable, key in VARIABLES.items():
+        value = environment.get(variable)
+        if value:
+            given[key] = Node.string(value, Place("environment", 1, f"{variable}={value}"))
     return Node(site.entries | given, site.at)
 
 

@@ -31,7 +31,9 @@ class Image:
     def engine(self) -> str | None:
         """The serving engine whose makers publish it."""
         named = (name for name, e in ENGINES.items() if re.fullmatch(e.images, self.repository))
-        return next(named, None) if self.repository else None
+        if not self.repository:
+            return None
+        return next(named, None)
 
     @property
     def is_known(self) -> bool:
@@ -41,7 +43,14 @@ class Image:
     @property
     def version(self) -> tuple[int, ...]:
         match = re.match(r"v?([0-9]{1,6})\.([0-9]{1,6})", self.tag)
-        return (int(match[1]), int(match[2])) if match else ()
+        if not match:
+            return ()
+        return (int(match[1]), int(match[2]))
+
+    @property
+    def is_a_release(self) -> bool:
+        """Whether it is a digest or a maker's numbered release. A team may push any tag again."""
+        return self.has_digest or (self.is_known and bool(self.version))
 
     @property
     def floats(self) -> bool:

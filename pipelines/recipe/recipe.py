@@ -60,6 +60,7 @@ class Recipe:
     def secrets(self) -> list[tuple[Secret, Place]]:
         """Written out, or reached through a variable. One that has a name is reported by it."""
         found = [*written_secrets(self.layers.root), *written_secrets(self.resolved)]
+        found += written_secrets(self.site.get("environment") or Node(None, self.site.at))
         found.sort(key=lambda pair: bool(pair[0].name))
         return list({(secret.value, at): (secret, at) for secret, at in found}.values())
 
@@ -81,7 +82,9 @@ def _environment(nodes: list[Node], findings: list[Finding]) -> dict[str, Node]:
     return {name: node for name, node in variables.items() if node.value is not None}
 
 
-def _task(name: str, pipeline: Node, site: Node, findings: list[Finding]) -> RecipeTask:
+def _task(
+    name: str, pipeline: Node, site: Node, site_variables: dict[str, Node], findings: list[Finding]
+) -> RecipeTask:
     node = pipeline.entries[name]
 
     def scopes(key: str) -> list[Node]:
@@ -102,7 +105,7 @@ def _task(name: str, pipeline: Node, site: Node, findings: list[Finding]) -> Rec
         validate(Task, node, f"pipeline.{name}", findings) or Task(),
         slurm or SlurmConfig(),
         slurm_node,
-        _environment(scopes("environment"), findings),
+        _environment([Node(site_variables, site.at), *scopes("environment")], findings),
         scopes("engine_args"),
         slurm_is_sound=not own,
     )
@@ -126,6 +129,10 @@ def resolve(
 ) -> Recipe:
     variables = Variables(layers.root, environment, findings)
     root = variables.resolve()
+    site_variables: dict[str, Node] = {}
+    written = site.get("environment")
+    if written:
+        site_variables = _environment([variables.resolve_environment(written)], findings)
     findings += _unused_variables(variables)
     top = validate(Top, root, "", findings, others=["extends"])
     if top is None:
@@ -138,6 +145,6 @@ def resolve(
     if not names:
         fix = "add task_0, or write `extends: eagle3`"
         raise RecipeError(Finding.error("missing-key", "the pipeline has no task", node.at, fix))
-    tasks = [_task(name, node, site, findings) for name in names]
+    tasks = [_task(name, node, site, site_variables, findings) for name in names]
     name = top.job_name or re.sub(r"[^\w.+-]|^\.", "_", Path(file).stem)
     return Recipe(file, layers, site, root, name, top, pipeline, profile, tasks, variables)

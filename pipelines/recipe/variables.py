@@ -203,5 +203,9 @@ class Variables:
     def resolve(self) -> Node:
         return self._tree(self._root, ())
 
+    def resolve_environment(self, node: Node) -> Node:
+        """An `environment` from outside the recipe, resolved as if it were the pipeline's."""
+        return self._tree(node, ("pipeline", "environment"))
+
     def unused(self) -> dict[str, Node]:
         return {name: node for name, node in self._defined.items() if name not in self.used}

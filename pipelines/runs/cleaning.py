@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 from common.formats.manifest import FILE
+from common.generation import hub_copy
 from slurm_factory import paths
 from slurm_factory.errors import SiteError
 
@@ -29,7 +30,12 @@ class Item:
 
 
 def _folders(run: Run) -> dict[str, str]:
-    found = {f"{run.folder}/packages": "packages", f"{run.folder}/{paths.TWIN}/model": "the twin"}
+    found = {
+        f"{run.folder}/{paths.PACKAGES}": "packages",
+        f"{run.folder}/{paths.IMAGES}": "container images",
+        f"{run.folder}/{paths.SCRATCH}/{hub_copy.FOLDER}": "the copy of the Hub's prompts",
+        f"{run.folder}/{paths.TWIN}/model": "the twin",
+    }
     for task in (task for task in run.record.tasks if task.name not in run.record.reused):
         for output in (output for output in task.writes if output.kind in _BULKY):
             found[output.path] = _BULKY[output.kind]

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_factory import paths
-from slurm_factory.scripts import LIBRARY
 
 from ..bundled import CODE_ROOT
 from ..findings import CommandError
@@ -53,7 +52,6 @@ def code_files(plan: Plan) -> dict[str, bytes]:
     files = {
         f"common/{name}": path.read_bytes() for name, path in _files_under(CODE_ROOT / "common")
     }
-    files[LIBRARY.name] = LIBRARY.read_bytes()
     return {f"{paths.CODE}/{name}": content for name, content in files.items()} | task_files(plan)
 
 

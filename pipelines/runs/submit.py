@@ -12,7 +12,7 @@ from slurm_factory import paths
 from slurm_factory.jobs import Job
 from slurm_factory.local import visible_gpus
 from slurm_factory.sbatch import sbatch_text
-from slurm_factory.scripts import job_script
+from slurm_factory.scripts import job_script, library_files
 
 from .. import __version__
 from ..plan.destination import DEFAULT_JOB_DIR
@@ -103,7 +103,8 @@ def submit(run: Run, plan: Plan, jobs: Sequence[Job]) -> None:
         files[job.paths.script] = job_script(job)
         if run.record.executor == "slurm":
             files[job.paths.sbatch] = sbatch_text(job)
-    run.site.write(run.folder, {name: os.fsencode(text) for name, text in files.items()})
+    encoded = {name: os.fsencode(text) for name, text in files.items()}
+    run.site.write(run.folder, encoded | library_files())
     tasks = {task.name: task for task in run.record.tasks}
     run.record.preflight, run.record.on_end = [], None
     for job in jobs:

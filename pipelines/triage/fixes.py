@@ -11,6 +11,7 @@ from common.training.options import default_learning_rate
 from slurm_factory.settings import seconds_of
 
 from ..checks.review import Review
+from ..plan.jobs import job_config
 from ..plan.plan import Plan
 from ..plan.tasks import LENGTH, MODEL, REMOTE_CODE, PlannedTask
 from ..runs.elements import Element
@@ -73,7 +74,8 @@ def _smaller_batch(failure: Failure) -> Proposals:
 
 def _more_host_memory(failure: Failure) -> Proposals:
     """A job is killed as it passes its limit, so nothing says how much more it needs."""
-    if failure.run.record.executor == "slurm" and failure.task.source.slurm.mem.strip("0KMGTB"):
+    asked = job_config(failure.plan, failure.task).mem or ""
+    if failure.run.record.executor == "slurm" and asked.strip("0KMGTB"):
         yield [failure.setting("slurm_config.mem", 0)]
     if not failure.was_loading:
         yield from _smaller_batch(failure)

@@ -1,13 +1,12 @@
 """Shell tasks on real Slurm: submission, states, requeues and text."""
 
 import json
-import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import slurm
+from tests.support.cluster import shadow, slurm
 from tests.support.commands import states, wait_for
 
 pytestmark = pytest.mark.slurm
@@ -29,15 +28,6 @@ def queued(name):
     return [
         line for line in slurm("squeue", "-h", "-o", "%j").splitlines() if line.startswith(name)
     ]
-
-
-def shadow(cluster, command, code):
-    """Put a shell script in front of one of Slurm's commands. It has the real one as $real."""
-    path = cluster.folder / "bin" / command
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(f"#!/bin/bash\nreal={shutil.which(command)}\n{code}\n")
-    path.chmod(0o755)
-    cluster.environment["PATH"] = f"{path.parent}:{cluster.environment['PATH']}"
 
 
 def test_it_asks_first_and_submits_the_text_of_the_dry_run(cluster):

@@ -19,6 +19,15 @@ def slurm(*command):
     ).stdout
 
 
+def shadow(cluster, command, code):
+    """Put a shell script in front of one of Slurm's commands. It has the real one as $real."""
+    path = cluster.folder / "bin" / command
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/bash\nreal={shutil.which(command)}\n{code}\n")
+    path.chmod(0o755)
+    cluster.environment["PATH"] = f"{path.parent}:{cluster.environment['PATH']}"
+
+
 def program(name):
     found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     return found or pytest.skip(f"needs {name} on PATH")
@@ -74,11 +83,7 @@ def login_node(cluster, tmp_path_factory):
     server.wait()
 
 
-@pytest.fixture
-def image(cluster, tmp_path_factory):
-    """Profile keys for a bare Apptainer image, which borrows the host's programs by mounts."""
-    program("apptainer")
-    root = tmp_path_factory.mktemp("image")
+def bare_root(root):
     for name in ("etc", "tmp", "var/tmp", "proc", "sys", "dev", "usr", "root"):
         (root / name).mkdir(parents=True)
     for name in ("bin", "sbin", "lib", "lib64"):
@@ -86,6 +91,17 @@ def image(cluster, tmp_path_factory):
     for name in ("passwd", "group"):
         shutil.copy(f"/etc/{name}", root / "etc")
     (root / "inside-the-image").touch()
+    return root
+
+
+@pytest.fixture
+def image(cluster, tmp_path_factory):
+    """Profile keys for a bare Apptainer image, which borrows the host's programs by mounts.
+
+    As under stock enroot, its root is read-only and it has no home.
+    """
+    program("apptainer")
+    root = bare_root(tmp_path_factory.mktemp("image"))
     return {
         "container": str(root),
         "container_runtime": "apptainer",

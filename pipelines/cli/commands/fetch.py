@@ -38,8 +38,10 @@ def run(arguments: Namespace, output: Output) -> int:
             staged = fetch_recipe(plan, output.say)
     except StepError as error:
         raise OSError(str(error)) from None
-    if not profile.offline and any(each["kind"] != "weights" for each in staged):
-        output.say(f"jobs use {folder} only with `offline: true` in the profile", "yellow")
+    if not profile.offline and any(each["kind"] == "prompts" for each in staged):
+        output.say(
+            f"jobs read the prompts in {folder} only with `offline: true` in the profile", "yellow"
+        )
     output.say("all is fetched")
     output.data({"recipe": review.file, "staged": staged})
     return 0

@@ -22,7 +22,8 @@ def raised_codes():
             is_call = isinstance(node, ast.Call) and node.args
             if is_call and ast.unparse(node.func).endswith(("Error", "__init__")):
                 yield from re.findall(r"^'([a-z]+(?:-[a-z]+)+)'$", ast.unparse(node.args[0]))
-    yield from re.findall(r"problem ([a-z-]+) ", (ROOT / "common/preflight.sh").read_text())
+    for path in ROOT.glob("slurm_factory/on_node/*.*"):
+        yield from re.findall(r"(?:  problem |\| problem |\berror\[)([a-z-]+)", path.read_text())
 
 
 def test_every_error_of_a_step_has_a_mode():

@@ -9,6 +9,9 @@
 
 readonly RETRY_STATUS=75
 
+# shellcheck source-path=SCRIPTDIR source=container.sh
+source "$run/jobs/lib/container.sh"
+
 say() { echo "draftline: $*" >&2; }
 
 use_python() {
@@ -16,15 +19,11 @@ use_python() {
     [[ $1 != */* ]] || export PATH=${1%/*}:$PATH
 }
 
-# Into a folder of this process's own: the image may be read-only, and the environment shared.
+# The first job to ask for these installs them. In a container, that is the preflight.
 install_requirements() {
-    local target=$run/packages/$task.$attempt.$DRAFTLINE_INDEX.${DRAFTLINE_RANK:-0}
-    if "$DRAFTLINE_PYTHON" -m pip --version >/dev/null 2>&1; then
-        "$DRAFTLINE_PYTHON" -m pip install --upgrade --target "$target" "$@"
-    else
-        uv pip install --python "$DRAFTLINE_PYTHON" --target "$target" "$@"
-    fi
-    export PYTHONPATH=$target${PYTHONPATH:+:$PYTHONPATH} PATH=$target/bin:$PATH
+    local installed
+    installed=$("$DRAFTLINE_PYTHON" "$run/jobs/lib/install.py" "$run/packages" "$attempt" "$@")
+    export PYTHONPATH=$installed/lib${PYTHONPATH:+:$PYTHONPATH} PATH=$installed/scripts:$PATH
 }
 
 # Steps share out work by an element's place in the whole array, whatever its indices are.
@@ -100,6 +99,10 @@ run_here() {
         begin_element "${1:-${indices[0]}}"
         DRAFTLINE_PORT=$(free_port) status=0 fault=''
         export DRAFTLINE_PORT
+        if [[ ${runtime:-} ]]; then
+            prepare_container
+            choose_image || true
+        fi
         ${container[@]+"${container[@]}"} bash "$0" --node || status=$?
         ((status < 128)) || say "$task was killed by signal $((status - 128))"
         # Run by hand, the element writes to a terminal, and its log is that of another start.
@@ -164,6 +167,22 @@ retry_or_end() {
     requeue "$fault"
 }
 
+# After a failed import that a retry cannot help, srun has its own try: the site may have given
+# the runtime another way to import than the one that a job has.
+start_container() {
+    local fault
+    prepare_container
+    if choose_image; then return; fi
+    status=1
+    fault=$(judge "$python" || judge python3 || true)
+    if [[ $fault && ! $ended ]] && ((max_retries)); then
+        count_retry "$fault"
+        requeue "$fault"
+    fi
+    status=0
+    say "no copy of the image was kept, so each job imports it"
+}
+
 run_batch() {
     local status=0 step timer='' warned='' cut='' ended='' job='' restarts=${SLURM_RESTART_COUNT:-0}
     # Never SLURM_JOB_ID: for one element it is the array's id, and would requeue them all.
@@ -180,6 +199,7 @@ run_batch() {
     DRAFTLINE_PORT=$(free_port)
     export DRAFTLINE_HEAD DRAFTLINE_PORT DRAFTLINE_NODES=$SLURM_JOB_NUM_NODES DRAFTLINE_UNDER_SRUN=1
     say "job $element starts on $SLURM_JOB_NODELIST"
+    if [[ ${runtime:-} ]]; then start_container; fi
     srun "${srun_flags[@]}" ${container[@]+"${container[@]}"} bash "$0" --node &
     step=$!
     await_step

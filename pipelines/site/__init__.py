@@ -1,0 +1,1 @@
+"""From what Slurm says of a cluster to a profile for it."""
