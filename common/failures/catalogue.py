@@ -14,7 +14,9 @@ _CHOICES = {
     "when": ("start", "outside", "machine", "load", "work", "check"),
     "retry": ("never", "manual", "automatic"),
 }
-_PATTERN_KEYS = ("signs", "errors", "hints", "notices", "topics", "frames", "unless")
+_PATTERN_KEYS = ("signs", "errors", "hints", "notices", "topics", "frames", "passages", "unless")
+# What a variant has from its mode, unless it says otherwise.
+_INHERITED_KEYS = ("title", "when", "stages", "retry", "yields_to", "may_be_survived")
 
 Patterns = tuple[re.Pattern[str], ...]
 
@@ -29,6 +31,8 @@ class Mode:
     cause: str
     fix: str
     example: str
+    variant: str = ""
+    """The name of a special case of the mode, which has the mode's id and its own advice."""
     stages: list[str] = field(default_factory=list)
     states: list[str] = field(default_factory=list)
     retry: Literal["never", "manual", "automatic"] = "never"
@@ -44,6 +48,7 @@ class Mode:
     notices: Patterns = ()
     topics: Patterns = ()
     frames: Patterns = ()
+    passages: Patterns = ()
     unless: Patterns = ()
 
 
@@ -61,15 +66,26 @@ def _parse_mode(name: str, keys: dict[str, Any]) -> Mode:
 
 
 @cache
+def modes_and_variants() -> tuple[Mode, ...]:
+    """The whole catalogue in the order in which it is tried: each mode after its variants."""
+    found = []
+    for name, keys in tomllib.loads(FILE.read_text("utf-8-sig")).items():
+        inherited = {key: keys[key] for key in _INHERITED_KEYS if key in keys}
+        for variant, own in keys.pop("variants", {}).items():
+            found.append(_parse_mode(name, inherited | own | {"variant": variant}))
+        found.append(_parse_mode(name, keys))
+    return tuple(found)
+
+
+@cache
 def modes() -> dict[str, Mode]:
-    """All failure modes by id, in the order in which they are tried on a line."""
-    entries = tomllib.loads(FILE.read_text("utf-8-sig"))
-    return {name: _parse_mode(name, keys) for name, keys in entries.items()}
+    """All failure modes by id, without their variants."""
+    return {mode.id: mode for mode in modes_and_variants() if not mode.variant}
 
 
 def mode_of_code(code: str) -> Mode | None:
     """The mode of a step's own `error[code]`."""
-    for mode in modes().values():
+    for mode in modes_and_variants():
         if code in mode.codes or code in mode.vague_codes:
             return mode
     return None

@@ -1,10 +1,11 @@
 """What one line of a log says: which failure it shows, if any, and how surely."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from .catalogue import Mode, Patterns, mode_of_code, modes
+from .catalogue import Mode, Patterns, mode_of_code, modes_and_variants
 from .sieve import Line
 
 _KEPT_CHARACTERS = 1200
@@ -18,7 +19,10 @@ _LEVEL = re.compile(
     r"|level\W{1,4}(info|debug|warn)))"
     r"|\b(ERROR|FATAL|CRITICAL)\b|\berror[:\[]|\w(Error|Exception):"
 )
-_EXCEPTION = re.compile(r"(?<![\w.])[\w.]*[a-zA-Z](Error|Exception|Interrupt)(: |:?$)|\berror\[")
+_EXCEPTION = re.compile(
+    r"(?<![\w.])[\w.]*[a-zA-Z](Error|Exception|Interrupt)(: |:?$)|\berror\["
+    r"|(?<![A-Za-z] )\bException: (?!Traceback)"
+)
 # Slurm, pyxis, Apptainer, pydantic and TensorRT-LLM report errors without an exception's name.
 _REPORTED_ERROR = re.compile(
     r"\b(s[a-z]+|slurm\S+|pyxis): (error|fatal): |FATAL:|^(\S+ ){0,6}(Error|ERROR):|Value error, "
@@ -49,7 +53,7 @@ _QUOTING = re.compile(
 # The program says that it goes on.
 _SURVIVED = re.compile(
     r"\b(retrying|will retry|trying (again|port|another|next)|(fall(ing|s)?|fell) back"
-    r"|ignor(ed|ing)|ignore import|optional (dep|mod|pack)\w+"
+    r"|ignor(ed|ing)|ignore import|will ignore|optional (dep|mod|pack)\w+"
     r"|skipping|continuing|recovered|harmless|non-fatal)\b"
 )
 # Advice or denial before a match, in its sentence. After the match, real errors give advice too.
@@ -72,6 +76,7 @@ _ECHO = re.compile(
     r"|connection ?(reset|closed|refused)|broken ?pipe|nccl|distbackenderror|distnetworkerror"
     r"|rpc call to \w+ timed out|(?<!\w)timeouterror:?$|runtimeerror: cancelled"
     r"|event loop is closed|srun: |slurmstepd: |elastic[./]|error\(s\) in loading|traceback \(most"
+    r"|validation errors? for \w+$|device-side assert|cublas_status_execution_failed"
 )
 
 
@@ -178,21 +183,30 @@ def _suggests(mode: Mode, text: str, severity: Severity) -> bool:
 def _by_message(line: Line, text: str, severity: Severity) -> Clue | None:
     """The first mode that the line proves, or else the first that it suggests."""
     for weight, fits in ((Weight.SIGN, _proves), (Weight.HINT, _suggests)):
-        for mode in modes().values():
+        for mode in modes_and_variants():
             if fits(mode, text, severity) and not _mentions(mode.unless, text):
                 return Clue(line, weight, mode)
     return None
 
 
 def _by_frame(line: Line, text: str) -> Clue | None:
-    for mode in modes().values():
+    for mode in modes_and_variants():
         if _mentions(mode.frames, text) and not _mentions(mode.unless, text):
             return Clue(line, Weight.HINT, mode)
     return None
 
 
+def _by_passage(line: Line, text: str, above: Sequence[str]) -> Clue | None:
+    """The mode that an error shows only together with the lines above it, such as its frames."""
+    passage = " ".join([*(earlier[-_CONTEXT_CHARACTERS * 2 :] for earlier in above), text]).lower()
+    for mode in modes_and_variants():
+        if _mentions(mode.passages, passage) and not _mentions(mode.unless, text):
+            return Clue(line, Weight.HINT, mode)
+    return None
+
+
 def _by_topic(line: Line, text: str) -> Clue | None:
-    for mode in modes().values():
+    for mode in modes_and_variants():
         if _mentions(mode.topics, text) and not _mentions(mode.unless, text):
             return Clue(line, Weight.HINT, mode)
     return None
@@ -234,10 +248,11 @@ def _shortened(line: Line) -> Line:
     return Line(line.number, f"{text[:kept]} … {text[start : start + kept]}")
 
 
-def clue_in(line: Line, follows_exception: bool = False) -> Clue | None:
+def clue_in(line: Line, follows_exception: bool = False, above: Sequence[str] = ()) -> Clue | None:
     """What the line says about a failure, if anything.
 
     With `follows_exception`, an exception stands just above, and this may be more of its message.
+    `above` holds the last few lines before it that the sieve let through.
     """
     line = _shortened(line)
     text = line.text.lower()
@@ -252,8 +267,10 @@ def clue_in(line: Line, follows_exception: bool = False) -> Clue | None:
     if _SURVIVED.search(text):
         return None
     clue = _by_message(line, text, severity)
-    if clue or severity < Severity.ERROR or _QUOTING.search(text):
+    is_proved = clue is not None and clue.weight == Weight.SIGN
+    if is_proved or severity < Severity.ERROR or _QUOTING.search(text):
         return clue
-    if severity == Severity.EXCEPTION:
+    clue = _by_passage(line, text, above) or clue
+    if clue is None and severity == Severity.EXCEPTION:
         clue = _by_topic(line, text)
     return clue or _unexplained(line, text)

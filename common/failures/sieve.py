@@ -21,6 +21,8 @@ ALARMS = tuple(
         *("mismatch", "nan", "finite", "inf,", "gated", "restricted", "custom code", "exit"),
         *("larger", "less than", "violates", "prolog", "watchdog", "mask", "-100", "gpu "),
         *("core dump", "segmentation", "unrecognized", "unsupported", "awaiting"),
+        *("too long", "too many", "too much", "too old", "too short", "stale file", "read-only"),
+        *("unavailable", "undefined", "mutually", "corrupt", "unexpected", "only support"),
         *('", line ', "_dict["),
     )
 )

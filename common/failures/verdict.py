@@ -20,6 +20,9 @@ _KEPT_ERRORS = 50
 # Errors this close to each other belong to one event.
 _NEAR_LINES = 200
 _MESSAGE_LINES = 4
+# A passage is an error with a few of the lines above it: mostly its innermost frames.
+_PASSAGE_LINES = 5
+_PASSAGE_SPAN = 20
 _CHUNK_BYTES = 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -66,18 +69,23 @@ class _Clues:
     """A log's clues in bounded memory: the first of each kind, and the last unknown exceptions."""
 
     def __init__(self) -> None:
-        self._first: dict[tuple[str, Weight], list[Clue]] = {}
+        self._first: dict[tuple[str, str, Weight], list[Clue]] = {}
         self._last: deque[Clue] = deque(maxlen=_KEPT_ERRORS)
+        self._recent: deque[Line] = deque(maxlen=_PASSAGE_LINES)
         self._message_ends = 0
 
     def read(self, line: Line) -> None:
-        clue = clue_in(line, follows_exception=line.number < self._message_ends)
+        above = [each.text for each in self._recent if line.number - each.number < _PASSAGE_SPAN]
+        self._recent.append(line)
+        clue = clue_in(line, line.number < self._message_ends, above)
         if clue is None:
             return
         if clue.weight in (Weight.EXCEPTION, Weight.VAGUE_CODE):
             self._message_ends = line.number + _MESSAGE_LINES
-        cause = clue.mode.id if clue.mode else UNKNOWN
-        kept = self._first.setdefault((cause, clue.weight), [])
+        kind = (UNKNOWN, "", clue.weight)
+        if clue.mode:
+            kind = (clue.mode.id, clue.mode.variant, clue.weight)
+        kept = self._first.setdefault(kind, [])
         if len(kept) < _KEPT_ERRORS:
             kept.append(clue)
         elif clue.weight == Weight.EXCEPTION:
@@ -103,7 +111,7 @@ def _is_overtaken(hint: Clue, error: Clue) -> bool:
 def _gives_way(clue: Clue, mode: Mode, clues: list[Clue]) -> bool:
     """Whether the log shows, at least as surely, another cause that wins over this one."""
     for other in clues:
-        if other.mode is None or other.mode is mode or other.weight > clue.weight:
+        if other.mode is None or other.mode.id == mode.id or other.weight > clue.weight:
             continue
         if other.mode.id in mode.yields_to:
             return True
@@ -122,8 +130,22 @@ def _deciding(clues: list[Clue]) -> Clue | None:
             continue
         if clue.weight == Weight.HINT and any(_is_overtaken(clue, error) for error in errors):
             continue
-        return clue
+        return _most_specific(clue, clue.mode, clues)
     return None
+
+
+def _most_specific(deciding: Clue, mode: Mode, clues: list[Clue]) -> Clue:
+    """A line nearby that shows which variant of the mode it is, or else the deciding line.
+
+    pyxis, for one, first says that an import failed, and then quotes what the registry answered.
+    """
+    if mode.variant:
+        return deciding
+    for clue in clues:
+        is_near = abs(clue.line.number - deciding.line.number) < _NEAR_LINES
+        if is_near and clue.mode and clue.mode.variant and clue.mode.id == mode.id:
+            return replace(clue, weight=deciding.weight)
+    return deciding
 
 
 def _likeliest(clues: list[Clue]) -> list[Clue]:
@@ -137,10 +159,10 @@ def _likeliest(clues: list[Clue]) -> list[Clue]:
     return event or others or clues
 
 
-def _evidence(deciding: Clue, clues: list[Clue]) -> list[Clue]:
+def _evidence(deciding: Clue, mode: Mode, clues: list[Clue]) -> list[Clue]:
     """The deciding clue, and those that support it."""
     evidence = [deciding]
-    evidence += [clue for clue in clues if clue.mode is deciding.mode]
+    evidence += [clue for clue in clues if clue.mode and clue.mode.id == mode.id]
     if deciding.weight == Weight.VAGUE_CODE:
         evidence += _likeliest(clues)
     elif deciding.weight == Weight.HINT:
@@ -151,17 +173,21 @@ def _evidence(deciding: Clue, clues: list[Clue]) -> list[Clue]:
     return _distinct(evidence)
 
 
-def _proves_lasting_cause(clue: Clue) -> bool:
-    return clue.mode is not None and clue.mode.retry == "never" and clue.weight <= Weight.SIGN
+def _proves_lasting_cause(clue: Clue, transient: Mode) -> bool:
+    """Whether the clue proves a cause that no retry cures, and that the transient one lacks."""
+    if clue.mode is None or clue.weight > Weight.SIGN or clue.mode.retry != "never":
+        return False
+    return transient.id != clue.mode.id and transient.id not in clue.mode.yields_to
 
 
 def _verdict(clues: list[Clue]) -> Verdict:
     deciding = _deciding(clues)
     if deciding is None or deciding.mode is None:
         return Verdict(None, _distinct(_likeliest(clues)))
-    is_transient = deciding.mode.retry == "automatic"
-    may_retry = is_transient and not any(_proves_lasting_cause(clue) for clue in clues)
-    return Verdict(deciding.mode, _evidence(deciding, clues), may_retry)
+    mode = deciding.mode
+    is_lasting = any(_proves_lasting_cause(clue, mode) for clue in clues)
+    may_retry = mode.retry == "automatic" and not is_lasting
+    return Verdict(mode, _evidence(deciding, mode, clues), may_retry)
 
 
 def read_log(chunks: Iterable[bytes]) -> Verdict:

@@ -73,7 +73,7 @@ def _log_decides(verdict: Verdict, ending: Mode) -> bool:
     """
     if verdict.mode is None or ending.id in verdict.mode.yields_to:
         return False
-    return verdict.mode is ending or verdict.clues[0].weight <= Weight.SIGN
+    return verdict.mode.id == ending.id or verdict.clues[0].weight <= Weight.SIGN
 
 
 def case_of_element(run: Run, element: Element, verdict: Verdict) -> Case:
