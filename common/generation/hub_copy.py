@@ -153,7 +153,8 @@ class HubCopy:
         while True:
             # Chunks grow with the copy, which keeps their number small.
             most_rows = max(_FEWEST_CHUNK_ROWS, position // 8)
-            lines, size, has_ended, failure = [], 0, False, None
+            lines: list[bytes] = []
+            size, has_ended, failure = 0, False, None
             try:
                 while len(lines) < most_rows and size < _MOST_CHUNK_BYTES:
                     lines.append(_line_of(next(rows)))

@@ -94,7 +94,7 @@ class Shards:
 
     def stored_types(self) -> dict[str, str]:
         """The type of each tensor as safetensors names it, such as `BF16`. It opens every file."""
-        types = {}
+        types: dict[str, str] = {}
         for shard in sorted(set(self.files.values())):
             with self._open(shard) as file:
                 names = file.keys()

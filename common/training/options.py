@@ -122,8 +122,8 @@ class TrainingGroup(Options):
         Literal["linear", "cosine", "warmup_stable_decay", "constant"], Content()
     ] = Field(
         "linear",
-        description="How the learning rate falls after the warm-up. `warmup_stable_decay` holds it, and "
-        "falls over the last fifth.",
+        description="How the learning rate falls after the warm-up. `warmup_stable_decay` holds "
+        "it, and falls over the last fifth.",
     )
     optim: Annotated[Literal["adamw", "muon"], Content()] = Field(
         "adamw", description="With `muon`, the head and the norms stay on AdamW."

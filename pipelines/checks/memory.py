@@ -1,8 +1,9 @@
 """Whether an engine's weights and caches fit in the memory of its GPUs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from common.engines.concurrency import max_num_seqs
 from common.engines.table import ENGINES
@@ -39,7 +40,8 @@ class _Engine:
 
 
 def _engine_of(task: PlannedTask, plan: Plan) -> _Engine | None:
-    name, ranks, value = plan.engine(task), Ranks.of(task, plan), task.value
+    name, ranks = plan.engine(task), Ranks.of(task, plan)
+    value: Callable[..., Any] = task.value
     if task.live_engine:
         name, ranks = task.live_engine, Ranks.of_live_server(task)
         try:

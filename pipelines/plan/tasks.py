@@ -148,8 +148,9 @@ class PlannedTask:
     def option_with(self, mark: object) -> str:
         """The name of the step's option that carries this mark. Empty if none does."""
         if self.step:
-            for name, option in options_marked(self.step.options, type(mark)).items():
-                if option.mark(type(mark)) == mark:
+            kind: type = type(mark)
+            for name, option in options_marked(self.step.options, kind).items():
+                if option.mark(kind) == mark:
                     return name
         return ""
 

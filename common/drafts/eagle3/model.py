@@ -1,6 +1,7 @@
 """The EAGLE3 network, as vLLM computes it and under vLLM's tensor names."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +79,7 @@ class Eagle3Model(ChainNetwork):
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         if self.config.norm_output:
             hidden = self.norm(hidden)
-        return hidden
+        return cast(Tensor, hidden)
 
     def normed(self, hidden: Tensor) -> Tensor:
         if self.config.norm_output:

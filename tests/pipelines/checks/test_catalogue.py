@@ -110,7 +110,8 @@ def test_model_optimizers_recipes_resolve_and_fail_only_where_they_must(shared, 
                 found[path.stem] = {finding["code"] for finding in errors(said)}
     assert len(paths) == 13
     assert alone == {"Kimi-K2.5-NVFP4": {"container-version"}}
-    # 1.5 TB on four GPUs, two dumps by a class that gives wrong states, and eight GPUs in a node of four.
+    # 1.5 TB on four GPUs, two dumps by a class that gives wrong states, and eight GPUs in a
+    # node of four.
     assert on_nodes == alone | {
         "GLM-5": {"gpu-memory", "target-not-supported"},
         "DeepSeek-V3.2": {"target-not-supported"},
