@@ -153,7 +153,7 @@ class HubCopy:
         while True:
             # Chunks grow with the copy, which keeps their number small.
             most_rows = max(_FEWEST_CHUNK_ROWS, position // 8)
-            lines: list[bytes] = []
+            lines: list[str] = []
             size, has_ended, failure = 0, False, None
             try:
                 while len(lines) < most_rows and size < _MOST_CHUNK_BYTES:

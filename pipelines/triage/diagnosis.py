@@ -12,7 +12,7 @@ from ..runs.elements import Element
 from ..runs.run import Run
 from ..runs.status import RunStatus, TaskStatus
 from .evidence import Case, Evidence, case_of_element, verdicts
-from .fixes import overrides_for
+from .fixes.table import overrides_for
 
 _NO_FIX = "No known failure mode fits. Start from the first line of the evidence."
 _FULL_KB = 64
@@ -37,7 +37,12 @@ class Diagnosis:
     consequences: dict[str, str] = field(default_factory=dict)
     """By later task: how it ended."""
     resume: list[str] | None = None
-    """What to give `resume` after the run's folder. None if there is nothing to resume."""
+    """What to give `resume` after the run's folder.
+
+    None if there is nothing to resume, or if the run would only fail again as it is.
+    """
+    awaits_fix: bool = False
+    """Whether the run can go on once the user has changed something that no proposal knows."""
     unread: int = 0
     """Elements that stopped later, and whose logs were not read."""
 
@@ -176,6 +181,8 @@ def diagnose(status: RunStatus, most_logs: int | None = None) -> Diagnosis:
     if run.record.mode == "rehearsal" or not status.ended:
         return diagnosis
     words = overrides_for(run, task.record.name, element, case)
+    if not words and case.mode and case.mode.retry == "never":
+        return replace(diagnosis, awaits_fix=True)
     if task.state == "partial":
         words.append("--complete")
     return replace(diagnosis, resume=words)

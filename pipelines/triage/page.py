@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment, StrictUndefined
 
-from common.failures.catalogue import STAGES, modes
+from common.failures.catalogue import STAGES, modes, modes_and_variants
 
 from ..checks.review import destination_of, review_file
 from .outcomes import Outcomes, StageOutcome
@@ -73,6 +73,7 @@ def render_page(root: Path, outcomes: Outcomes) -> str:
     template = environment.from_string(Path(__file__).with_name(f"{FILE}.j2").read_text("utf-8"))
     return template.render(
         modes=modes(),
+        variants=[mode for mode in modes_and_variants() if mode.variant],
         stages=STAGES,
         charts={stage: _chart(stage) for stage in (None, *STAGES)},
         rows=rows(root, outcomes.ours),

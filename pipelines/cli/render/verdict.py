@@ -5,7 +5,7 @@ from typing import Any
 
 from ...triage.diagnosis import Diagnosis
 from ...triage.evidence import Case
-from ...triage.fixes import FILL_IN
+from ...triage.fixes.failure import BLANKS
 from ..output import Output, command_line
 
 _RETRY = {
@@ -13,6 +13,10 @@ _RETRY = {
     "manual": "an unchanged retry may help",
     "automatic": "an unchanged retry may help",
 }
+_AFTER_THE_FIX = (
+    "Fix that first. The run keeps its finished work, and `resume` takes changed settings as "
+    "KEY=VALUE."
+)
 
 
 def _command(diagnosis: Diagnosis, run: str | None) -> str | None:
@@ -76,10 +80,13 @@ def _extent_lines(diagnosis: Diagnosis) -> list[str]:
 
 def _command_lines(diagnosis: Diagnosis, run: str | None) -> list[str]:
     command = _command(diagnosis, run)
+    if diagnosis.awaits_fix:
+        return [_AFTER_THE_FIX]
     if command is None:
         return []
-    if FILL_IN in command:
-        lead = f"To fix it, fill in {FILL_IN}:"
+    blanks = [blank for blank in BLANKS if blank in command]
+    if blanks:
+        lead = f"To fix it, fill in {blanks[0]}:"
     elif any("=" in word for word in diagnosis.resume or ()):
         lead = "To fix it:"
     else:

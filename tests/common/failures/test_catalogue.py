@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from common.failures.catalogue import STAGES, mode_of_code, modes
+from common.failures.catalogue import STAGES, mode_of_code, modes, modes_and_variants
 from pipelines.checks.codes import READING, SILENCEABLE
-from pipelines.triage.fixes import FIXES
+from pipelines.triage.fixes.table import FIXES
 from tests.support.commands import ROOT
 from tests.support.logs import buried, verdict_of
 
@@ -33,9 +33,9 @@ def test_every_error_of_a_step_has_a_mode():
     assert not unknown, "add each to the `codes` of a mode in common/failures/catalogue.toml"
 
 
-@pytest.mark.parametrize("mode", modes().values(), ids=modes())
+@pytest.mark.parametrize("mode", modes_and_variants(), ids=lambda mode: f"{mode.id} {mode.variant}")
 def test_a_mode_is_found_by_its_example_and_names_only_what_exists(mode):
-    assert verdict_of(mode.example).cause == mode.id
+    assert verdict_of(mode.example).mode == mode
     assert set(mode.checks) <= {*READING, *SILENCEABLE}
     assert set(mode.stages) <= set(STAGES)
     assert set(mode.yields_to) <= set(modes())
@@ -60,3 +60,10 @@ def test_real_failures_get_their_cause_alone_and_among_thousands_of_healthy_line
             assert first.text == log.split("\n")[first.number - 1].strip()
         assert (verdict.mode.retry != "never") == case["retry_helps"]
         assert case["stage"] in (verdict.mode.stages or [*STAGES, "any"])
+
+
+@pytest.mark.shared
+def test_real_failures_on_gpus_get_their_cause(shared):
+    for case in cases(shared, "more-logs.jsonl"):
+        for log in (case["log"], buried(case["log"])):
+            assert verdict_of(log).cause == case["cause"], case["source"]

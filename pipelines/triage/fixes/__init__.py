@@ -1,0 +1,1 @@
+"""The settings that fix a failure. A failure mode's `proposal` names one in `table`."""
