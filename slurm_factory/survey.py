@@ -11,7 +11,7 @@ Record = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Node:
+class ComputeNode:
     name: str
     cpus: int
     megabytes: int
@@ -25,7 +25,7 @@ class Node:
 class Partition:
     name: str
     settings: Record
-    nodes: list[Node]
+    nodes: list[ComputeNode]
 
     @property
     def gpus(self) -> int:
@@ -39,7 +39,7 @@ class Partition:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ClusterSurvey:
     config: Record
     partitions: list[Partition]
     groups: list[str]
@@ -98,12 +98,12 @@ def _number(text: str) -> int:
 
 def _partitions(site: Site) -> list[Partition]:
     listed = _ask(site, "sinfo", "--noheader", "--Node", "--format=%R|%N|%c|%m|%G|%f")
-    nodes: dict[str, list[Node]] = {}
+    nodes: dict[str, list[ComputeNode]] = {}
     for line in listed.splitlines():
         if line.count("|") == 5:
             partition, name, cpus, megabytes, gres, features = line.split("|")
             named = frozenset(features.split(",")) - {"(null)"}
-            node = Node(name, _number(cpus), _number(megabytes), *parse_gres(gres), named)
+            node = ComputeNode(name, _number(cpus), _number(megabytes), *parse_gres(gres), named)
             nodes.setdefault(partition, []).append(node)
     shown = _ask(site, "scontrol", "--oneliner", "show", "partition")
     records = {record.get("PartitionName"): record for record in map(_record, shown.splitlines())}
@@ -129,13 +129,13 @@ def _runtimes(site: Site) -> list[str]:
     return found
 
 
-def survey(site: Site) -> Survey:
+def survey(site: Site) -> ClusterSurvey:
     """It only reads, and submits no job."""
     shown = _ask(site, "scontrol", "show", "config")
     config = dict(re.findall(r"^(\w+) += (.*)$", shown, re.MULTILINE))
     user = _ask_if_there(site, "id", "-un").strip()
     qualities = _accounting(site, "Name,MaxWall,Flags", "qos")
-    return Survey(
+    return ClusterSurvey(
         config=config,
         partitions=_partitions(site),
         groups=_ask_if_there(site, "id", "-Gn").split(),
@@ -145,7 +145,7 @@ def survey(site: Site) -> Survey:
     )
 
 
-def kept_from_jobs(site: Site, node: Node) -> tuple[int, int]:
+def kept_from_jobs(site: Site, node: ComputeNode) -> tuple[int, int]:
     """The CPUs and the megabytes that the node keeps for the system, and sinfo still counts."""
     record = _record(_ask(site, "scontrol", "--oneliner", "show", "node", node.name))
     cores = _number(record.get("CoreSpecCount", "")) * _number(record.get("ThreadsPerCore", "1"))

@@ -19,7 +19,6 @@ from ..plan.plan import Plan
 from ..plan.targets import PlannedTarget, described_name
 from ..plan.tasks import PlannedTask
 
-_CODE = "model-facts-differ"
 # Checkpoints are measured in GB or GiB, with or without their MTP layers.
 _SIZE_TOLERANCE = 0.25
 # A name rounds its count of parameters, and may leave out embeddings and encoders.
@@ -64,7 +63,7 @@ def block_agrees(_: PlannedTask, target: PlannedTarget, plan: Plan) -> Iterator[
         if key == "gb":
             real = float(f"{real:.3g}")
         yield Finding.warning(
-            _CODE,
+            "model-facts-differ",
             f"{'.'.join(path)} is {said}, but the checkpoint in {target.folder} has {real}",
             plan.recipe.resolved.nearest(path).at,
             f"write {real}, or name the checkpoint that the block describes",
@@ -208,11 +207,15 @@ def block_is_the_targets(plan: Plan) -> Iterator[Finding]:
     on_hub = not any(map(_is_folder, targets))
     if block.id and on_hub and base_name(block.id) not in map(base_name, targets):
         message = f"the model block describes {block.id}, but the tasks use {name}"
-        yield Finding.warning(_CODE, message, plan.recipe.resolved.nearest(["model", "id"]).at, fix)
+        yield Finding.warning(
+            "model-facts-differ", message, plan.recipe.resolved.nearest(["model", "id"]).at, fix
+        )
         return
     if target.read:
         return
     doubt = _doubt(target, block.id, plan)
     if doubt:
         message = f"the model block does not seem to describe {name}: {doubt}"
-        yield Finding.warning(_CODE, message, plan.recipe.resolved.nearest(["model"]).at, fix)
+        yield Finding.warning(
+            "model-facts-differ", message, plan.recipe.resolved.nearest(["model"]).at, fix
+        )

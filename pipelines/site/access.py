@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from common.errors import did_you_mean
 from slurm_factory.settings import Profile, seconds_of
-from slurm_factory.survey import Partition, Record, Survey
+from slurm_factory.survey import ClusterSurvey, Partition, Record
 
 from ..findings import CommandError
 
@@ -24,7 +24,7 @@ class Access:
     is_default_qos: bool
 
 
-def _ways(survey: Survey, partition: Partition, given: Profile) -> Iterator[Access]:
+def _ways(survey: ClusterSurvey, partition: Partition, given: Profile) -> Iterator[Access]:
     """The default account and the default QOS come first."""
     if not survey.associations:
         yield Access(partition, {}, given.qos, is_default_qos=given.qos is None)
@@ -43,7 +43,7 @@ def _ways(survey: Survey, partition: Partition, given: Profile) -> Iterator[Acce
                 yield Access(partition, association, name or None, is_default)
 
 
-def open_partitions(survey: Survey, given: Profile) -> list[Access]:
+def open_partitions(survey: ClusterSurvey, given: Profile) -> list[Access]:
     """The partitions that take the caller's jobs, with the best one for training a draft first."""
     found = []
     for partition in survey.partitions:
@@ -65,7 +65,7 @@ def open_partitions(survey: Survey, given: Profile) -> list[Access]:
     return sorted(found, key=merit, reverse=True)
 
 
-def choose_access(survey: Survey, given: Profile) -> Access:
+def choose_access(survey: ClusterSurvey, given: Profile) -> Access:
     """The partition that `given` names, or else the best one."""
     by_name = {access.partition.name: access for access in open_partitions(survey, given)}
     if not by_name:
@@ -78,7 +78,7 @@ def choose_access(survey: Survey, given: Profile) -> Access:
     return by_name[name]
 
 
-def longest_seconds(survey: Survey, access: Access) -> int | None:
+def longest_seconds(survey: ClusterSurvey, access: Access) -> int | None:
     """The longest time limit that Slurm accepts, or None if there is none.
 
     Of the limits in accounting, the first that is set counts: the partition's QOS, the job's QOS,

@@ -10,7 +10,7 @@ import yaml
 
 from slurm_factory.settings import Profile
 from slurm_factory.sites import Site
-from slurm_factory.survey import Node, Partition, Survey, kept_from_jobs
+from slurm_factory.survey import ClusterSurvey, ComputeNode, Partition, kept_from_jobs
 
 from ..checks.gpus import Gpu
 from .access import Access, choose_access, longest_seconds, open_partitions
@@ -43,7 +43,7 @@ def _time(seconds: int) -> str:
     return clock
 
 
-def _summary(survey: Survey, access: Access) -> str:
+def _summary(survey: ClusterSurvey, access: Access) -> str:
     partition, limit = access.partition, longest_seconds(survey, access)
     said = f"{partition.name} ({len(partition.nodes)} nodes, {partition.gpus} GPUs"
     if limit:
@@ -53,7 +53,7 @@ def _summary(survey: Survey, access: Access) -> str:
     return said + ")"
 
 
-def _queue(survey: Survey, access: Access, given: Profile) -> Iterator[Entry]:
+def _queue(survey: ClusterSurvey, access: Access, given: Profile) -> Iterator[Entry]:
     ways = open_partitions(survey, given)
     listed = ", ".join(_summary(survey, way) for way in ways)
     comment = f"Open to you: {listed}. For another, write a profile with --partition."
@@ -78,7 +78,7 @@ def _queue(survey: Survey, access: Access, given: Profile) -> Iterator[Entry]:
             return
 
 
-def _kind(node: Node) -> tuple[int, tuple[str, ...]]:
+def _kind(node: ComputeNode) -> tuple[int, tuple[str, ...]]:
     """Its GPUs' number and types. Where the GRES has no type, a feature often names it."""
     named = (name for name in sorted(node.features) if Gpu.of(Profile(gpu_type=name)).gb)
     return node.gpus, node.gpu_types or tuple(named)[:1]
@@ -108,7 +108,7 @@ def _limited(size: int, partition: Partition, key: str) -> int:
     return size
 
 
-def _nodes(site: Site, survey: Survey, partition: Partition) -> Iterator[Entry]:
+def _nodes(site: Site, survey: ClusterSurvey, partition: Partition) -> Iterator[Entry]:
     """The partition's most common kind of GPU node, at the size of the smallest such node."""
     candidates = [node for node in partition.nodes if node.gpus] or partition.nodes
     kinds = {node: _kind(node) for node in candidates}
@@ -140,7 +140,7 @@ def _nodes(site: Site, survey: Survey, partition: Partition) -> Iterator[Entry]:
     yield Entry("whole_nodes", is_whole, "Whether every job gets its nodes to itself.")
 
 
-def _runtime(survey: Survey) -> Iterator[Entry]:
+def _runtime(survey: ClusterSurvey) -> Iterator[Entry]:
     if survey.runtimes:
         comment = f"The login node has {' and '.join(survey.runtimes)}."
         yield Entry("container_runtime", survey.runtimes[0], comment)
@@ -162,7 +162,7 @@ def _storage() -> Iterator[Entry]:
     yield _unknown("environment", {"NCCL_SOCKET_IFNAME": "eth0"}, comment)
 
 
-def sections_of(site: Site, survey: Survey, given: Profile) -> list[list[Entry]]:
+def sections_of(site: Site, survey: ClusterSurvey, given: Profile) -> list[list[Entry]]:
     """The profile's entries, in paragraphs. `given` holds what the user has said already.
 
     Slurm has the last word on the queue and the nodes, and the user on all else.
@@ -193,7 +193,7 @@ def _lines(entry: Entry) -> list[str]:
     return [*_comment(entry.comment), f"# {entry.key}: {value}"]
 
 
-def profile_text(survey: Survey, sections: Iterable[list[Entry]]) -> str:
+def profile_text(survey: ClusterSurvey, sections: Iterable[list[Entry]]) -> str:
     cluster, release = survey.config.get("ClusterName"), survey.config.get("SLURM_VERSION")
     heading = f"The cluster {cluster}, as its Slurm {release} describes it. "
     heading += "Fill in those of the lines marked UNKNOWN that apply."

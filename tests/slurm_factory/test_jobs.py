@@ -49,7 +49,7 @@ def test_images_are_named_as_each_runtime_wants_them():
     }
     names |= {"/images/a.b/c.sqsh": "/images/a.b/c.sqsh", "r.io#a/b": "r.io#a/b"}
     assert {name: enroot_name(name) for name in names} == names
-    container = Container("pyxis", "r.io/a:1", ("/a:/b", "/c:/d:ro"))
+    container = Container("pyxis", "r.io/a:1", ("/a:/b", "/c:/d:ro"), "/cache")
     flags = srun_flags(replace(JOB, container=container))
     assert flags[:2] == ["--container-image=r.io#a:1", "--container-mounts=/a:/b,/c:/d:ro"]
     apptainer = replace(JOB, container=replace(container, runtime="apptainer"))

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from common.failures.verdict import verdict_of
 from slurm_factory.on_node import preflight
+from tests.support.logs import verdict_of
 from tests.support.recipes import EAGLE3, dry_run
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020).\nPlease update"

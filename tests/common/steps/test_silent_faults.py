@@ -123,9 +123,9 @@ def default_rope_base(patch):
 def mask_left_unshifted(patch):
     of = Anchors.of
 
-    def unshifted(batch, steps):
+    def unshifted(batch, depths):
         return of(
-            type(batch)(batch.tensors, batch.lengths, batch.loss_mask.roll(1), batch.extras), steps
+            type(batch)(batch.tensors, batch.lengths, batch.loss_mask.roll(1), batch.extras), depths
         )
 
     patch.setattr(Anchors, "of", unshifted)
