@@ -91,15 +91,14 @@ VLLM_FLAGS = _names(
 """Flags that every supported release has."""
 VLLM_REMOVED_FLAGS: dict[str, tuple[int, ...]] = {
     "disable_cascade_attn": (0, 35),
-    "disable_log_requests": (0, 32),
     "mamba_cache_mode": (0, 35),
     "swap_space": (0, 32),
 }
 """Flags that older recipes have, each with the first supported release that refuses it."""
 SGLANG_FLAGS = _names(
     """
-    attention-backend chunked-prefill-size context-length cuda-graph-max-bs disable-cuda-graph
-    disable-radix-cache dp dp-size dtype enable-dp-attention ep host kv-cache-dtype load-format
+    attention-backend chunked-prefill-size context-length disable-cuda-graph
+    disable-radix-cache dp-size dtype enable-dp-attention ep host kv-cache-dtype load-format
     log-level max-prefill-tokens max-running-requests max-total-tokens page-size quantization
     random-seed reasoning-parser served-model-name speculative-eagle-topk
     speculative-num-draft-tokens speculative-num-steps tokenizer-mode tool-call-parser

@@ -135,9 +135,8 @@ REQUEST = Request([1, 5, 6], max_tokens=64, seed=2**40)
 
 def _for_states(media, **more):
     connection = Mock()
-    connection.ask.side_effect = [{"data": [{"id": "model"}]}, {}]
-    launch = Mock(length=64)
-    extractor = states.VllmExtractor(launch, connection, list(LAYERS))
+    with patch.object(states, "identify", return_value=SimpleNamespace(name="m")):
+        extractor = states.VllmExtractor(Mock(), connection, list(LAYERS))
     extractor._send(REQUEST.prompt, media, **more)
     path, body, _ = connection.client.send.call_args.args
     return {"path": path, "body": body}

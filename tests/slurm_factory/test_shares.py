@@ -20,7 +20,7 @@ def planned(folder, profile, *overrides):
 
 
 def directives(job):
-    return dict(re.findall(r"^#SBATCH --([\w-]+)=?(.*)", job["job_script"], re.MULTILINE))
+    return dict(re.findall(r"^#SBATCH --([\w-]+)=?(.*)", job["sbatch"], re.MULTILINE))
 
 
 @pytest.mark.parametrize(

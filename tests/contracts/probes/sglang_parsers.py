@@ -13,6 +13,7 @@ from exchange import answer_each
 
 # torch and transformers must not take the made-up packages for real ones.
 import_module("torch._dynamo")
+import_module("torch.utils.flop_counter")
 import_module("transformers")
 make_up("triton", "torchvision", "sgl_kernel", "flashinfer", "IPython")
 

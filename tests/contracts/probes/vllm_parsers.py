@@ -56,6 +56,8 @@ def command_faults(words):
     arguments, unknown = parser.parse_known_args(words)
     arguments.subparser = "serve"
     cli_args.validate_parsed_serve_args(arguments)
+    # vLLM would look for the checkpoint.
+    arguments.model = "."
     engine = entry("engine.arg_utils.AsyncEngineArgs").from_cli_args(arguments)
     faults = [f"no flag {word}" for word in unknown]
     if engine.speculative_config:

@@ -54,7 +54,8 @@ def test_estimates_respect_the_quota_and_the_dumps_budget(tmp_path):
 
     assert "the quota is 500 GB" in said(quota_gb=500)
     assert said("pipeline.global_vars.max_dump_gb=400", quota_gb=500, quota_files=10**5) == ""
-    assert "the quota is 20,000" in said("pipeline.global_vars.array=0-999", quota_files=20_000)
+    assert "the quota is 15,000" in said("pipeline.global_vars.array=0-999", quota_files=15_000)
+    assert said(quota_files=15_000) == ""
 
 
 def test_prompts_go_on_after_an_interruption_and_jobs_then_read_them(tmp_path, monkeypatch):
