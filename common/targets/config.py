@@ -71,6 +71,23 @@ def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in rope.items() if key != "type" and value is not None}
 
 
+def _logit_scale(text: Mapping[str, Any], hidden_size: int) -> float:
+    """The factor between the head's product and the logits. Families state it in three ways."""
+    scale: float = _first(text, "logit_scale", "lm_head_multiplier") or 1.0
+    scale /= _first(text, "logits_scaling", "logits_mup_width_multiplier") or 1.0
+    if text.get("dim_model_base"):
+        scale *= text["dim_model_base"] / hidden_size
+    return scale
+
+
+def _intermediate_size(text: Mapping[str, Any]) -> int | None:
+    """The MLP's width, or the widest where each layer has its own."""
+    size: int | list[int] | None = _first(text, "intermediate_size", "n_inner")
+    if isinstance(size, list):
+        return max(size, default=None)
+    return size
+
+
 @dataclass(frozen=True)
 class TargetShape:
     layers: int
@@ -126,7 +143,8 @@ class TargetShape:
         heads = required("num_attention_heads", "n_head")
         deepstack = len(list(_anywhere(config, "deepstack_visual_indexes")))
         kinds = _first(text, "layer_types", "layers_block_type")
-        text = {"num_layers": len(kinds), **text} if isinstance(kinds, list) else text
+        if isinstance(kinds, list):
+            text = {"num_layers": len(kinds), **text}
         return cls(
             layers=required("num_hidden_layers", "n_layer", "num_layers"),
             hidden_size=hidden_size,
@@ -134,14 +152,13 @@ class TargetShape:
             attention_heads=heads,
             kv_heads=_first(text, "num_key_value_heads", "num_attention_groups") or heads,
             head_size=text.get("head_dim") or hidden_size // heads,
-            intermediate_size=_first(text, "intermediate_size", "n_inner"),
+            intermediate_size=_intermediate_size(text),
             max_positions=_first(text, "max_position_embeddings", "n_positions"),
             norm_eps=_first(text, *_NORM_EPS) or 1e-6,
             rope=_rope(text),
             tied_head=text.get("tie_word_embeddings") is not False
             or bool(config.get("tie_word_embeddings")),
-            logit_scale=(_first(text, "logit_scale", "lm_head_multiplier") or 1.0)
-            / (text.get("logits_scaling") or 1.0),
+            logit_scale=_logit_scale(text, hidden_size),
             logit_cap=text.get("final_logit_softcapping"),
             latent_attention=bool(text.get("kv_lora_rank")),
             rope_bases=frozenset(

@@ -39,6 +39,8 @@ class Family:
     """Its class in transformers, if `engines/hf/llama.py` repeats that class's forward pass."""
     nearest_native: str = ""
     """For a twin, where its class ships with the checkpoint: the nearest type in transformers."""
+    twin_is_text_only: bool = False
+    """Its vision tower is a fixed network of timm's, which no config can shrink."""
     published_config: Mapping[str, Any] = field(default_factory=dict)
     """For a twin: the keys in which its published checkpoints differ from its class's defaults."""
 
@@ -46,6 +48,13 @@ class Family:
 def _qwen_rope(sections: list[int]) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True}
     return {"rope_parameters": rope | {"mrope_section": sections}}
+
+
+def _rope_sections(sections: list[int], factor: float = 1.0) -> dict[str, Any]:
+    rope: dict[str, Any] = {"mrope_section": sections}
+    if factor != 1:
+        rope["partial_rotary_factor"] = factor
+    return {"rope_parameters": rope}
 
 
 _USUAL = Family(eagle3_in_vllm=True, remote_code=False)
@@ -61,8 +70,12 @@ _QWEN3_5 = replace(
         "vision_config": {"out_hidden_size": 2048},
     },
 )
+_GLM_V = Family(published_config={"text_config": _rope_sections([8, 12, 12], factor=0.5)})
+_QWEN2_VL = {"text_config": _rope_sections([16, 24, 24])}
 
 FAMILIES = {
+    "bamba": Family(published_config={"attn_layer_indices": [9, 18, 27]}),
+    "deepseek_v2": Family(published_config={"num_experts_per_tok": 6, "first_k_dense_replace": 1}),
     "deepseek_v3": replace(_LATENT, named_with_other_mtp=r"^deepseek-(v[3-9]|r1(?!-distill))"),
     "deepseek_v32": replace(
         _LATENT,
@@ -72,7 +85,13 @@ FAMILIES = {
             "DeepseekV32ForCausalLM": f"{_GENERIC_DEEPSEEK}:DeepseekV3ForCausalLM"
         },
     ),
+    "dots1": Family(
+        published_config={"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6}
+    ),
+    "gemma3n": Family(eagle3_in_vllm=False, remote_code=False, twin_is_text_only=True),
     "gemma4": replace(_USUAL, mtp="assistant"),
+    "glm4v": _GLM_V,
+    "glm4v_moe": _GLM_V,
     "glm_moe_dsa": replace(
         _LATENT,
         named_with_other_mtp="^glm-",
@@ -94,6 +113,12 @@ FAMILIES = {
     ),
     "kimi_k2": Family(nearest_native="deepseek_v3"),
     "kimi_k25": _LATENT,
+    "lfm2_moe": Family(
+        published_config={
+            "num_hidden_layers": 24,
+            "layer_types": ["conv", "conv", "full_attention", "conv"] * 6,
+        }
+    ),
     "llama": replace(_USUAL, llama_class="LlamaForCausalLM"),
     # vLLM's recipe for it avoids whole CUDA graphs, in which it has met illegal memory accesses.
     "minimax_m2": replace(
@@ -107,11 +132,10 @@ FAMILIES = {
             "tie_word_embeddings": False,
         },
     ),
+    "nemotron": Family(published_config={"num_key_value_heads": 8}),
     "qwen2": Family(llama_class="Qwen2ForCausalLM"),
-    "qwen2_5_vl": replace(
-        _USUAL,
-        published_config={"text_config": {"rope_parameters": {"mrope_section": [16, 24, 24]}}},
-    ),
+    "qwen2_5_vl": replace(_USUAL, published_config=_QWEN2_VL),
+    "qwen2_vl": Family(published_config=_QWEN2_VL),
     "qwen3": replace(_USUAL, llama_class="Qwen3ForCausalLM"),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.contract
 CLASSES = {
     "deepseek_v3": (["DeepseekV3ForCausalLM"], None),
     "deepseek_v32": (["DeepseekV32ForCausalLM"], None),
+    "gemma3n": (["Gemma3nForConditionalGeneration"], None),
     "gemma4": (["Gemma4ForConditionalGeneration"], "Gemma4ForCausalLM"),
     "glm_moe_dsa": (["GlmMoeDsaForCausalLM"], None),
     "gpt_oss": (["GptOssForCausalLM"], None),

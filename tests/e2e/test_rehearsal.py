@@ -88,6 +88,15 @@ def test_a_new_recipe_for_a_bare_config_rehearses(name, launcher, shared, tmp_pa
     assert rehearse_in_this_process(tmp_path / "new.yaml", tmp_path / "run")["real"] == ["config"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3n", "glm4v_moe", "lfm2_moe", "deepseek_v2", "nemotron"])
+def test_a_family_whose_defaults_are_incomplete_rehearses_by_its_type(name, tmp_path):
+    recipe = {"extends": "eagle3", "model": {"type": name}}
+    recipe["pipeline"] = {"global_vars": {"hf_model": "acme/owl", "engine": "hf"}}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    assert rehearse_in_this_process(tmp_path / "recipe.yaml", tmp_path / "run")["real"] == []
+
+
 def test_a_rehearsal_uses_the_users_rows_writes_only_to_its_own_folder_and_says_what_it_proved(
     launcher,
 ):

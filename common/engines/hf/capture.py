@@ -20,9 +20,19 @@ def last_logits(model: Any, count: int, width: int) -> int | Tensor:
 
 
 def one_stream(model: Any, state: Tensor) -> Tensor:
-    """Hyper-connections keep several residual streams, and vLLM hands a draft their mean."""
-    several = state.dim() == 4 and hasattr(model.config.get_text_config(), "hc_mult")
-    return state.mean(2) if several else state
+    """The one state [batch, tokens, hidden] of a model that keeps several residual streams.
+
+    Of hyper-connections, vLLM hands a draft the mean. Of Gemma 3n's AltUp streams, only the active
+    one passes through the layers.
+    """
+    if state.dim() < 4:
+        return state
+    config = model.config.get_text_config()
+    if hasattr(config, "hc_mult"):
+        return state.mean(2)
+    if hasattr(config, "altup_active_idx"):
+        return state[config.altup_active_idx]
+    return state
 
 
 @contextmanager

@@ -136,6 +136,9 @@ def build_twin(
     """`target` is None if it is out of reach. It needs only a config, and never weights."""
     twin = Twin()
     config, tokenizer = _config(target, model_type, twin), _tokenizer(target, twin)
+    if FAMILIES.get(config.model_type, Family()).twin_is_text_only and not with_media:
+        twin.stand_ins.append("the text model alone, without its towers")
+        config = config.get_text_config()
     remote = not type(config).__module__.startswith("transformers.")
     for_media = (twin_processor.TEMPLATE, twin_processor.SPECIAL_TOKENS) if with_media else ()
     stand_in: Any = stand_in_tokenizer(*for_media) if tokenizer is None else None

@@ -38,7 +38,7 @@ _CAPS = (
     (r"topk_group", 1),
     (r".*experts", 8),
     (r".*(intermediate|ffn|ff_dim|expert_dim|n_inner).*", 3 * HIDDEN_SIZE // 2),
-    (r"hidden_size_per_layer_input", 16),
+    (r"hidden_size_per_layer_input|laurel_rank", 16),
     (
         r".*hidden_(size|dim)|d_model|n_embd|(.*_)?embed_dim|output_dim|output_proj_dims",
         HIDDEN_SIZE,
@@ -62,6 +62,8 @@ def _depth(config: Mapping[str, Any], real: int) -> int:
     lists = [list(map(str, v)) for v in config.values() if isinstance(v, list) and len(v) == real]
     enough = (n for n in _LAYERS if all(set(kinds[:n]) == set(kinds) for kinds in lists))
     depth = next(enough, _LAYERS[0])
+    # Bamba lists its few attention layers by number.
+    depth = max(depth, min(config.get("attn_layer_indices") or [0]) + 1)
     # Layers that share an earlier one's KV need that one to exist.
     return min(real, depth * (2 if config.get("num_kv_shared_layers") else 1))
 
@@ -73,7 +75,8 @@ def _per_layer(key: str, value: Any, real: int, depth: int) -> Any:
         return value[:depth]
     if not isinstance(value, list) or "token" in key:
         return value
-    if len(value) >= real > depth and not key.endswith(("_section", "_factor", "_size")):
+    is_per_layer = key == "intermediate_size" or not key.endswith(("_section", "_factor", "_size"))
+    if len(value) >= real > depth and is_per_layer:
         return value[:depth]
     if key == "deepstack_visual_indexes":
         return [0] if value else []

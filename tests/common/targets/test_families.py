@@ -31,8 +31,9 @@ PREFIXES = {
     "qwen3_omni_moe": "thinker.model",
 }
 STRANGERS = ["cohere2", "gemma2", "granite", "phi", "gpt_neox", "lfm2", "qwen3_next", "llama4"]
-STRANGERS += ["nemotron_h", "falcon_h1", "deepseek_v4", "glm5_next"]
-WITH_DEFAULTS = ["step3p5", "granitemoehybrid", "hunyuan_v1_moe"]
+STRANGERS += ["nemotron_h", "falcon_h1", "deepseek_v4", "glm5_next", "minicpm3", "inkling_text"]
+WITH_DEFAULTS = ["step3p5", "granitemoehybrid", "hunyuan_v1_moe", "gemma3n", "glm4v_moe", "dots1"]
+WITH_DEFAULTS += ["lfm2_moe", "deepseek_v2", "bamba", "nemotron", "qwen2_vl"]
 CONFIGS = [
     "deepseek-ai--DeepSeek-V3.2",
     "zai-org--GLM-5",

@@ -12,10 +12,11 @@ from absent import make_up
 from exchange import answer_each
 
 # torch and transformers must not take the made-up packages for real ones.
-import_module("torch._dynamo")
+import_module("torch._inductor.compile_fx")
+import_module("torch._inductor.select_algorithm")
 import_module("torch.utils.flop_counter")
 import_module("transformers")
-make_up("triton", "torchvision", "sgl_kernel", "flashinfer", "IPython")
+make_up("triton", "torchvision", "sgl_kernel", "flashinfer", "IPython", "gguf")
 
 server_args = import_module("sglang.srt.server_args")
 hook = import_module("sglang.srt.arg_groups.speculative_hook")
