@@ -1,5 +1,5 @@
-# A cluster profile. Every key is optional. Save yours as ~/.config/draftline/clusters/NAME.yaml,
-# and launch with --cluster NAME.
+# A cluster profile. Every key is optional. `launch.py site NAME` writes one for your own cluster,
+# which you then name with --cluster NAME.
 
 # Leave these two out when you launch on the login node itself.
 host: login.example.com
@@ -7,7 +7,16 @@ login_setup: module load slurm
 
 account: research
 partition: batch
-cpus_per_task: 64
+max_time: "24:00:00"
+
+# A job asks for the same share of a node's CPUs and memory as of its GPUs.
+gpus_per_node: 4
+cpus_per_node: 144
+mem_gb_per_node: 900
+
+# The dry run checks that each engine fits these.
+gpu_type: b200
+gpu_memory_gb: 192
 
 # All nodes must see both.
 job_dir: /shared/draftline/runs
@@ -16,11 +25,9 @@ hf_local: /shared/models
 container_runtime: pyxis
 mounts: [/shared/datasets]
 
+# Variables that every task needs on this cluster.
+# environment: {NCCL_SOCKET_IFNAME: eth0}
+
 # If the nodes have no network, and if teammates should be able to resume your runs.
 # offline: true
 # group_writable: true
-
-# The dry run holds recipes to these.
-gpu_type: b200
-gpu_memory_gb: 192
-gpus_per_node: 4

@@ -205,6 +205,24 @@ def test_four_stages_run_in_apptainer_from_a_laptop(
     assert_each_sample_once(scratch, 40)
 
 
+@pytest.mark.network
+def test_a_model_from_the_hub_runs_in_a_container_with_a_read_only_root_and_no_home(
+    cluster, launch, image
+):
+    for name in ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"):
+        cluster.environment.pop(name, None)
+    site = image | {"mounts": [*image["mounts"], "/etc/ssl:/etc/ssl:ro"]}
+    small = ["max_tokens=8", "draft_vocab_size=256", "draft_length=2"]
+    said, _ = launch(
+        *("--cluster", cluster.recipe(json.dumps(site), "c.yaml")),
+        "pipeline.global_vars.hf_model=HuggingFaceTB/SmolLM2-135M-Instruct",
+        *(f"pipeline.global_vars.{setting}" for setting in small),
+        "pipeline.task_2.args.training.max_steps=2",
+    )
+    assert states(said) == ALL
+    assert len(list(cluster.folder.glob("runs/.cache/*/huggingface/**/model.safetensors"))) == 1
+
+
 def test_a_package_missing_for_training_fails_before_the_query_starts(cluster, launch, image):
     bare = cluster.folder / "bare"
     (bare / "accelerate.py").parent.mkdir()
