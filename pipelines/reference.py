@@ -30,7 +30,10 @@ def _keys(model: type[BaseModel], without: Collection[str] = ()) -> str:
     rows = []
     for name, field in model.model_fields.items():
         empty = field.is_required() or field.default in (None, "", [], {})
-        default = "none" if empty else f"`{json.dumps(field.default)}`"
+        if empty:
+            default = "none"
+        else:
+            default = f"`{json.dumps(field.default)}`"
         if name not in without:
             rows.append([f"`{field.alias or name}`", default, field.description or ""])
     return _table(["Key", "Default", "Meaning"], rows)

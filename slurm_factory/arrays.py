@@ -43,7 +43,9 @@ class Array:
         at, indices = 0, self.indices
         while at < len(indices):
             end = at + 1
-            step = indices[end] - indices[at] if end < len(indices) else 1
+            step = 1
+            if end < len(indices):
+                step = indices[end] - indices[at]
             while end < len(indices) and indices[end] - indices[end - 1] == step:
                 end += 1
             if step > 1 and end - at < 3:
@@ -55,6 +57,9 @@ class Array:
     def __str__(self) -> str:
         pieces = []
         for run in self.runs():
-            piece = f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])
+            if len(run) > 1:
+                piece = f"{run[0]}-{run[-1]}"
+            else:
+                piece = str(run[0])
             pieces.append(f"{piece}:{run.step}" if run.step > 1 else piece)
         return ",".join(pieces) + (f"%{self.limit}" if self.limit else "")

@@ -26,7 +26,9 @@ def _ask_gpus(what: str) -> list[str]:
         return []
     query = ["nvidia-smi", f"--query-gpu={what}", "--format=csv,noheader,nounits"]
     listed = subprocess.run(query, capture_output=True, text=True, check=False)
-    return [] if listed.returncode else listed.stdout.split()
+    if listed.returncode:
+        return []
+    return listed.stdout.split()
 
 
 def visible_gpus() -> list[str]:

@@ -32,7 +32,9 @@ def _control_folder() -> Path:
 def _glob(pattern: str) -> str:
     parent, name = os.path.split(pattern)
     pieces = "*".join(shlex.quote(piece) if piece else "" for piece in name.split("*"))
-    return f"{shlex.quote(parent)}/{pieces}" if parent else pieces
+    if parent:
+        return f"{shlex.quote(parent)}/{pieces}"
+    return pieces
 
 
 def _each_file(folder: str, patterns: Iterable[str]) -> str:

@@ -49,7 +49,9 @@ def _drafts(
             return {DRAFT: DraftFolder.own_head(target, algorithm)}
         if Shards(target).has_head:
             return {BEFORE: DraftFolder.own_head(target, algorithm), DRAFT: draft}
-    return {DRAFT: draft} if draft else {}
+    if draft:
+        return {DRAFT: draft}
+    return {}
 
 
 def _require_right_draft(options: BenchOptions, draft: DraftFolder, target: Target) -> None:
@@ -72,12 +74,16 @@ def _methods(options: BenchOptions, drafts: dict[str, DraftFolder]) -> list[str]
     algorithm = options.speculative_algorithm
     if algorithm in BASELINES:
         return list(dict.fromkeys([PLAIN, algorithm]))
-    baselines = ENGINES[options.engine].load().baselines() if options.baselines else []
+    baselines = []
+    if options.baselines:
+        baselines = ENGINES[options.engine].load().baselines()
     return [PLAIN, *baselines, *(drafts or [DRAFT])]
 
 
 def _held_out(options: BenchOptions, draft: DraftFolder | None, most_tokens: int) -> list[HeldOut]:
-    samples = draft.held_out() if draft else []
+    samples = []
+    if draft:
+        samples = draft.held_out()
     fitting = [each for each in samples if len(each.prompt) + each.answer_tokens <= most_tokens]
     return fitting[: min(options.num_requests, HELD_OUT_ANSWERS)]
 

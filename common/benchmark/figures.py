@@ -53,7 +53,9 @@ def method_figures(
     prompts, length = prompts_of(taken, setting, concurrency), setting.draft_length
     accepted = acceptance(prompts, length)
     speed = speed_of(taken, setting, concurrency, accepted.acceptance_length)
-    categories = sorted({name for each in prompts for name in each.categories}) if length else []
+    categories = []
+    if length:
+        categories = sorted({name for each in prompts for name in each.categories})
     by_position = [
         [(sum(gain > position for gain in each.gains), len(each.gains)) for each in prompts]
         for position in range(1, (length or positions) + 1)

@@ -47,7 +47,9 @@ def gate_failure(gates: list[GateResult]) -> StepError | None:
     for gate in sorted(gates, key=lambda gate: gate.outcome != "failed"):
         if gate.outcome == "passed":
             continue
-        name = "acceptance length" if gate.figure == "acceptance_length" else "the speed-up"
+        name = "the speed-up"
+        if gate.figure == "acceptance_length":
+            name = "acceptance length"
         option = f"--min-{gate.figure.replace('_', '-')} {gate.least:g}"
         said = f"{name} is unknown, as {gate.withheld}"
         if gate.value is not None:

@@ -111,7 +111,10 @@ class Measurer:
         self._has_speculated |= each.setting != PLAINLY
         if each.held_out:
             return self._timer.held_out(self.held_out, concurrency, advance)
-        plain = None if self._is_reference(each) else self.plain
+        if self._is_reference(each):
+            plain = None
+        else:
+            plain = self.plain
         return self._timer.conversations(self.prompts[first:last], concurrency, plain, advance)
 
     def measure(self, wanted: Sequence[Measurement]) -> Taken:

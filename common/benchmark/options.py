@@ -225,7 +225,9 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     @classmethod
     def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:
         name = values.get("speculative_algorithm")
-        return None if name in BASELINES else name
+        if name in BASELINES:
+            return None
+        return name
 
     @classmethod
     def concurrency_of(cls, values: Mapping[str, Any], given: Collection[str]) -> int | None:
@@ -239,9 +241,9 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     @classmethod
     def unsupported(cls, values: Mapping[str, Any]) -> dict[str, str]:
         engine = ENGINES.get(values.get("engine", ""))
-        absent = (
-            {"engine": f"a benchmark on {engine.name}"} if engine and not engine.benchmarks else {}
-        )
+        absent = {}
+        if engine and not engine.benchmarks:
+            absent = {"engine": f"a benchmark on {engine.name}"}
         return absent | super().unsupported(values)
 
     @classmethod
@@ -287,7 +289,9 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     def _runs_on_its_engine(cls, name: str, others: ValidationInfo) -> str:
         engine, needed = others.data.get("engine"), _ONLY_ON.get(name)
         if engine and needed and engine != needed:
-            hint = ". Did you mean EAGLE3?" if name == "eagle" else ""
+            hint = ""
+            if name == "eagle":
+                hint = ". Did you mean EAGLE3?"
             raise ValueError(f"it needs --engine {needed.upper()}{hint}")
         return name
 

@@ -56,7 +56,10 @@ class Schedule:
         plain, own = 1 + self.restarts, len(self.options.draft_length) + len(self._other_settings)
         asked = [self._rounds(n, 0, self._count) for n in self.options.concurrency]
         others = [self._sample_rounds(n) for n in self._other_concurrencies]
-        sample = asked[0] if self.restarts else asked[0][:_SAMPLE_ROUNDS]
+        if self.restarts:
+            sample = asked[0]
+        else:
+            sample = asked[0][:_SAMPLE_ROUNDS]
         return (
             sum(_size(rounds) for rounds in asked) * (plain + len(self._settings))
             + _size(sample) * len(self._other_settings)
@@ -87,7 +90,9 @@ class Schedule:
         return rounds
 
     def _sample_rounds(self, concurrency: int) -> list[Round]:
-        fills = _FILLS_ON_A_SERVER if self.restarts else LEAST_ROUNDS
+        fills = LEAST_ROUNDS
+        if self.restarts:
+            fills = _FILLS_ON_A_SERVER
         return self._rounds(concurrency, 0, min(fills, self._count // concurrency) * concurrency)
 
     def _take(
@@ -101,7 +106,10 @@ class Schedule:
 
     def _take_held_out(self) -> None:
         if self.held_out:
-            concurrency = self.held_out if self.restarts else max(self.options.concurrency)
+            if self.restarts:
+                concurrency = self.held_out
+            else:
+                concurrency = max(self.options.concurrency)
             setting, samples = (
                 Setting(DRAFT, self.options.draft_length[0]),
                 Round(concurrency, 0, self.held_out),
@@ -189,7 +197,9 @@ class Schedule:
             for length in speedups
         }
         whole = {n: speedup for n, speedup in speedups.items() if sizes[n] == max(sizes.values())}
-        return best_length(whole) if whole else None
+        if whole:
+            return best_length(whole)
+        return None
 
     def _gated_settings(self) -> dict[GatedFigure, tuple[float, Setting]]:
         """By figure: its gate, and the way to decode that must clear it."""

@@ -68,7 +68,10 @@ class Timer:
             prompt, expected = turn.prompt, answer
             if plain is not None:
                 known = plain.get(prompt.id, Measured()).answers[turn.number :]
-                expected = Answer(known[0]) if known else Answer(refusal="it has no plain answer")
+                if known:
+                    expected = Answer(known[0])
+                else:
+                    expected = Answer(refusal="it has no plain answer")
             if not (answer.refusal or expected.refusal):
                 total = measured[prompt.id]
                 total.prompt, total.category = prompt.id, prompt.category
@@ -138,6 +141,8 @@ def is_near_tie(
     scores = engine.next_token_scores(replace(request, prompt=request.prompt + plain[:shared]))
     if not scores:
         return None
-    rounding = _ROUNDING_IN_FP32 if engine.dtype == "float32" else _ROUNDING_IN_16_BITS
+    rounding = _ROUNDING_IN_16_BITS
+    if engine.dtype == "float32":
+        rounding = _ROUNDING_IN_FP32
     tied = {token for token, score in scores.items() if score >= max(scores.values()) - rounding}
     return {tokens[shared], plain[shared]} <= tied

@@ -45,7 +45,9 @@ def _public_content(file: Path) -> Path | bytes:
 
 
 def _public_files(draft: Path, with_provenance: bool) -> list[CommitOperationAdd]:
-    patterns = (*_LOADED, seen.TRAINED_FILE, seen.FILE) if with_provenance else _LOADED
+    patterns = list(_LOADED)
+    if with_provenance:
+        patterns += [seen.TRAINED_FILE, seen.FILE]
     files = []
     for file in sorted(draft.rglob("*")):
         name = file.relative_to(draft)

@@ -90,7 +90,9 @@ def verdict_of(
             text += f" It cannot pass {figures.acceptance_length:.2f}×, the acceptance length."
     else:
         reason, costs = _reason(figures)
-        opening = "No certain speed-up" if speedups[point.concurrency] > 1 else "No speed-up"
+        opening = "No speed-up"
+        if speedups[point.concurrency] > 1:
+            opening = "No certain speed-up"
         text = f"{opening} on {engine}: at best {_in_words(point, figures, tree)}."
         text += f" {_REASONS[reason]}: {costs}."
     if point.concurrency == first.concurrency:

@@ -119,7 +119,10 @@ class Companion(nn.Module):
         self.draft.follow(weights)
         batch = batch_of(getattr(output, "hidden_states", output), layers, input_ids, masks, device)
         is_half = weights.tensors["head"].element_size() == 2
-        dtype = torch.bfloat16 if is_half else torch.float32
+        if is_half:
+            dtype = torch.bfloat16
+        else:
+            dtype = torch.float32
         for name in batch.tensors.keys() - {INPUT_IDS}:
             batch.tensors[name] = batch.tensors[name].to(dtype)
         with self._own_randomness(), torch.autocast(device.type, dtype, enabled=is_half):

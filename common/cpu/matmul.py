@@ -67,7 +67,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if not torch.is_grad_enabled():
         return _onednn(inputs, weight, bias)
     output: Tensor = _Product.apply(inputs, weight)  # type: ignore[no-untyped-call]
-    return output if bias is None else output + bias
+    if bias is None:
+        return output
+    return output + bias
 
 
 def multiply_into(result: Tensor, left: Tensor, right: Tensor, add: bool = False) -> Tensor:

@@ -60,7 +60,10 @@ def packed(weight: Tensor, bias: Tensor | None = None, exact: bool = True) -> Ma
     is_large = weight.numel() >= _LEAST_WEIGHTS
 
     if is_large and weight.dtype == torch.float32 and _has_fbgemm():
-        held = weight if exact else weight.half().float()
+        if exact:
+            held = weight
+        else:
+            held = weight.half().float()
         if _fits_fp16(held):
             # It clamps in place, and so gets a copy.
             halves = torch.ops.quantized.linear_prepack_fp16(held.clone(), bias)

@@ -119,7 +119,9 @@ class _Distil(torch.autograd.Function):
         if head.requires_grad:
             head_gradient = torch.zeros_like(head)
         head, loss = head.to(dtype), hidden.new_zeros((), dtype=torch.float32)
-        size = _GPU_CHUNK if hidden.is_cuda else _CPU_CHUNK
+        size = _CPU_CHUNK
+        if hidden.is_cuda:
+            size = _GPU_CHUNK
         # Allocated once, because fresh pages cost a CPU as much as the softmax on them.
         entries = min(size, hidden.shape[1]) * len(head)
         student_buffer, teacher_buffer = (

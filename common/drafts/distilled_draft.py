@@ -19,7 +19,9 @@ _CPU_CHUNK, _GPU_CHUNK = 128, 512
 
 def in_chunks(pick_tokens: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
     """Pick a token for each of `states` [tokens, hidden], with few logits alive at a time."""
-    size = _GPU_CHUNK if states.is_cuda else _CPU_CHUNK
+    size = _CPU_CHUNK
+    if states.is_cuda:
+        size = _GPU_CHUNK
     # Small results that were kept apart would stop malloc from reusing each chunk's logits.
     tokens = states.new_empty(len(states), dtype=torch.int64)
     for chunk, picked in zip(states.split(size), tokens.split(size), strict=True):

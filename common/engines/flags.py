@@ -38,7 +38,9 @@ class Flags:
         def words(value: object) -> tuple[str, ...]:
             if isinstance(value, dict):
                 return (json.dumps(value),)
-            return () if value is True else (str(value),)
+            if value is True:
+                return ()
+            return (str(value),)
 
         given = ((k, v) for k, v in values.items() if v is not None and v is not False)
         return cls(tuple((f"--{name}", *words(value)) for name, value in given))
@@ -58,7 +60,9 @@ class Flags:
     def value(self, name: str) -> str | None:
         group = next((g for g in reversed(self.groups) if _name(g) == name), None)
         if group:
-            return group[1] if group[1:] else group[0].partition("=")[2]
+            if group[1:]:
+                return group[1]
+            return group[0].partition("=")[2]
         return None
 
     def text(self, name: str) -> str:

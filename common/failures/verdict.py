@@ -40,7 +40,9 @@ class Verdict:
 
     @property
     def cause(self) -> str:
-        return self.mode.id if self.mode else UNKNOWN
+        if self.mode:
+            return self.mode.id
+        return UNKNOWN
 
     @property
     def is_sure(self) -> bool:

@@ -48,7 +48,9 @@ class JobContext:
 
         def path(name: str) -> Path | None:
             value = environment.get(f"DRAFTLINE_{name}")
-            return Path(value) if value else None
+            if value:
+                return Path(value)
+            return None
 
         leads = (int(environment["RANK"]) if is_rank(environment) else number("NODE_RANK", 0)) == 0
         minutes = {

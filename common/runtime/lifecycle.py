@@ -30,8 +30,12 @@ def begin_step(job: JobContext) -> None:
 def _report(job: JobContext, error: StepError) -> int:
     if error.exit_status == RETRY_STATUS:
         job.note_retry()
-    rank = f"[rank{os.environ['RANK']}]: " if is_rank(os.environ) else ""
-    level = "note" if isinstance(error, StopRequestedError) else "error"
+    rank = ""
+    if is_rank(os.environ):
+        rank = f"[rank{os.environ['RANK']}]: "
+    level = "error"
+    if isinstance(error, StopRequestedError):
+        level = "note"
     print(f"{rank}{level}[{error.code}]: {error}", file=sys.stderr)
     return error.exit_status
 

@@ -44,7 +44,9 @@ class Watchdog:
 
     def _fail(self, minutes: float) -> None:
         faulthandler.dump_traceback()
-        setting = "load_minutes" if self._phase == "loading" else "stall_minutes"
+        setting = "stall_minutes"
+        if self._phase == "loading":
+            setting = "load_minutes"
         print(
             f"error[stalled]: no progress for {minutes:g} minutes while {self._phase}; the stacks "
             f"are above. If the step is only slow, raise slurm_config.{setting}.",

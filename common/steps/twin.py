@@ -38,7 +38,9 @@ def _hub_answers(ask: Callable[[], object]) -> bool:
 
 def _reachable_model(name: str) -> str | None:
     if name.startswith(("/", ".", "~")):
-        return name if os.path.isfile(f"{name}/config.json") else None
+        if os.path.isfile(f"{name}/config.json"):
+            return name
+        return None
 
     def ask() -> object:
         url = huggingface_hub.hf_hub_url(name, "config.json")
@@ -81,20 +83,29 @@ def _chosen(prompts: list[Prompt], twin: Target) -> list[Prompt]:
 
 def _spare_prompts(options: TwinOptions, kinds: set[str]) -> list[Prompt]:
     spare = Path(options.spare_data)
-    media = _first_prompts(PromptSet(str(spare / "media.jsonl"))) if kinds else []
+    media = []
+    if kinds:
+        media = _first_prompts(PromptSet(str(spare / "media.jsonl")))
     text = _first_prompts(PromptSet(str(spare / "train.jsonl")))
     return text + [prompt for prompt in media if kinds.issuperset(kinds_in(prompt.messages))]
 
 
 def run(options: TwinOptions, job: JobContext, _: str | None) -> None:
     folder, name = Path(options.save), _reachable_model(options.model)
-    target = Target(name, options.trust_remote_code) if name else None
+    target = None
+    if name:
+        target = Target(name, options.trust_remote_code)
     access = MediaAccess(options.media_root, options.fetch_media, options.max_media_mb)
     data = PromptSet(options.data, options.data_split, access=access)
     reached = options.data is not None and _is_in_reach(options.data)
-    own = _first_prompts(data) if reached else []
+    own = []
+    if reached:
+        own = _first_prompts(data)
     kinds = {kind for prompt in own for kind in kinds_in(prompt.messages)}
-    kinds = kinds if reached else set(filter(None, options.media.split(",")))
+    if reached:
+        kinds = kinds
+    else:
+        kinds = set(filter(None, options.media.split(",")))
     twin = build_twin(folder / MODEL, target, options.model_type, bool(kinds))
     model = Target(str(folder / MODEL), options.trust_remote_code)
     # Training holds one out.
@@ -102,8 +113,12 @@ def run(options: TwinOptions, job: JobContext, _: str | None) -> None:
     if len(prompts) >= 2:
         twin.real.append(f"prompts: {len(prompts)} rows of {options.data}")
     else:
-        why = "has too few short rows" if reached else "is out of reach"
-        which = f" with {', '.join(sorted(kinds))}" if kinds else ""
+        why = "is out of reach"
+        if reached:
+            why = "has too few short rows"
+        which = ""
+        if kinds:
+            which = f" with {', '.join(sorted(kinds))}"
         twin.stand_ins.append(f"our own prompts{which}, as {options.data or 'the data'} {why}")
         prompts = _chosen(_spare_prompts(options, kinds), model)
     # A dump that reads the prompts directly needs answers; a query replaces them.

@@ -151,7 +151,9 @@ class Chat:
 
     def request(self, messages: Sequence[Message], open_turn: bool) -> dict[str, Any]:
         """The fields with which a server renders the chat."""
-        own = {"mm_processor_kwargs": self.processor_arguments} if media_in(messages) else {}
+        own = {}
+        if media_in(messages):
+            own = {"mm_processor_kwargs": self.processor_arguments}
         return (
             own
             | _tools(messages)
@@ -163,7 +165,9 @@ class Chat:
         )
 
     def media(self, messages: Sequence[Message]) -> Media | None:
-        return Media(messages, self) if media_in(messages) else None
+        if media_in(messages):
+            return Media(messages, self)
+        return None
 
     def _refuse_placeholders(self, messages: Sequence[Message]) -> None:
         """The target would look for a file that belongs to it."""
@@ -201,7 +205,9 @@ class Chat:
 
     def calls(self, answer: Sequence[int]) -> tuple[str, list[Call]]:
         """The text before an answer's tool calls, and those."""
-        kept = answer[:-1] if answer and answer[-1] in self.stop_ids else answer
+        kept = answer
+        if answer and answer[-1] in self.stop_ids:
+            kept = answer[:-1]
         before, calls = find_calls(str(self._tokenizer.decode(kept)))
         return self.text(self.encode(before)), calls
 

@@ -18,7 +18,9 @@ _AUTO_CLASSES = {
 
 def auto_classes(config: Any, remote: bool) -> list[str]:
     """The names of the auto classes that take this config, natively or through its own code."""
-    own = (config.to_dict().get("auto_map") or {}) if remote else {}
+    own: dict[str, str] = {}
+    if remote:
+        own = config.to_dict().get("auto_map") or {}
     native = [
         n for n, table in _AUTO_CLASSES.items() if type(config) in getattr(transformers, table)
     ]

@@ -122,8 +122,9 @@ class TargetShape:
     @property
     def kv_layers(self) -> tuple[int, ...]:
         """Those whose keys and values its assistant reads, if its family has one."""
-        sources = kv_sources(self.text).values() if self.family.mtp == "assistant" else ()
-        return tuple(sorted(source.layer for source in sources))
+        if self.family.mtp != "assistant":
+            return ()
+        return tuple(sorted(source.layer for source in kv_sources(self.text).values()))
 
     @property
     def has_mrope(self) -> bool:

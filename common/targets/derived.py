@@ -58,7 +58,10 @@ def write_with_head(
     origin, files = source.folder(), dict.fromkeys(head, _HEAD_FILE)
     for shard in sorted(set(Shards(source).files.values())):
         # transformers would read a file of the plain name alone, and not the index.
-        name = "model-00001.safetensors" if shard == SINGLE_FILE else Path(shard).name
+        if shard == SINGLE_FILE:
+            name = "model-00001.safetensors"
+        else:
+            name = Path(shard).name
         files |= dict.fromkeys(_carry_shard(origin / shard, folder / name), name)
     save_tensors(head, folder / _HEAD_FILE)
     for file in filter(Path.is_file, origin.iterdir()):

@@ -31,7 +31,9 @@ class DraftGeometry:
 def _rope(target: dict[str, Any]) -> dict[str, Any]:
     if "rope_theta" not in target:
         return {"rope_type": "default", "rope_theta": _BASE_WITHOUT_ROPE}
-    kind = target["rope_type"] if target["rope_type"] in ROPE_KEYS else "default"
+    kind = "default"
+    if target["rope_type"] in ROPE_KEYS:
+        kind = target["rope_type"]
     kept = ("rope_theta", "partial_rotary_factor", *ROPE_KEYS[kind])
     return {"rope_type": kind} | {key: target[key] for key in kept if key in target}
 

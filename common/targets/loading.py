@@ -22,7 +22,9 @@ _DERIVED_ENDINGS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias"
 def _method(checkpoint: Checkpoint) -> str | None:
     scheme = checkpoint.quantisation
     if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
-        return "bitsandbytes_4bit" if scheme.get("load_in_4bit") else "bitsandbytes_8bit"
+        if scheme.get("load_in_4bit"):
+            return "bitsandbytes_4bit"
+        return "bitsandbytes_8bit"
     return scheme.get("quant_method")
 
 

@@ -43,7 +43,9 @@ def attention_of(text: Mapping[str, Any], layer: int) -> Attention:
         own["head_dim"] = text.get("global_head_dim", 512)
         if shared and (heads := text.get("num_global_key_value_heads")):
             own["num_key_value_heads"] = heads
-    window = own["sliding_window"] if kind == SLIDING else None
+    window = None
+    if kind == SLIDING:
+        window = own["sliding_window"]
     rope = {"rope_type": "default"} | own["rope_parameters"][kind]
     return Attention(layer, kind, own["num_key_value_heads"], own["head_dim"], rope, window, shared)
 

@@ -26,7 +26,8 @@ def pinned(hub_id: str, resolve: Callable[[str | None], str | None]) -> str | No
     if not file.exists():
         with suppress(FileNotFoundError):
             asked = file.with_name(f"{file.name}.asked").read_text().strip()
-        if not COMMIT.fullmatch(commit := resolve(asked) or ""):
+        commit = resolve(asked) or ""
+        if not COMMIT.fullmatch(commit):
             return asked
         write_once(file, commit + "\n")
     return file.read_text().strip()

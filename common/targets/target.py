@@ -38,7 +38,9 @@ def needing_media_packages(name: str) -> Iterator[None]:
         yield
     except ImportError as error:
         missing = re.search(r"(?i)torchvision|\bPIL\b|librosa|torchaudio", str(error))
-        package = missing[0].lower().replace("pil", "pillow") if missing else error.name
+        package = error.name
+        if missing:
+            package = missing[0].lower().replace("pil", "pillow")
         said = f"the processor of {name} needs the package {package or error}: {MEDIA_EXTRA}"
         raise StepError("missing-package", said) from None
 
@@ -72,7 +74,9 @@ class Target:
 
         def commit_of(asked: str | None) -> str | None:
             file = cached_file(self.name, "config.json", revision=asked)
-            return Path(file).parent.name if file else None
+            if file:
+                return Path(file).parent.name
+            return None
 
         return pinned(self.name, commit_of)
 
@@ -87,7 +91,9 @@ class Target:
         if revision and COMMIT.fullmatch(revision):
             return {"model": f"commit:{revision}"}
         fingerprint = checkpoint_fingerprint(Path(self.name))
-        return {"model": fingerprint} if fingerprint else {}
+        if fingerprint:
+            return {"model": fingerprint}
+        return {}
 
     def _from_pretrained(self, auto_class: str, what: str, **settings: Any) -> Any:
         with self._loading(what):
@@ -140,7 +146,9 @@ class Target:
             path = cached_file(
                 self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
             )
-        return Path(path) if path else None
+        if path:
+            return Path(path)
+        return None
 
     def folder(self) -> Path:
         """The whole checkpoint, fetched if it is on the Hub."""
@@ -151,7 +159,9 @@ class Target:
 
     def pinned_name(self) -> str:
         """For an engine that takes no revision."""
-        return str(self.folder()) if self.revision else self.name
+        if self.revision:
+            return str(self.folder())
+        return self.name
 
     @property
     def is_twin(self) -> bool:
@@ -195,7 +205,10 @@ class Target:
         `settings` go to `from_pretrained`. The weights are those of the checkpoint, or it raises.
         """
         names = auto_classes(self.config, self.trust_remote_code)
-        auto_class = names[-1] if with_encoders else names[0]
+        if with_encoders:
+            auto_class = names[-1]
+        else:
+            auto_class = names[0]
         config = without_speech(copy.deepcopy(self.config))
         # Tensors of another shape are then reported, and refused below in our own words.
         settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}

@@ -35,7 +35,10 @@ class TargetHead(nn.Module):
     def follow(self, target: TargetWeights, rows: Tensor | None = None) -> None:
         for name, role in (("weight", "head"), ("bias", "head_bias")):
             tensor = target.tensors.get(role)
-            chosen = tensor if tensor is None or rows is None else tensor[rows]
+            if tensor is None or rows is None:
+                chosen = tensor
+            else:
+                chosen = tensor[rows]
             self.register_buffer(name, chosen, persistent=False)
 
     def forward(self, final: Tensor, buffer: Tensor | None = None) -> Tensor:
@@ -44,9 +47,10 @@ class TargetHead(nn.Module):
         `buffer` has that shape and the type of `final`, and takes the product.
         """
         weight = self.weight.to(final.dtype)
-        product = (
-            linear(final, weight) if buffer is None else multiply_into(buffer, final, weight.T)
-        )
+        if buffer is None:
+            product = linear(final, weight)
+        else:
+            product = multiply_into(buffer, final, weight.T)
         logits = product.float()
         if self.bias is not None:
             logits.add_(self.bias)

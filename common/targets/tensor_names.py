@@ -12,7 +12,8 @@ _OTHER_TOWERS = re.compile(r"(^|[._])(vision|visual|audio|talker|code2wav|mtp|la
 
 def tensor_names(stored: Collection[str], tied_head: bool) -> dict[str, str]:
     """By role, for the roles that the checkpoint has."""
-    matches = [m for n in stored if (m := _EMBEDDING.fullmatch(n)) and not _OTHER_TOWERS.search(n)]
+    of_text = [name for name in stored if not _OTHER_TOWERS.search(name)]
+    matches = list(filter(None, map(_EMBEDDING.fullmatch, of_text)))
     if not matches:
         return {}
     embedding = min(matches, key=lambda match: (len(match[0]), match[0]))

@@ -38,7 +38,9 @@ def _object_at(text: str, at: int) -> tuple[dict[str, Any], int] | None:
         value, end = json.JSONDecoder().raw_decode(text, at)
     except (ValueError, RecursionError):
         return None
-    return (value, end) if isinstance(value, dict) else None
+    if isinstance(value, dict):
+        return (value, end)
+    return None
 
 
 def _named_json(text: str) -> Found:

@@ -184,7 +184,9 @@ class TrainingGroup(Options):
     def _steps_or_none(cls, steps: int | None) -> int | None:
         if steps is not None and steps < 1 and steps != -1:
             raise ValueError("it must be at least 1, or -1 to count in epochs")
-        return None if steps == -1 else steps
+        if steps == -1:
+            return None
+        return steps
 
 
 def _names_the_defaults(path: str | None) -> str | None:

@@ -54,7 +54,9 @@ def _relation_by_name(one: str, other: str, same_shape: bool) -> str:
     if base_name(one) == base_name(other):
         return "variant"
     made_by_the_run = is_under(one, SCRATCH) or is_under(other, SCRATCH)
-    return "alike" if same_shape or made_by_the_run else "different"
+    if same_shape or made_by_the_run:
+        return "alike"
+    return "different"
 
 
 def same_model(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
@@ -121,9 +123,13 @@ def layers_exist(task: PlannedTask, plan: Plan) -> Iterator[Result]:
 
 
 def same_layers(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
-    option = ALGORITHMS[task.algorithm].layers_option if task.algorithm in ALGORITHMS else ""
+    option = ""
+    if task.algorithm in ALGORITHMS:
+        option = ALGORITHMS[task.algorithm].layers_option
     dump, asked = plan.producer(task, "hidden-states"), task.value(option)
-    stored = stored_layers(dump.value("aux_layers") or "", _depth(dump, plan)) if dump else None
+    stored = None
+    if dump:
+        stored = stored_layers(dump.value("aux_layers") or "", _depth(dump, plan))
     if dump and asked and stored:
         outputs = as_output_ids(stored)
         if as_input_ids(asked) != stored:
@@ -162,7 +168,9 @@ def length_fits_engine(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         fix = f"raise --max-model-len, or lower {option}"
         yield Finding.warning("length-mismatch", message, task.source_of("max_model_len"), fix)
     target = plan.targets.get(task.name)
-    limit = target.facts.max_positions if target else None
+    limit = None
+    if target:
+        limit = target.facts.max_positions
     if served and limit and served > limit:
         message = f"--max-model-len is {served}, but the target has {limit} positions"
         fix = f"lower it to {limit}, unless you stretch the target's rope"
@@ -189,7 +197,9 @@ def same_trust(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         reason = "the checkpoint ships code, which it may need"
     else:
         return
-    flag = f"{option}=true" if "." in option else "--trust-remote-code"
+    flag = "--trust-remote-code"
+    if "." in option:
+        flag = f"{option}=true"
     yield Finding.of(
         bool(needed and target.facts.type),
         "remote-code",

@@ -23,13 +23,18 @@ def _outputs(tasks: list[PlannedTask]) -> Iterator[tuple[PlannedTask, str, str]]
 
 
 def _outputs_are_known(task: PlannedTask) -> bool:
-    declared = options_of(task.step.options) if task.step else ()
+    if task.step:
+        declared = options_of(task.step.options)
+    else:
+        declared = ()
     return bool(declared) and all(task.value(o.name) for o in declared if o.mark(Writes))
 
 
 def _suggestion(option: Option, path: str, earlier: list[PlannedTask]) -> str:
     fitting = [folder for _, folder, kind in _outputs(earlier) if kind in option.kinds]
-    otherwise = f"read {fitting[-1]}" if fitting else "add a task that writes it"
+    otherwise = "add a task that writes it"
+    if fitting:
+        otherwise = f"read {fitting[-1]}"
     return did_you_mean(path, fitting, otherwise)
 
 
@@ -50,7 +55,9 @@ def _unwritten(task: PlannedTask, option: Option, path: str, plan: Plan) -> Iter
 
 def scratch_inputs_are_written(task: PlannedTask, plan: Plan) -> Iterator[Result]:
     earlier, container = plan.before(task), plan.container(task)
-    mounted = [mount.split(":")[1] for mount in container.mounts] if container else []
+    mounted = []
+    if container:
+        mounted = [mount.split(":")[1] for mount in container.mounts]
     made = [folder for _, folder, _ in _outputs(earlier)]
     made += [folder for folder in mounted if folder.startswith(f"{SCRATCH}/")]
     for option, path in task.needs:

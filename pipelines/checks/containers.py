@@ -27,7 +27,10 @@ def image_holds_engine(task: PlannedTask, plan: Plan) -> Iterator[Result]:
         return
     if image.engine != task.engine:
         used = ENGINES[str(plan.engine(task))]
-        outcome = "" if used is engine else f", so the script falls back on {used.name}"
+        if used is engine:
+            outcome = ""
+        else:
+            outcome = f", so the script falls back on {used.name}"
         yield Finding.of(
             used is engine,
             "container-lacks-engine",

@@ -44,20 +44,28 @@ def _rows_of(path: str) -> int | None:
 
 
 def _samples(task: PlannedTask, query: PlannedTask | None, plan: Plan) -> int | None:
-    source = query.value("data") if query else task.value("input_data")
+    if query:
+        source = query.value("data")
+    else:
+        source = task.value("input_data")
     limits = (
         task.value("debug_max_num_conversations"),
         query.value("num_samples") if query else None,
         _rows_of(plan.host_path(source)) if source and not plan.destination.ssh else None,
     )
-    found = min(filter(None, limits[1:]), default=None) if source else 0
-    written = (query.value("write_prompts") or 0) if query else 0
+    found: int | None = 0
+    if source:
+        found = min(filter(None, limits[1:]), default=None)
+    written = 0
+    if query:
+        written = query.value("write_prompts") or 0
     return min(filter(None, (limits[0], None if found is None else found + written)), default=None)
 
 
 def _tokens(task: PlannedTask, query: PlannedTask | None) -> int:
     limits = [task.value("max_seq_len"), 2**31]
-    if query and (answer := query.value("max_tokens")):
+    if query and query.value("max_tokens"):
+        answer = query.value("max_tokens")
         turns = (query.value("write_prompts") and query.value("written_turns")) or 1
         limits += [query.value("max_total_length"), turns * (_PROMPT_TOKENS + answer)]
     return int(min(filter(None, limits)))
@@ -70,17 +78,23 @@ def dump_fits_disk(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iter
         return
     query, hidden = plan.producer(task, "conversations"), target.facts.hidden_size
     # Only their number counts here.
-    kv_layers = (0, 1) if target.family.mtp == "assistant" else ()
+    kv_layers: tuple[int, ...] = ()
+    if target.family.mtp == "assistant":
+        kv_layers = (0, 1)
     layers = stored_layers(task.value("aux_layers") or "", target.facts.layers, kv_layers)
     if not hidden or layers is None:
         yield Unchecked("disk for the dump: the target's hidden size or its layers are not known")
         return
     samples, tokens = _samples(task, query, plan), _tokens(task, query)
-    bits = 8 + 16 / INT8_BLOCK if task.value("store") == "int8" else 16
+    bits = 16.0
+    if task.value("store") == "int8":
+        bits = 8 + 16 / INT8_BLOCK
     counted = min(samples or 1000, 2**40)
     needed = counted * tokens * (len(layers) + 1) * hidden * bits / 8e9
     whole, budget, quota = needed, task.value("max_gb"), plan.recipe.profile.quota_gb
-    needed = min(whole, budget or whole) if samples or not budget else budget
+    needed = budget
+    if samples or not budget:
+        needed = min(whole, budget or whole)
     limits = (_free_gb(plan.host_path(task.value("output_dir")), plan), quota)
     free = min((limit for limit in limits if limit is not None), default=None)
     assumptions = (
@@ -95,10 +109,13 @@ def dump_fits_disk(task: PlannedTask, target: PlannedTarget, plan: Plan) -> Iter
     elif free is None:
         yield Unchecked("disk for the dump: the free space on the cluster is not known here")
     elif needed > free:
-        available = (
-            f"the quota is {quota:,g} GB" if free == quota else f"the disk has {free:,.0f} GB free"
-        )
-        halve = "halve it with --store int8, " if bits == 16 else ""
+        if free == quota:
+            available = f"the quota is {quota:,g} GB"
+        else:
+            available = f"the disk has {free:,.0f} GB free"
+        halve = ""
+        if bits == 16:
+            halve = "halve it with --store int8, "
         limited = query is not None and query.gives("num_samples")
         yield Finding.warning(
             "disk-space",
@@ -114,12 +131,17 @@ def _files(task: PlannedTask, plan: Plan) -> int:
     """A part comes with its receipt, and `reqs` are installed once."""
     settings, elements = task.source.settings, len(Array.parse(task.source.slurm.array).indices)
     installs = bool(requirements_of(plan, task) or settings.reqs_file)
-    query = task if task.makes("conversations") else plan.producer(task, "conversations")
-    rows = (
-        (_samples(task, query, plan) or 0) if task.declaration and task.declaration.shardable else 0
-    )
+    query = plan.producer(task, "conversations")
+    if task.makes("conversations"):
+        query = task
+    rows = 0
+    if task.declaration and task.declaration.shardable:
+        rows = _samples(task, query, plan) or 0
     size = (query and query.value("part_size")) or default_part_size(rows)
-    return elements * _ELEMENT_FILES + installs * _PACKAGE_FILES + 2 * math.ceil(rows / size)
+    files = elements * _ELEMENT_FILES + 2 * math.ceil(rows / size)
+    if installs:
+        files += _PACKAGE_FILES
+    return files
 
 
 def files_fit_quota(plan: Plan) -> Iterator[Finding]:

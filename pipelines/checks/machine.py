@@ -31,7 +31,8 @@ def inputs_exist(task: PlannedTask, plan: Plan) -> Iterator[Result]:
             yield Unchecked(f"whether {path} exists when the task starts: it is not in reach here")
         else:
             fix = "a relative path is looked up in the current folder, then beside the recipe"
-            fix = "check the path" if os.path.isabs(path) else fix
+            if os.path.isabs(path):
+                fix = "check the path"
             at = task.source_of(option.name)
             yield Finding.error("missing-input", f"{path} does not exist", at, fix)
 
@@ -51,7 +52,7 @@ def engine_is_here(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         (task.engine, task.live_engine, task.step and task.step.fallback),
     )
     brings = settings.reqs or settings.reqs_file or {"PATH", "PYTHONPATH"} & set(task.environment)
-    programs = [server for name in names if name and (server := ENGINES[name].server)]
+    programs = list(filter(None, (ENGINES[name].server for name in names if name)))
     if plan.destination.executor != "local" or brings or task.unsupported or not programs:
         return
     if not any(program.is_installed for program in programs):
@@ -68,13 +69,21 @@ def weights_fit_here(task: PlannedTask, target: PlannedTarget, plan: Plan) -> It
 
     gpu_gb, host_gb = memory_gb()
     # A CPU computes in float32, twice the size of a 16-bit checkpoint.
-    on_cpu = size if target.facts.format == "fp32" else 2 * size
+    if target.facts.format == "fp32":
+        on_cpu = size
+    else:
+        on_cpu = 2 * size
     needed, available = (size, gpu_gb) if gpu_gb else (on_cpu, host_gb)
     if needed > available:
-        where = "GPU memory" if gpu_gb else "memory, and no GPU"
+        where = "memory, and no GPU"
+        if gpu_gb:
+            where = "GPU memory"
         message = (
             f"the weights need {needed:.0f} GB, and this machine has {available:.0f} GB of {where}"
         )
         stated = plan.recipe.resolved.get("model", "weights", "gb")
-        at = stated.at if stated else task.source_of(task.option_with(MODEL))
+        if stated:
+            at = stated.at
+        else:
+            at = task.source_of(task.option_with(MODEL))
         yield Finding.error("too-large-for-here", message, at, _ELSEWHERE)

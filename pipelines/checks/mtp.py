@@ -34,7 +34,9 @@ def family_is_supported(task: PlannedTask, target: PlannedTarget, plan: Plan) ->
 
 
 def options_suit_target(task: PlannedTask, target: PlannedTarget, _: Plan) -> Iterator[Finding]:
-    own = task.options.draft if isinstance(task.options, TrainOptions) else None
+    own = None
+    if isinstance(task.options, TrainOptions):
+        own = task.options.draft
     if not isinstance(own, MtpOptions):
         return
     kind, facts = target.family.mtp, target.facts

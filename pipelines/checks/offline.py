@@ -23,9 +23,9 @@ def downloads_are_staged(plan: Plan) -> Iterator[Result]:
     wanted = [(task, *pair) for task in plan.active for pair in needs_of(plan, task)]
     site, folder = plan.destination.ssh or LocalSite(), plan.staging_folder
     try:
-        found = (
-            site.sizes(".", {f"{folder}/{need.mark}" for _, need, _ in wanted}) if wanted else {}
-        )
+        found = {}
+        if wanted:
+            found = site.sizes(".", {f"{folder}/{need.mark}" for _, need, _ in wanted})
     except (SiteError, PermissionError) as error:
         yield Unchecked(f"what is staged in {folder}: {error}")
         return
@@ -37,7 +37,10 @@ def downloads_are_staged(plan: Plan) -> Iterator[Result]:
 
 def _wishes(task: PlannedTask, plan: Plan) -> Iterator[tuple[str, str, str]]:
     """An option, what it needs the network for, and the fix."""
-    declared = options_of(task.declaration) if task.declaration else ()
+    if task.declaration:
+        declared = options_of(task.declaration)
+    else:
+        declared = ()
     for option in declared:
         need = option.mark(NeedsNetwork)
         if need and task.value(option.name):

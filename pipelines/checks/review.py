@@ -47,7 +47,9 @@ class Review:
     @property
     def secrets(self) -> set[str]:
         """Values that no output may show. A line is quoted even if the recipe is unreadable."""
-        written = [secret for secret, _ in self.plan.recipe.secrets] if self.plan else []
+        written = []
+        if self.plan:
+            written = [secret for secret, _ in self.plan.recipe.secrets]
         quoted = [secret for finding in self.findings for secret in secrets_in(finding.at.source)]
         return {secret.value for secret in written + quoted}
 
@@ -56,15 +58,23 @@ def destination_of(
     recipe: Recipe, executor: ExecutorName, run_id: str = PLACEHOLDER_ID, here: bool = False
 ) -> Destination:
     """A remote folder may still be relative: only its site can say to what."""
-    ssh = ssh_site(recipe) if executor == "slurm" and not here else None
-    job_dir = job_dir_of(recipe) if ssh else LocalSite().absolute(job_dir_of(recipe))
+    ssh = None
+    if executor == "slurm" and not here:
+        ssh = ssh_site(recipe)
+    if ssh:
+        job_dir = job_dir_of(recipe)
+    else:
+        job_dir = LocalSite().absolute(job_dir_of(recipe))
     folder = os.path.join(job_dir, recipe.name, run_id)
     return Destination(executor, folder, mirror_of(recipe, remote=ssh is not None), ssh)
 
 
 def _tidied(findings: list[Finding], recipe: Recipe | None) -> list[Finding]:
     """Each fault once, at a line of the user's, and without the faults that only follow from it."""
-    unresolved = recipe.variables.unresolved if recipe else set()
+    if recipe:
+        unresolved = recipe.variables.unresolved
+    else:
+        unresolved = set()
     causes = ("unresolved-variable", "malformed-variable", "syntax")
     kept: dict[object, Finding] = {}
     for finding in findings:

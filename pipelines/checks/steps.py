@@ -29,7 +29,9 @@ _NEARLY = 0.85
 def script_or_inline(task: PlannedTask, _: Plan) -> Iterator[Finding]:
     node, at = task.source.node, task.source.place_of
     if node.get("inline") and (node.get("script") or node.get("args")):
-        other = "script" if node.get("script") else "args"
+        other = "args"
+        if node.get("script"):
+            other = "script"
         message = f"{task.name} has both inline and {other}"
         yield Finding.error("script-or-inline", message, at("inline"), "keep one of them")
     elif not node.get("inline") and not task.script:

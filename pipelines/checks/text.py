@@ -20,7 +20,9 @@ def _variable_for(secret: Secret) -> str:
 def no_secret_is_written(plan: Plan) -> Iterator[Finding]:
     """A recipe is copied into the run folder and its job scripts, and usually into git."""
     for secret, at in plan.recipe.secrets:
-        what = f"the value of {secret.name}" if secret.name else "a value here"
+        what = "a value here"
+        if secret.name:
+            what = f"the value of {secret.name}"
         name = _variable_for(secret)
         yield Finding.of(
             secret.certain,

@@ -28,7 +28,9 @@ from .render.review import show_chain, show_findings, show_review
 
 
 def request_of(file: str | None, arguments: Namespace) -> RunRequest:
-    source = find_run(arguments.source) if arguments.source else None
+    source = None
+    if arguments.source:
+        source = find_run(arguments.source)
     return RunRequest(file, arguments.overrides, arguments.cluster, source, arguments.executor)
 
 
@@ -48,7 +50,9 @@ def review_aloud(
 def launchable(review: Review, output: Output, force: bool = False) -> Plan | None:
     """Show the findings, and give the plan if none of them stands in its way."""
     output.secrets |= review.secrets
-    in_the_way = obstacles(review.plan) if review.plan else []
+    in_the_way = []
+    if review.plan:
+        in_the_way = obstacles(review.plan)
     review.findings += in_the_way
     if in_the_way or review.plan is None or not (review.ok or force):
         show_review(review, output, chain=False)

@@ -28,7 +28,9 @@ def main(command: str, folder: str, attempt: str) -> int:
     show_ending(status, Output(as_json=False))
     diagnosis = diagnose(status)
     verdict = verdict_json(diagnosis, folder)
-    lines = verdict_lines(diagnosis, folder) if diagnosis.task else []
+    lines = []
+    if diagnosis.task:
+        lines = verdict_lines(diagnosis, folder)
     said = {
         "RUN": folder,
         "STATE": status.state,

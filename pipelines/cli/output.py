@@ -80,7 +80,9 @@ class Output:
     def confirm(self, question: str, undone: str = "submitted") -> None:
         """Return only if the user agrees."""
         print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-        answer = sys.stdin.readline() if sys.stdin else ""
+        answer = ""
+        if sys.stdin:
+            answer = sys.stdin.readline()
         if answer.strip().lower() not in ("y", "yes"):
             print(file=sys.stderr, end="" if answer else "\n")
             raise CommandError(f"nothing was {undone}. Pass --yes to go ahead without the question")

@@ -47,7 +47,8 @@ def fetch_prompts(
         rows = len(whole)
         for prompt in itertools.islice(prompts.read(rejects), rows, None):
             stream.write(_row(prompt))
-            if (rows := rows + 1) % _REPORTED_ROWS == 0:
+            rows += 1
+            if rows % _REPORTED_ROWS == 0:
                 report(f"  {rows:,} rows")
     rejects.enforce(rows, max_broken_share)
     partial.replace(file)

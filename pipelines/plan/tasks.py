@@ -82,12 +82,16 @@ class PlannedTask:
     @property
     def declaration(self) -> type[StepOptions] | None:
         """What its step declares. None for a user's own script, of which nothing is known."""
-        return self.step.options if self.step else None
+        if self.step:
+            return self.step.options
+        return None
 
     @property
     def step_name(self) -> str:
         """For people to read. Code asks the `declaration`, or what the task `makes`."""
-        return self.step.options.step if self.step else ""
+        if self.step:
+            return self.step.options.step
+        return ""
 
     @property
     def options(self) -> StepOptions | None:
@@ -173,12 +177,16 @@ class PlannedTask:
 
     def makes(self, kind: str) -> bool:
         """Whether its step writes data of this kind."""
-        outputs = options_marked(self.step.options, Writes) if self.step else {}
+        outputs = {}
+        if self.step:
+            outputs = options_marked(self.step.options, Writes)
         return any(kind in option.kinds for option in outputs.values())
 
     def takes(self, kind: str) -> bool:
         """Whether its step can read data of this kind."""
-        inputs = options_marked(self.step.options, Reads) if self.step else {}
+        inputs = {}
+        if self.step:
+            inputs = options_marked(self.step.options, Reads)
         return any(kind in option.kinds for option in inputs.values())
 
     def place_of(self, source: int | str | None, otherwise: str = "args") -> Place:
@@ -209,14 +217,19 @@ class PlannedTask:
 
     def paths(self, mark: type) -> list[tuple[Option, str]]:
         """What the step `Reads` or `Writes`. Known even where other arguments are at fault."""
-        declared = options_marked(self.step.options, mark) if self.step else {}
+        declared = {}
+        if self.step:
+            declared = options_marked(self.step.options, mark)
         values: dict[str, Any] = self.parsed.values
         return [(option, values[name]) for name, option in declared.items() if values.get(name)]
 
     @property
     def caches(self) -> list[str]:
         """The inputs that it makes itself, where they are missing."""
-        names = self.step.options.caches(self.parsed.settled) if self.step else ()
+        if self.step:
+            names = self.step.options.caches(self.parsed.settled)
+        else:
+            names = ()
         return [path for option, path in self.paths(Reads) if option.name in names]
 
     @property
@@ -234,7 +247,10 @@ class PlannedTask:
         if isinstance(source, str):
             self.environment[source] = Word(new, self.environment[source].at)
             return
-        at = source if "=" in self.words[source].text else source + 1
+        if "=" in self.words[source].text:
+            at = source
+        else:
+            at = source + 1
         word = self.words[at]
         self.words[at] = Word(word.text.removesuffix(old) + new, word.at)
 
@@ -265,10 +281,16 @@ def _environment(task: RecipeTask, recipe: Recipe) -> dict[str, Word]:
 
 
 def plan_task(task: RecipeTask, recipe: Recipe, remote: bool) -> PlannedTask:
-    script = os.path.normpath(task.settings.script) if task.settings.script else None
+    script = None
+    if task.settings.script:
+        script = os.path.normpath(task.settings.script)
     step = SCRIPTS.get(script or "")
-    found = find_file(script, recipe.layers.bases) if script and not step else None
-    model = step.options if step else None
+    found = None
+    if script and not step:
+        found = find_file(script, recipe.layers.bases)
+    model = None
+    if step:
+        model = step.options
     planned = PlannedTask(
         source=task,
         script=script,
@@ -292,7 +314,10 @@ def _inherit(task: PlannedTask, query: PlannedTask) -> None:
         value = query.value(name)
         if task.gives(option.name) or not query.gives(name) or value is None:
             continue
-        text = value if isinstance(value, str) else json.dumps(value)
+        if isinstance(value, str):
+            text = value
+        else:
+            text = json.dumps(value)
         task.words.append(Word(f"{option.spelling}={text}", query.source_of(name)))
         task.parse()
         if task.options is None:

@@ -30,7 +30,9 @@ class Word:
 def _items(node: Node | None) -> list[Node]:
     if node is None or node.value is None:
         return []
-    return node.value if isinstance(node.value, list) else [node]
+    if isinstance(node.value, list):
+        return node.value
+    return [node]
 
 
 class _Arguments:
@@ -44,7 +46,9 @@ class _Arguments:
             for node in listed
         ]
         self.engine: list[Word] = []
-        separator = model.separator if model else "never"
+        separator = "never"
+        if model:
+            separator = model.separator
         split = next((at for at, word in enumerate(self.own) if word.text == "--"), None)
         self.separator: Word | None = None
         if separator != "never" and split is not None:
@@ -56,7 +60,9 @@ class _Arguments:
         self.lacks_separator = separator == "required" and split is None and bool(listed)
 
     def _option(self, name: str) -> Option | None:
-        return find_option(self._model, name) if self._model else None
+        if self._model:
+            return find_option(self._model, name)
+        return None
 
     def _identity(self, name: str) -> str:
         option = self._option(name)
@@ -71,7 +77,9 @@ class _Arguments:
         while at < len(words):
             head, equals, _ = words[at].text.partition("=")
             if (is_flag(head) or equals) and self._identity(head) == self._identity(name):
-                following = words[at + 1].text if at + 1 < len(words) else "--"
+                following = "--"
+                if at + 1 < len(words):
+                    following = words[at + 1].text
                 switch = option and option.is_switch and following.lower() not in SWITCH_VALUES
                 bare = equals or switch or following == "--" or is_flag(following)
                 del words[at : at + (1 if bare else 2)]
@@ -84,7 +92,9 @@ class _Arguments:
     ) -> Iterator[tuple[str, Node]]:
         for key, node in entries.items():
             option = self._option(prefix + key)
-            whole = option.is_mapping if option else engine
+            whole = engine
+            if option:
+                whole = option.is_mapping
             if isinstance(node.value, dict) and not whole:
                 yield from self._settings(node.value, engine, f"{prefix}{key}.")
             else:
@@ -92,16 +102,24 @@ class _Arguments:
 
     def _spell(self, name: str, node: Node, engine: bool) -> list[str]:
         option = self._option(name)
-        value = node.text if node.is_scalar else json.dumps(_without_nulls(node))
+        if node.is_scalar:
+            value = node.text
+        else:
+            value = json.dumps(_without_nulls(node))
         if self._dotted and "." in name:
             return [f"{name}={value}"]
-        flag = name if name.startswith("-") else f"--{name}"
+        if name.startswith("-"):
+            flag = name
+        else:
+            flag = f"--{name}"
         if isinstance(node.value, bool) and (option is None or option.is_switch):
             if node.value:
                 return [flag]
             if option:
                 return [flag, "false"]
-            return [f"--no-{flag.lstrip('-')}"] if engine else []
+            if engine:
+                return [f"--no-{flag.lstrip('-')}"]
+            return []
         if isinstance(node.value, list) and option is None:
             return [flag, *(item.text or json.dumps(item.plain()) for item in node.value)]
         if self._model and value.startswith("-"):

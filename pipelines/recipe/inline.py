@@ -61,7 +61,9 @@ class _Quotes:
         elif not in_document and token == _CONSTRUCTS[self.inside][1]:
             self._open.pop()
         elif match.groupdict().get("end"):
-            kind = _LITERAL_DOCUMENT if match["quote"] else _DOCUMENT
+            kind = _DOCUMENT
+            if match["quote"]:
+                kind = _LITERAL_DOCUMENT
             self._documents.append((kind, match["end"]))
         elif token == "\n" and self._documents and _DOCUMENT not in self._open:
             self._open.append(self._documents[0][0])

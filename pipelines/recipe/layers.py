@@ -32,7 +32,9 @@ def _parent(extends: Node, child: Path) -> tuple[Path, str]:
     templates = {path.stem: path for path in TEMPLATES.glob("*.yaml")}
     if extends.text in templates:
         return templates[extends.text], TEMPLATE_PREFIX + extends.text
-    path = find_file(extends.text, [str(child.parent), "."]) if extends.text else None
+    path = None
+    if extends.text:
+        path = find_file(extends.text, [str(child.parent), "."])
     if path is None:
         fix = f"name a file, or one of the templates: {', '.join(sorted(templates))}"
         message = f"extends names no template or file: {extends.text or extends.plain()}"
@@ -54,7 +56,10 @@ def _stack(path: Path, shown: str, chain: list[Path], findings: list[Finding]) -
     """The file after those that it extends."""
     chain.append(path.resolve())
     is_ours = path.parent == TEMPLATES and len(chain) > 1
-    root = _template(path, shown) if is_ours else read_mapping(path, shown, findings)
+    if is_ours:
+        root = _template(path, shown)
+    else:
+        root = read_mapping(path, shown, findings)
     own = Node({key: node for key, node in root.entries.items() if key != "extends"}, root.at)
     extends = root.get("extends")
     if extends is None or extends.value is None:
@@ -77,7 +82,10 @@ def _override(word: str, number: int, findings: list[Finding]) -> Node:
         fix = "write KEY=VALUE, such as pipeline.task_0.slurm_config.nodes=2"
         raise RecipeError(Finding.error("syntax", f"{key} cannot be overridden", at, fix))
     whole = text[:1] + text[-1:] in ("[]", "{}", '""', "''") and len(text) > 1
-    node = parse_yaml(text, at, findings) if whole else Node(typed(text), at, text)
+    if whole:
+        node = parse_yaml(text, at, findings)
+    else:
+        node = Node(typed(text), at, text)
     for name in reversed(keys):
         node = Node({name: node}, at)
     return node

@@ -61,7 +61,9 @@ def merge(base: Node | None, over: Node, path: tuple[str, ...] = ()) -> Node:
         return over
     if base is not None and isinstance(base.value, list):
         return (_edit_list(base.value, over, path) or over).moved(base.at)
-    entries = dict(base.entries) if base else {}
+    entries = {}
+    if base:
+        entries = dict(base.entries)
     if path and path[-1] in ARGUMENTS and "global_vars" not in path:
         return Node(merge_arguments(entries, over.value), over.at)
     for key, node in over.value.items():

@@ -27,7 +27,9 @@ def typed(text: str) -> bool | int | float | str | None:
         return _BOOLEANS[text.lower()]
     if _INTEGER.fullmatch(text):
         return int(text)
-    return float(text) if _FLOAT.fullmatch(text) else text
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    return text
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,9 @@ class Node:
 
     @property
     def entries(self) -> "dict[str, Node]":
-        return self.value if isinstance(self.value, dict) else {}
+        if isinstance(self.value, dict):
+            return self.value
+        return {}
 
     @property
     def is_scalar(self) -> bool:
@@ -75,7 +79,10 @@ class Node:
     def get(self, *path: str) -> "Node | None":
         node: Node | None = self
         for key in path:
-            node = node.entries.get(key) if node else None
+            if node:
+                node = node.entries.get(key)
+            else:
+                node = None
         return node
 
     def nearest(self, path: Iterable[str | int]) -> "Node":
@@ -112,7 +119,10 @@ def _events(node: Node) -> Iterator[yaml.Event]:
             yield from _events(child)
         yield yaml.SequenceEndEvent()
     else:
-        text = "null" if node.value is None else node.text
+        if node.value is None:
+            text = "null"
+        else:
+            text = node.text
         unambiguous = type(typed(text)) is type(node.value)
         yield yaml.ScalarEvent(None, None, (unambiguous, True), text)
 

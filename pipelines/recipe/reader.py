@@ -53,7 +53,9 @@ class _Builder:
         filled = [node for node in documents if node.value is not None]
         if len(filled) > 1:
             raise self._syntax("a second YAML document", filled[1].at, "keep one recipe in a file")
-        return filled[0] if filled else Node(None, self.place(0))
+        if filled:
+            return filled[0]
+        return Node(None, self.place(0))
 
     def _count(self, nodes: int, characters: int, depth: int, at: Place) -> None:
         self._nodes += nodes
@@ -132,7 +134,9 @@ def parse_yaml(text: str, origin: Place, findings: list[Finding]) -> Node:
     """Faults that leave the rest readable go to `findings`. An `origin` with a source is kept."""
     builder = _Builder(text, origin, findings)
     unprintable = _UNPRINTABLE.search(text)
-    bad = unprintable.start() if unprintable else undecodable_at(text)
+    bad = undecodable_at(text)
+    if unprintable:
+        bad = unprintable.start()
     if bad is not None:
         at = builder.place(text.count("\n", 0, bad))
         message = "the file holds bytes that are not text"
@@ -140,8 +144,12 @@ def parse_yaml(text: str, origin: Place, findings: list[Finding]) -> Node:
     try:
         return builder.document()
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        begun = error.context_mark.line if error.context_mark else line
+        line = 0
+        if error.problem_mark:
+            line = error.problem_mark.line
+        begun = line
+        if error.context_mark:
+            begun = error.context_mark.line
         # These are noticed only further down.
         at = builder.place(
             begun if re.search("quoted|simple key|flow", str(error.context)) else line
@@ -180,7 +188,9 @@ def read_mapping(path: Path, shown: str, findings: list[Finding]) -> Node:
         raise too_large(f"the file has over {MAX_CHARACTERS:,} characters", Place(shown))
     root = parse_yaml(text, Place(shown), findings)
     if not isinstance(root.value, dict):
-        what = "is empty" if root.value is None else "is not a mapping of keys to values"
+        what = "is not a mapping of keys to values"
+        if root.value is None:
+            what = "is empty"
         fix = "start from a copy of one of the examples"
         raise RecipeError(Finding.error("wrong-type", f"the file {what}", root.at, fix))
     return root

@@ -36,7 +36,8 @@ class Secret:
 def secrets_in(text: str) -> list[Secret]:
     found = {match[1]: Secret(match[1], "", False) for match in _IN_URL.finditer(text)}
     for flag, key, value in _NAMED.findall(text):
-        if _SECRET_NAME.search(name := flag or key) and not _VOCABULARY.search(name):
+        name = flag or key
+        if _SECRET_NAME.search(name) and not _VOCABULARY.search(name):
             found[value] = Secret(value, name, False)
     for value in _TOKEN.findall(text):
         found[value] = Secret(value, found[value].name if value in found else "", True)

@@ -48,7 +48,9 @@ def _home_of(key: str) -> str:
     if TASK_KEY.fullmatch(key):
         return "it belongs directly under pipeline"
     home = next((home for home, model in _HOMES.items() if key in model.model_fields), None)
-    return f"it belongs {home}" if home else ""
+    if home:
+        return f"it belongs {home}"
+    return ""
 
 
 def _finding(
@@ -67,7 +69,9 @@ def _finding(
             "missing-key", f"{name} is missing", at, "add it, or extend a template"
         )
     reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
-    given = repr(error["input"])[:80] if isinstance(error["input"], str) else "what it is here"
+    given = "what it is here"
+    if isinstance(error["input"], str):
+        given = repr(error["input"])[:80]
     return Finding.error(
         "bad-value", f"{name} cannot be {given}", at, _KINDS.get(error["type"], reason)
     )
@@ -89,7 +93,9 @@ def validate(
     findings += [_finding(error, model, node, where, others) for error in errors]
     faulty = {error["loc"][0] for error in errors if error["loc"]}
     try:
-        sound = values if isinstance(values, dict) else {}
+        sound = {}
+        if isinstance(values, dict):
+            sound = values
         return model.model_validate({key: v for key, v in sound.items() if key not in faulty})
     except ValidationError:
         return None

@@ -64,10 +64,15 @@ class Variables:
             self._resolved[head] = self._tree(self._defined[head], ())
             self._open.pop()
         self.used.add(head)
-        found = self._resolved[head].get(*path) if head in self._resolved else None
+        found = None
+        if head in self._resolved:
+            found = self._resolved[head].get(*path)
         if found is None:
             fix = f"define it under pipeline.global_vars, or pass pipeline.global_vars.{name}=VALUE"
-            hint = "" if at.built_in else did_you_mean(name, self._defined)
+            if at.built_in:
+                hint = ""
+            else:
+                hint = did_you_mean(name, self._defined)
             self._fail(
                 "unresolved-variable", f"the variable {name} is not defined", at, hint or fix
             )
@@ -103,7 +108,9 @@ class Variables:
         reference = REFERENCE.fullmatch(written)
         if reference is None:
             name = re.findall(r"[\w-]+", written)[-1]
-            scope = "env" if "env." in written else "global_vars"
+            scope = "global_vars"
+            if "env." in written:
+                scope = "env"
             message = f"{written} is not a well-formed variable"
             self._fail("malformed-variable", message, at, f"write <<{scope}.{name}>>")
             return written
@@ -124,13 +131,17 @@ class Variables:
             found = self._lookup(whole[1], node.at, keep)
             if found is None:
                 return node
-            return found.moved(node.at) if found.at.built_in else found
+            if found.at.built_in:
+                return found.moved(node.at)
+            return found
         text = _ATTEMPT.sub(lambda match: self._as_text(match[0], node.at, keep), node.value)
         return Node.string(text, self._origin(node))
 
     def _origin(self, node: Node) -> Place:
         """Text that a template builds from a user's variable comes from that variable's line."""
-        names = REFERENCE.findall(node.text) if node.at.built_in else []
+        names = []
+        if node.at.built_in:
+            names = REFERENCE.findall(node.text)
         used = (self._resolved.get(name.removeprefix("global_vars.")) for name in names)
         return next((found.at for found in used if found and not found.at.built_in), node.at)
 
@@ -138,7 +149,10 @@ class Variables:
         """Split first and fill in after, so that a value stays one word."""
         if not item.is_scalar or REFERENCE.fullmatch(item.text):
             filled = self._tree(item, ())
-            words = filled.value if isinstance(filled.value, list) else [filled]
+            if isinstance(filled.value, list):
+                words = filled.value
+            else:
+                words = [filled]
             return [word.moved(item.at) for word in words if word.value is not None]
         hidden: list[str] = []
 
@@ -187,7 +201,10 @@ class Variables:
         if in_task and path[-1] == "inline" and node.is_scalar:
             return self._inline(node)
         if in_task and path[-1] in ARGUMENTS and not isinstance(node.value, dict):
-            items = node.value if isinstance(node.value, list) else [node]
+            if isinstance(node.value, list):
+                items = node.value
+            else:
+                items = [node]
             return Node([word for item in items for word in self._words(item)], node.at)
         if isinstance(node.value, dict):
             return self._mapping(node, path)

@@ -26,7 +26,8 @@ def _ticks(low: float, high: float, whole: bool = False) -> list[float]:
     span = high - low or 1
     unit = 10.0 ** math.floor(math.log10(span / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= 6)
-    step = max(step, 1) if whole else step
+    if whole:
+        step = max(step, 1)
     first = math.floor(low / step)
     return [step * n for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
 

@@ -16,7 +16,9 @@ def _charts(outcome: Outcome) -> Iterator[Chart | None]:
     def curve(name: str) -> list[Point]:
         return [(line["step"], line[name]) for line in outcome.history if name in line]
 
-    methods = outcome.results.methods if outcome.results else {}
+    methods = {}
+    if outcome.results:
+        methods = outcome.results.methods
     by_position = {
         METHOD_NAMES.get(name, name): list(enumerate(figures.acceptance_by_position, 1))
         for name, figures in reversed(methods.items())

@@ -64,7 +64,9 @@ def _forecast_line(forecast: Forecast) -> str:
     if pieces is None:
         return f"{said}; loading alone nearly fills the limit of {_clock(limit)}"
     if forecast.shardable:
-        array = f"0-{pieces - 1}" if pieces > 1 else "0"
+        array = "0"
+        if pieces > 1:
+            array = f"0-{pieces - 1}"
         return f"{said}; array={array} or larger fits the limit of {_clock(limit)}"
     if pieces > 1:
         return f"{said}; it requeues {pieces - 1} times at its limit of {_clock(limit)}"
@@ -95,7 +97,9 @@ def notes_on(status: RunStatus, outcome: Outcome) -> dict[str, list[str]]:
     mode = status.run.record.mode
     if mode == "rehearsal":
         return _rehearsal(status, outcome)
-    return _trial(status) if mode == "trial" else {}
+    if mode == "trial":
+        return _trial(status)
+    return {}
 
 
 def status_json(status: RunStatus) -> dict[str, Any]:

@@ -52,8 +52,11 @@ def _content(folder: str) -> list[str]:
 
 def _gb(run: Run, folder: str) -> float | None:
     lines = run.site.run([*_content(folder), "-exec", "du", "-sk", "{}", "+"]).output.splitlines()
-    sizes = [int(size) for line in lines if (size := line.partition("\t")[0]).isdigit()]
-    return sum(sizes) * 1024 / 1e9 if sizes else None
+    fields = [line.partition("\t")[0] for line in lines]
+    sizes = [int(field) for field in fields if field.isdigit()]
+    if sizes:
+        return sum(sizes) * 1024 / 1e9
+    return None
 
 
 def _reason_to_spare(run: Run, folder: str, read: dict[str, str]) -> str:

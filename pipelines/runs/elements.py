@@ -29,7 +29,9 @@ def _ending(exit_file: bytes | None, started: bool, seen: Seen | None) -> Seen:
         return seen
     # The batch shell cannot tell a cancel from a kill for memory. The scheduler can.
     if reason == "cancelled":
-        return Seen("failed", "killed") if seen else Seen("cancelled")
+        if seen:
+            return Seen("failed", "killed")
+        return Seen("cancelled")
     if status:
         return Seen("failed", reason or f"exit status {status}")
     if started:
@@ -57,6 +59,8 @@ def element_of(
 def state_of(elements: list[Element]) -> State:
     states = {element.state for element in elements}
     if states & set(ALIVE):
-        return "pending" if states == {"pending"} else "running"
+        if states == {"pending"}:
+            return "pending"
+        return "running"
     endings: tuple[State, ...] = ("failed", "cancelled", "succeeded")
     return next((state for state in endings if state in states), "cancelled")

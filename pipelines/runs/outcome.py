@@ -104,7 +104,9 @@ def read_outcome(run: Run) -> Outcome:
     }
     files = run.site.read("/", names.values())
     found = {key: files[name] for key, name in names.items() if name in files}
-    results = parse_results(found["results"], names["results"]) if "results" in found else None
+    results = None
+    if "results" in found:
+        results = parse_results(found["results"], names["results"])
     serving = None
     if "draft" in found and run.record.mode == "run":
         export = Export.of(manifest_of(json.loads(found["draft"])))

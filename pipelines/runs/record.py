@@ -71,7 +71,9 @@ class TaskRecord(BaseModel):
     def _names_its_gate(cls, stored: Any) -> Any:
         """Earlier records have one `gate`, whose meaning follows from the step."""
         if isinstance(stored, dict) and stored.get("gate") is not None:
-            name = "max_gb" if stored.get("shardable") else "min_acceptance_length"
+            name = "min_acceptance_length"
+            if stored.get("shardable"):
+                name = "max_gb"
             return stored | {"gates": {name: stored["gate"]}}
         return stored
 
@@ -79,7 +81,9 @@ class TaskRecord(BaseModel):
     def declaration(self) -> type[StepOptions] | None:
         """What its step declares. None for a user's own script."""
         script = SCRIPTS.get(self.script or "")
-        return script.options if script else None
+        if script:
+            return script.options
+        return None
 
     def feeds(self, other: "TaskRecord") -> bool:
         return any(output.path in other.reads for output in self.writes)

@@ -189,7 +189,9 @@ def _require_inputs(run: Run, resumption: Resumption) -> None:
 
 
 def _spare_readers(run: Run, resumption: Resumption) -> None:
-    read = read_by_others(run) if resumption.stale_folders else {}
+    read = {}
+    if resumption.stale_folders:
+        read = read_by_others(run)
     shared = [folder for folder in resumption.stale_folders if folder in read]
     if shared:
         raise CommandError(

@@ -154,7 +154,11 @@ def remember_as_latest(run: Run) -> None:
 
 def runs_under(folder: Path) -> list[Path]:
     patterns = (paths.RECORD, f"*/{paths.RECORD}", f"*/*/{paths.RECORD}")
-    return next((found for p in patterns if (found := [f.parent for f in folder.glob(p)])), [])
+    for pattern in patterns:
+        found = [record.parent for record in folder.glob(pattern)]
+        if found:
+            return found
+    return []
 
 
 def find_run(name: str | None) -> Run:

@@ -39,9 +39,9 @@ def _with_siblings(script: Path) -> dict[str, bytes]:
     while unread:
         text = files[unread.pop()].decode(errors="replace")
         for path in others:
-            imported = (
-                rf"\b(import|from) +{re.escape(path.stem)}\b" if path.suffix == ".py" else "$^"
-            )
+            imported = "$^"
+            if path.suffix == ".py":
+                imported = rf"\b(import|from) +{re.escape(path.stem)}\b"
             if path.name not in files and (path.name in text or re.search(imported, text)):
                 files[path.name] = _script_bytes(path)
                 unread.append(path.name)
@@ -58,7 +58,9 @@ def code_files(plan: Plan) -> dict[str, bytes]:
 def task_files(plan: Plan) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for task in plan.tasks:
-        own = _with_siblings(task.own_script) if task.own_script else {}
+        own = {}
+        if task.own_script:
+            own = _with_siblings(task.own_script)
         requirements = plan.requirements_file(task)
         if requirements:
             own["requirements.txt"] = requirements.read_bytes()
@@ -103,8 +105,10 @@ def input_files(plan: Plan) -> dict[str, bytes]:
     found: dict[str, Path] = {}
     for source, name in plan.sent_inputs.items():
         path = Path(source)
-        inside = _files_under(path) if path.is_dir() else [("", path)]
-        found |= {str(Path(name, inner)): file for inner, file in inside}
+        if path.is_dir():
+            found |= {str(Path(name, inner)): file for inner, file in _files_under(path)}
+        else:
+            found[str(Path(name))] = path
     if sum(path.stat().st_size for path in found.values()) > MAX_SENT_BYTES:
         raise CommandError(
             f"{', '.join(plan.sent_inputs)} would have to be sent, and that is over "

@@ -102,7 +102,9 @@ def prepare_run(plan: Plan, reuse: Reuse, is_trial: bool) -> NewRun:
     place = plan.destination
     if place.ssh:
         plan = replace(plan, destination=replace(place, folder=place.ssh.absolute(place.folder)))
-    submitted = plan_trial(plan) if is_trial else plan
+    submitted = plan
+    if is_trial:
+        submitted = plan_trial(plan)
     run = new_run(submitted)
     run.record.reused = reuse.reused
     if is_trial:
@@ -113,7 +115,9 @@ def prepare_run(plan: Plan, reuse: Reuse, is_trial: bool) -> NewRun:
 def prepare_rehearsal(plan: Plan) -> NewRun:
     """A rehearsal of `plan` on this machine, which need not be part of the plan's cluster."""
     cluster, recipe = plan.destination, plan.recipe
-    mirror = cluster.mirror if cluster.mirror and os.path.isdir(cluster.mirror) else None
+    mirror = None
+    if cluster.mirror and os.path.isdir(cluster.mirror):
+        mirror = cluster.mirror
     original = replace(plan, destination=replace(cluster, ssh=None, mirror=mirror))
     job_dir = LocalSite().absolute(recipe.top.job_dir or DEFAULT_JOB_DIR)
     here = Destination("local", os.path.join(job_dir, recipe.name, new_run_id()), mirror=None)

@@ -30,7 +30,10 @@ class TaskStatus:
 
     @property
     def reason(self) -> str:
-        wanted = "failed" if self.state == "partial" else self.state
+        if self.state == "partial":
+            wanted = "failed"
+        else:
+            wanted = self.state
         return next((e.reason for e in self.elements if e.state == wanted and e.reason), "")
 
     @property
@@ -182,7 +185,9 @@ def _seconds(notes: bytes, is_running: bool) -> float:
     for word, _, at in (line.partition(b" ") for line in notes.splitlines()):
         if at.isdigit():
             total += int(at) - began if word == b"end" and began else 0
-            began = int(at) if word == b"start" else None
+            began = None
+            if word == b"start":
+                began = int(at)
     return total + (max(time.time() - began, 0) if began and is_running else 0)
 
 

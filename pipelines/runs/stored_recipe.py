@@ -28,16 +28,21 @@ def recipe_of(
 ) -> Recipe:
     """With `caller_site`, it is for that person to submit."""
     record = run.record
-    name = paths.RECIPE_BEFORE_REUSE if before_reuse and record.reused else paths.RECIPE
+    if before_reuse and record.reused:
+        name = paths.RECIPE_BEFORE_REUSE
+    else:
+        name = paths.RECIPE
     file, text = f"{run.folder}/{name}", run.site.read(run.folder, [name]).get(name, b"").decode()
-    text = text.replace(f"{run.moved_from}/", f"{run.folder}/") if run.moved_from else text
+    if run.moved_from:
+        text = text.replace(f"{run.moved_from}/", f"{run.folder}/")
     stored = parse_yaml(text, Place(file), findings)
     # Detaching was a wish for that launch alone.
     root = Node({k: v for k, v in stored.entries.items() if k != "detach"}, stored.at)
     site = Node.of(record.site, Place(f"{run.folder}/{paths.RECORD}"))
     if caller_site is not None:
         is_other = record.last_user not in ("", caller(run.ssh))
-        root = impersonal_recipe(root) if is_other else root
+        if is_other:
+            root = impersonal_recipe(root)
         site = site_for(site, caller_site, is_other)
     layers = Layers(with_overrides(root, overrides, findings), record.bases)
     recipe = resolve(file, layers, site, os.environ | record.variables, findings)

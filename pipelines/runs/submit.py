@@ -64,7 +64,9 @@ def run_record(plan: Plan) -> RunRecord:
 def new_run(plan: Plan) -> Run:
     """Nothing is written yet."""
     folder, ssh = Path(plan.destination.folder), plan.destination.ssh
-    home = Path(DEFAULT_JOB_DIR, *folder.parts[-2:]).absolute() if ssh else folder
+    home = folder
+    if ssh:
+        home = Path(DEFAULT_JOB_DIR, *folder.parts[-2:]).absolute()
     return Run(home, run_record(plan), ssh)
 
 

@@ -71,5 +71,7 @@ def impersonal_recipe(root: Node) -> Node:
 
 def site_for(stored: Node, own: Node, is_other: bool) -> Node:
     """The run's site, with the personal keys of the caller's profile and variables."""
-    kept = _impersonal(stored) if is_other else stored
+    kept = stored
+    if is_other:
+        kept = _impersonal(stored)
     return Node(kept.entries | {k: v for k, v in own.entries.items() if k in PERSONAL}, stored.at)

@@ -37,7 +37,10 @@ def _on_site(plan: Plan, path: str) -> str:
 def _ranks(plan: Plan, task: PlannedTask) -> int:
     """The processes of a step that runs one on each GPU, as the recipe asks for them."""
     slurm = task.source.slurm
-    gpus = plan.recipe.profile.gpus_per_node if slurm.gpus_per_node is None else slurm.gpus_per_node
+    if slurm.gpus_per_node is None:
+        gpus = plan.recipe.profile.gpus_per_node
+    else:
+        gpus = slurm.gpus_per_node
     return slurm.nodes * max(gpus or 0, slurm.ntasks_per_node)
 
 
@@ -74,7 +77,10 @@ def _outside_inputs(plan: Plan, task: PlannedTask) -> dict[str, str]:
     made += [_on_site(plan, path) for other in plan.tasks for _, path in other.paths(Writes)]
     inputs = {}
     for option, written in task.needs:
-        path = written if written in task.local_inputs else _on_site(plan, written)
+        if written in task.local_inputs:
+            path = written
+        else:
+            path = _on_site(plan, written)
         # A folder of media may hold millions of files.
         is_wanted = os.path.isabs(path) and "media" not in option.kinds
         if is_wanted and not any(is_under(path, folder) for folder in made):
@@ -85,7 +91,10 @@ def _outside_inputs(plan: Plan, task: PlannedTask) -> dict[str, str]:
 def _take_fingerprints(plan: Plan, paths: set[str]) -> dict[str, str]:
     """Those on a remote site are taken by its own Python. Without one, they stay unknown."""
     ssh = plan.destination.ssh
-    remote = paths - plan.sent_inputs.keys() if ssh else set()
+    if ssh:
+        remote = paths - plan.sent_inputs.keys()
+    else:
+        remote = set()
     found = fingerprints.input_fingerprints(sorted(paths - remote), _DATA_SUFFIXES)
     if ssh and remote:
         arguments = json.dumps([sorted(remote), _DATA_SUFFIXES])
@@ -164,7 +173,9 @@ def _stored_plan(run: Run) -> Plan | None:
 def planned_settings(run: Run) -> dict[str, dict[str, Any]]:
     """By task: the settings that this draftline makes of the recipe which the run keeps."""
     plan = _stored_plan(run)
-    return {task.name: _settings(plan, task) for task in plan.tasks} if plan else {}
+    if plan:
+        return {task.name: _settings(plan, task) for task in plan.tasks}
+    return {}
 
 
 def whole_settings(run: Run) -> dict[str, dict[str, Any]]:

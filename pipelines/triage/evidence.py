@@ -40,7 +40,9 @@ class Case:
 
     @property
     def cause(self) -> str:
-        return self.mode.id if self.mode else UNKNOWN
+        if self.mode:
+            return self.mode.id
+        return UNKNOWN
 
 
 def _quoted(file: str, line: Line) -> Evidence:

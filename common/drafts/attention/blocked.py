@@ -19,7 +19,9 @@ def _scores(queries: Tensor, keys: Tensor, layout: Layout) -> Iterator[tuple[sli
     and the scores [KV heads, block × group, keys]. A block never spans two samples.
     """
     indices = layout.query_indices.tolist()
-    block_size = _GPU_BLOCK if queries.is_cuda else _CPU_BLOCK
+    block_size = _CPU_BLOCK
+    if queries.is_cuda:
+        block_size = _GPU_BLOCK
     key_indices = torch.arange(keys.shape[1], device=keys.device)
     for start, end in itertools.pairwise(layout.starts):
         last = bisect.bisect_left(indices, end)

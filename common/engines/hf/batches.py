@@ -28,7 +28,9 @@ def alike(rows: Sequence[list[int]], most_tokens: int) -> Iterator[list[int]]:
     batch: list[int] = []
     real = 0
     for number in longest_first(rows):
-        size = (len(batch) + 1) * len(rows[batch[0]]) if batch else 0
+        size = 0
+        if batch:
+            size = (len(batch) + 1) * len(rows[batch[0]])
         padding = size - real - len(rows[number])
         if size > most_tokens or padding > max(size * _PADDING_SHARE, _FREE_PADDING):
             yield batch

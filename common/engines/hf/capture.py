@@ -49,7 +49,10 @@ def capturing(
     with ExitStack() as hooks:
         for layer in layers:
             stack = decoder_layers(model)
-            module = final_norm(model) if layer == len(stack) else stack[layer]
+            if layer == len(stack):
+                module = final_norm(model)
+            else:
+                module = stack[layer]
             hook = partial(keep, layer_name(layer))
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         if final:

@@ -216,14 +216,19 @@ def refilling(
     flying: list[tuple[Ticket, Answer]] = []
     while True:
         free = concurrency - len(flying)
-        taken = take(free) if free >= max(concurrency * _FREE_SHARE, 1) else []
+        taken = []
+        if free >= max(concurrency * _FREE_SHARE, 1):
+            taken = take(free)
         if not (taken or flying):
             return
         for numbers in alike([request.prompt for _, request in taken], _PREFILL_TOKENS):
             new = BatchDecoder(network, [taken[n][1] for n in numbers], sampling, None)
             flying += zip((taken[n][0] for n in numbers), new.under_way, strict=True)
             on_tokens(new.prefill())
-            batch = batch.absorb(new) if batch and batch.under_way else new
+            if batch and batch.under_way:
+                batch = batch.absorb(new)
+            else:
+                batch = new
         assert batch
         if batch.under_way:
             on_tokens(batch.step())

@@ -28,7 +28,9 @@ _LONGEST_PADDED = 4 * PREFILL_COLUMNS
 
 def loaded(launch: Launch) -> "HfEngine":
     options, gpu = launch.flags.typed(HfOptions, strict=True), torch.cuda.is_available()
-    default = "bfloat16" if gpu else "float32"
+    default = "float32"
+    if gpu:
+        default = "bfloat16"
     return HfEngine(
         launch.target.load_model(
             with_encoders=launch.media is not None,

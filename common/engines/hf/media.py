@@ -19,7 +19,10 @@ class MediaInputs:
     """[batch, tokens, 3], for an M-RoPE target."""
 
     def for_model(self) -> dict[str, Tensor]:
-        own = {} if self.positions is None else {"position_ids": self.positions.permute(2, 0, 1)}
+        if self.positions is None:
+            own = {}
+        else:
+            own = {"position_ids": self.positions.permute(2, 0, 1)}
         return self.arguments | own
 
 

@@ -50,7 +50,9 @@ class ServerProcess:
     def __init__(self, command: Command) -> None:
         self.name, port = command.program.name, free_port()
         self.url = f"http://{LOOPBACK}:{port}"
-        devices = {"CUDA_VISIBLE_DEVICES": command.devices} if command.devices else {}
+        devices = {}
+        if command.devices:
+            devices = {"CUDA_VISIBLE_DEVICES": command.devices}
         self._process = subprocess.Popen(
             [*command.program.argv, *command.words, "--host", LOOPBACK, "--port", str(port)],
             env={"DO_NOT_TRACK": "1"} | command.environment | dict(os.environ) | devices,

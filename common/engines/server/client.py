@@ -1,4 +1,4 @@
-"""Many HTTP requests at once, for a caller that is not asynchronous. Passing errors are retried."""
+"""Many HTTP requests at once, for a synchronous caller. Transient errors are retried."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ import aiohttp
 Result = TypeVar("Result")
 Reader = Callable[[aiohttp.ClientResponse], Awaitable[Result]]
 
-_PASSING = {408, 425, 429, 500, 502, 503, 504}
+_TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 30
 _QUOTED = 500
@@ -30,7 +30,7 @@ class RequestRefusedError(Exception):
 
 
 class UnansweredError(Exception):
-    """A fault that may pass."""
+    """A transient failure."""
 
     def __init__(self, message: str, pause: float = 0) -> None:
         super().__init__(message)
@@ -39,13 +39,15 @@ class UnansweredError(Exception):
 
 def _message(body: Any) -> str:
     """Servers nest an error's text under `error`, `message` or `detail`."""
-    while isinstance(body, dict) and (keys := [k for k in body if k in _MESSAGE_KEYS]):
-        body = body[keys[0]]
+    if isinstance(body, dict):
+        for key, value in body.items():
+            if key in _MESSAGE_KEYS:
+                return _message(value)
     return " ".join(str(body).split())[:_QUOTED]
 
 
 def _failure(status: int, body: Any, pause: str = "") -> Exception:
-    if status in _PASSING:
+    if status in _TRANSIENT_STATUSES:
         return UnansweredError(f"HTTP {status}: {_message(body)}", int(pause.isdigit() and pause))
     return RequestRefusedError(status, _message(body))
 
@@ -67,11 +69,14 @@ async def events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, An
     async for chunk in response.content.iter_any():
         *lines, rest = (rest + chunk).split(b"\n")
         for event in (_json(line[5:]) for line in lines if line.startswith(b"data:")):
-            if isinstance(event, dict) and (error := event.get("error")):
-                code = error.get("code") if isinstance(error, dict) else None
-                raise _failure(code if isinstance(code, int) else 500, error)
-            if isinstance(event, dict):
-                yield event
+            if not isinstance(event, dict):
+                continue
+            error = event.get("error")
+            if isinstance(error, dict) and isinstance(error.get("code"), int):
+                raise _failure(error["code"], error)
+            if error:
+                raise _failure(500, error)
+            yield event
 
 
 def _proxy(url: str) -> str | None:
@@ -119,7 +124,9 @@ class Client:
         return await self._once(path, body, read)
 
     async def _once(self, path: str, body: object, read: Reader[Result]) -> Result:
-        method = "GET" if body is None else "POST"
+        method = "POST"
+        if body is None:
+            method = "GET"
         try:
             async with self._session.request(method, self._url + path, json=body) as response:
                 if response.status >= 300:

@@ -126,7 +126,10 @@ class ServedDecoder(ExitStack):
         answer.tokens = reply.tokens or tokenizer.encode(reply.text, add_special_tokens=False)
         # Some servers trim the stop token, and the draft must learn where answers end.
         if reply.ending == "stop" and not sampling.stop_ids.intersection(answer.tokens[-1:]):
-            named = reply.stop_token if reply.stop_token is not None else tokenizer.eos_token_id
+            if reply.stop_token is not None:
+                named = reply.stop_token
+            else:
+                named = tokenizer.eos_token_id
             answer.tokens += [named if named is not None else min(sampling.stop_ids)]
         answer.prompt = reply.prompt
         answer.gains = gains_of(reply.accepted, len(answer.tokens))

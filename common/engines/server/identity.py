@@ -28,12 +28,16 @@ class Served:
 
 def _listed(connection: Connection, launch: Launch) -> Served:
     listing = connection.ask("/v1/models")
-    models = listing.get("data") if isinstance(listing, dict) else None
+    models = None
+    if isinstance(listing, dict):
+        models = listing.get("data")
     if not models:
         raise StepError("server-refused", f"{connection.name} lists no model at /v1/models")
     asked = launch.flags.value("served_model_name")
     wanted = (m for m in models if (asked or launch.target.name) in (m["id"], m.get("root")))
-    only = models[0] if connection.process or (len(models) == 1 and not asked) else None
+    only = None
+    if connection.process or (len(models) == 1 and not asked):
+        only = models[0]
     model = next(wanted, only)
     if not model:
         raise StepError(
@@ -52,7 +56,9 @@ def identify(connection: Connection, launch: Launch) -> Served:
         said = connection.ask("/tokenize", body)
     except RequestRefusedError:
         return served
-    theirs = said.get("tokens") if isinstance(said, dict) else None
+    theirs = None
+    if isinstance(said, dict):
+        theirs = said.get("tokens")
     if theirs and theirs != launch.target.tokenizer.encode(_SAMPLE, add_special_tokens=False):
         raise StepError(
             "wrong-input",

@@ -16,7 +16,9 @@ __all__ = ["baselines", "decoding", "extracting", "serving_states"]
 
 
 def baselines() -> list[str]:
-    return ["ngram", "suffix"] if has_suffix_decoding() else ["ngram"]
+    if has_suffix_decoding():
+        return ["ngram", "suffix"]
+    return ["ngram"]
 
 
 def _warn_of_partial_states(launch: Launch) -> None:
@@ -29,7 +31,10 @@ def _warn_of_partial_states(launch: Launch) -> None:
 def decoding(launch: Launch) -> ServedDecoder:
     def connect(speculation: Speculation | None) -> AbstractContextManager[Connection]:
         # A query keeps a draft of the recipe's own: it only makes the query faster.
-        flags = speculation_flags(launch.flags, speculation) if launch.measures else launch.flags
+        if launch.measures:
+            flags = speculation_flags(launch.flags, speculation)
+        else:
+            flags = launch.flags
         if speculation and speculation.reads_aux_states:
             _warn_of_partial_states(launch)
         return serve(launch.for_draft(speculation), flags)

@@ -71,7 +71,9 @@ def serving_states(launch: Launch, layers: Sequence[int]) -> Iterator[Connection
     _require_right_states(launch)
     # The first rank of each replica writes. Only replicas put one on another node.
     is_spread = launch.workers.nodes > 1 and launch.flags.typed(VllmOptions).data_parallel_size > 1
-    place = launch.shared_folder if is_spread else None
+    place = None
+    if is_spread:
+        place = launch.shared_folder
     with tempfile.TemporaryDirectory(prefix="draftline-states-", dir=place) as folder:
         flags = _flags(launch, _captured(launch, layers), folder)
         with serve(launch, flags, {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}, folder) as connection:

@@ -74,7 +74,9 @@ def _config(target: Target | None, model_type: str | None, twin: Twin) -> Any:
 def _tokenizer(target: Target | None, twin: Twin) -> Any:
     """The real one, or None."""
     try:
-        tokenizer = target.tokenizer if target and target.file("tokenizer_config.json") else None
+        tokenizer = None
+        if target and target.file("tokenizer_config.json"):
+            tokenizer = target.tokenizer
     except StepError:
         tokenizer = None
     # With its vocabulary file missing, transformers makes a tokenizer of special tokens alone.
@@ -140,8 +142,11 @@ def build_twin(
         twin.stand_ins.append("the text model alone, without its towers")
         config = config.get_text_config()
     remote = not type(config).__module__.startswith("transformers.")
-    for_media = (twin_processor.TEMPLATE, twin_processor.SPECIAL_TOKENS) if with_media else ()
-    stand_in: Any = stand_in_tokenizer(*for_media) if tokenizer is None else None
+    stand_in: Any = None
+    if tokenizer is None and with_media:
+        stand_in = stand_in_tokenizer(twin_processor.TEMPLATE, twin_processor.SPECIAL_TOKENS)
+    elif tokenizer is None:
+        stand_in = stand_in_tokenizer()
     try:
         model = _random_model(_small_config(config, stand_in), remote)
     except StepError:
@@ -156,7 +161,9 @@ def build_twin(
     add_head(folder, TargetShape.of(model.config.to_dict()))
     (tokenizer or stand_in).save_pretrained(folder)
     # With this file, transformers may choose another class of tokenizer, as for the target.
-    tekken = target.file("tekken.json") if target and tokenizer else None
+    tekken = None
+    if target and tokenizer:
+        tekken = target.file("tekken.json")
     if tekken:
         shutil.copyfile(tekken, folder / tekken.name)
     if with_media:
@@ -190,7 +197,11 @@ def add_head(folder: Path, shape: TargetShape) -> None:
         return
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / SINGLE_FILE).items()}
     in_layer = re.compile(rf".*\.layers\.{shape.text['layer_types'].index(GLOBAL)}\.(.*)")
-    head = {f"layers.0.{m[1]}": w.clone() for k, w in tensors.items() if (m := in_layer.match(k))}
+    head = {}
+    for name, tensor in tensors.items():
+        match = in_layer.match(name)
+        if match:
+            head[f"layers.0.{match[1]}"] = tensor.clone()
     for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
         head[f"{norm}.weight"] = torch.rand(shape.hidden_size) / 2
     head["fc.weight"] = torch.randn(shape.hidden_size, 2 * shape.hidden_size) / 50

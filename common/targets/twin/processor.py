@@ -63,7 +63,10 @@ def stand_in_processor(config: Any, tokenizer: Any) -> Any:
     for name in own.get_attributes():
         if name in _VISUAL:
             found = _VISUAL[name][type(config)]
-            backends = found if isinstance(found, dict) else {"torchvision": found}
+            if isinstance(found, dict):
+                backends = found
+            else:
+                backends = {"torchvision": found}
             chosen = backends.get("pil") or backends.get("torchvision")
             if not chosen:
                 raise ImportError("torchvision")

@@ -79,7 +79,9 @@ def _per_layer(key: str, value: Any, real: int, depth: int) -> Any:
     if len(value) >= real > depth and is_per_layer:
         return value[:depth]
     if key == "deepstack_visual_indexes":
-        return [0] if value else []
+        if value:
+            return [0]
+        return []
     if re.search("layer|ind(ices|exes)|idxs?$", key) and all(type(item) is int for item in value):
         return [item for item in value if item < depth]
     return value
@@ -103,7 +105,10 @@ def _rope(rope: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
 def _shrunk(config: Mapping[str, Any], text: Mapping[str, Any] | None = None) -> dict[str, Any]:
     real = next((v for k, v in config.items() if _DEPTH.fullmatch(k) and type(v) is int), 0)
     real = real or len(config.get("layers_block_type") or ())
-    depth = _depth(config, real) if config is text else min(real, 1)
+    if config is text:
+        depth = _depth(config, real)
+    else:
+        depth = min(real, 1)
     small: dict[str, Any] = {}
     for key, value in config.items():
         if key in _DROPPED:

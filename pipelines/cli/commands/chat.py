@@ -79,6 +79,11 @@ def run(arguments: Namespace, output: Output) -> int:
             if output.is_terminal:
                 said += ". Those that it accepts are green"
         output.say(f"{said}.", "dim")
-        questions = _questions(output) if arguments.prompt is None else [arguments.prompt]
+        if arguments.prompt is None:
+            questions = _questions(output)
+        else:
+            questions = iter([arguments.prompt])
         answered = [_answer(worker, each, not arguments.plain, output) for each in questions]
-    return 0 if all(answered) else 2
+    if all(answered):
+        return 0
+    return 2

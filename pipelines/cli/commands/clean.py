@@ -20,7 +20,9 @@ def run(arguments: Namespace, output: Output) -> int:
             raise CommandError("the run has not ended; wait for it, or cancel it")
         items = plan_cleaning(run, arguments.keep_conversations)
         for item in items:
-            fate = f"stays: {item.spared}" if item.spared else "goes"
+            fate = "goes"
+            if item.spared:
+                fate = f"stays: {item.spared}"
             output.say(f"{item.gb:10,.3f} GB  {item.what}, {item.folder}, {fate}")
         going = [item for item in items if not item.spared]
         total = sum(item.gb for item in going)

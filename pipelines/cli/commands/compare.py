@@ -51,7 +51,9 @@ def _settings(run: Run, fingerprinted: set[tuple[str | None, str]]) -> dict[str,
 
 def _row(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
     results = read_outcome(run).results
-    draft = results.draft.model_dump(include=set(_FIGURES)) if results and results.draft else {}
+    draft = {}
+    if results and results.draft:
+        draft = results.draft.model_dump(include=set(_FIGURES))
     row = {"run": str(run.home), "state": read_status(run).state, "mode": run.record.mode}
     return row | {"settings": settings} | {name: draft.get(name) for name in _FIGURES}
 
@@ -67,7 +69,10 @@ def _cells(row: dict[str, Any]) -> list[str]:
     name = "/".join(Path(row["run"]).parts[-2:])
     values = (v if isinstance(v, str) else json.dumps(v) for v in row["settings"].values())
     figures = (_with_interval(row, figure) for figure in ("acceptance_length", "speedup"))
-    state = row["state"] if row["mode"] == "run" else row["mode"]
+    if row["mode"] == "run":
+        state = row["state"]
+    else:
+        state = row["mode"]
     return [str(row["rank"] or "-"), name, state, *figures, *values]
 
 

@@ -46,7 +46,9 @@ def _dry_run(files: Sequence[str | None], arguments: Namespace, output: Output) 
         chain = arguments.verbose or (len(files) == 1 and arguments.dryrun)
         show_review(review, output, chain, arguments.verbose)
         ok &= review.ok
-    return 0 if ok else 2
+    if ok:
+        return 0
+    return 2
 
 
 def run(arguments: Namespace, output: Output) -> int:

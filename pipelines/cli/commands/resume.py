@@ -72,7 +72,9 @@ def run(arguments: Namespace, output: Output) -> int:
             return see_through(run, output, detach=False)
         run.executor.verify(jobs)
         if not arguments.yes and (resumption.obsolete or (jobs and run.record.executor == "slurm")):
-            aside = "Set that work aside and submit" if resumption.obsolete else "Submit"
+            aside = "Submit"
+            if resumption.obsolete:
+                aside = "Set that work aside and submit"
             output.confirm(f"{aside} {len(jobs)} jobs?")
         with stopping_on_interrupt(run, output):
             with run.submitting():

@@ -19,12 +19,17 @@ from ..render.tables import aligned
 def _folder(arguments: Namespace) -> str:
     """On a laptop the profile's folder does not exist, and `runs/` points to the real ones."""
     if arguments.words:
-        if not os.path.isdir(folder := os.path.expanduser(arguments.words[0])):
+        folder = os.path.expanduser(arguments.words[0])
+        if not os.path.isdir(folder):
             raise CommandError(f"{folder} is no folder")
         return str(folder)
     named = callers_site(arguments.cluster).get("job_dir")
-    folder = os.path.expanduser(named.text) if named else ""
-    return folder if os.path.isdir(folder) else DEFAULT_JOB_DIR
+    folder = ""
+    if named:
+        folder = os.path.expanduser(named.text)
+    if os.path.isdir(folder):
+        return folder
+    return DEFAULT_JOB_DIR
 
 
 def _row(home: Path) -> dict[str, Any]:

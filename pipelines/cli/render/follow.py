@@ -67,13 +67,18 @@ def follow(run: Run, output: Output) -> RunStatus:
 
 
 def see_through(run: Run, output: Output, detach: bool) -> int:
-    status = read_status(run) if detach else follow(run, output)
+    if detach:
+        status = read_status(run)
+    else:
+        status = follow(run, output)
     if detach:
         output.say(f"to follow it: {command_line('status', str(run.home), '--watch')}")
     else:
         show_ending(status, output)
     output.data(status_json(status))
-    return 0 if detach else status.exit_status
+    if detach:
+        return 0
+    return status.exit_status
 
 
 @contextmanager

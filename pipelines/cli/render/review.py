@@ -35,7 +35,9 @@ def _annotate(findings: list[Finding], output: Output) -> None:
 
 def show_findings(findings: list[Finding], output: Output) -> None:
     for finding in findings:
-        colour = "red" if finding.severity == "error" else "yellow"
+        colour = "yellow"
+        if finding.severity == "error":
+            colour = "red"
         output.say(f"{finding.severity}[{finding.code}]: {finding.message}", f"bold {colour}")
         output.say(f"  {finding.at.file}:{finding.at.line}", "cyan")
         if finding.at.source:
@@ -47,7 +49,9 @@ def show_findings(findings: list[Finding], output: Output) -> None:
 
 
 def _amount(estimate: Estimate) -> str:
-    available = f" of {estimate.available_gb:,.0f}" if estimate.available_gb is not None else ""
+    available = ""
+    if estimate.available_gb is not None:
+        available = f" of {estimate.available_gb:,.0f}"
     return f"{estimate.gb:,.{1 if estimate.gb < 10 else 0}f}{available} GB"
 
 
@@ -90,7 +94,9 @@ def _resources(job: Job) -> str:
 
 def show_chain(plan: Plan, jobs: list[Job], output: Output, verbose: bool = False) -> None:
     place, tasks = plan.destination, {task.name: task for task in plan.tasks}
-    where = "this machine" if place.executor == "local" else "Slurm"
+    where = "Slurm"
+    if place.executor == "local":
+        where = "this machine"
     where += f" at {place.ssh.host}" if place.ssh else ""
     output.say(f"{plan.recipe.name}: {len(jobs)} jobs for {where}, in {place.folder}", "bold")
     for job in jobs:
@@ -98,7 +104,9 @@ def show_chain(plan: Plan, jobs: list[Job], output: Output, verbose: bool = Fals
         task = tasks.get(job.name)
         if task:
             variables = [f"{name}={shlex.quote(v)}" for name, v in plan.environment(task).items()]
-            command = [task.script, *plan.argv(task)] if task.script else []
+            command = []
+            if task.script:
+                command = [task.script, *plan.argv(task)]
             said = shlex.join(command) or "".join(task.inline or ())
             output.say("".join(f"  {line}\n" for line in [*variables, said]).rstrip())
         if verbose:

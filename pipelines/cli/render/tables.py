@@ -55,7 +55,10 @@ def status_table(status: RunStatus) -> "Table":
         table.add_column(no_wrap=True)
     for task in status.preflight + status.tasks:
         work = task.work
-        share = work["done"] / (work["total"] or 1) if work else float(task.state == "succeeded")
+        if work:
+            share = work["done"] / (work["total"] or 1)
+        else:
+            share = float(task.state == "succeeded")
         bar = ProgressBar(1, share, width=12, complete_style="cyan", finished_style="green")
         state = Text(task.state, COLOURS.get(task.state, "dim"))
         table.add_row(Text(_name(task)), state, bar, Text(_details(task)))
