@@ -92,8 +92,8 @@ def test_a_full_disk_is_named_even_if_it_takes_no_log(cluster):
         said = diagnosis(cluster)
     finally:
         (scratch / "large").rename(scratch / "gate").write_text("")
-    assert (said["cause"], said["retry"]) == ("disk-full", False)
-    assert run_printed_command(cluster, said)["state"] == "succeeded"
+    assert (said["cause"], said["retry"], said["command"]) == ("disk-full", False, None)
+    assert cluster.json("resume", scratch.parent, "--yes")["state"] == "succeeded"
 
 
 def test_a_folder_that_only_the_login_node_has_is_named(cluster, tmp_path):
