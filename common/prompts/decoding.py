@@ -76,7 +76,7 @@ def video(part: Part, choose: Callable[[int, float], Sequence[int]]) -> Video:
     with _stream(part, "video") as stream:
         total = sum(bool(packet.size) for packet in stream.container.demux(stream))
         fps = float(stream.average_rate or 24)
-        size = {"width": stream.width, "height": stream.height}
+        size = {"width": stream.codec_context.width, "height": stream.codec_context.height}
     chosen = []
     if total:
         chosen = list(choose(total, fps))
