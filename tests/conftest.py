@@ -17,6 +17,8 @@ pytest_plugins = ["tests.support.cluster", "tests.support.stand_ins", "tests.sup
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Without bytecode, each process that a test starts compiles torch and transformers again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if not os.environ.get("DRAFTLINE_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 for name in list(os.environ):
