@@ -1,7 +1,7 @@
 """What one line of a log says: which failure it shows, if any, and how surely."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -189,27 +189,26 @@ def _by_message(line: Line, text: str, severity: Severity) -> Clue | None:
     return None
 
 
-def _by_frame(line: Line, text: str) -> Clue | None:
+def _first_hint(line: Line, text: str, fits: Callable[[Mode], bool]) -> Clue | None:
+    """A hint at the first mode that fits, and that the line does not rule out."""
     for mode in modes_and_variants():
-        if _mentions(mode.frames, text) and not _mentions(mode.unless, text):
+        if fits(mode) and not _mentions(mode.unless, text):
             return Clue(line, Weight.HINT, mode)
     return None
+
+
+def _by_frame(line: Line, text: str) -> Clue | None:
+    return _first_hint(line, text, lambda mode: _mentions(mode.frames, text))
 
 
 def _by_passage(line: Line, text: str, above: Sequence[str]) -> Clue | None:
     """The mode that an error shows only together with the lines above it, such as its frames."""
     passage = " ".join([*(earlier[-_CONTEXT_CHARACTERS * 2 :] for earlier in above), text]).lower()
-    for mode in modes_and_variants():
-        if _mentions(mode.passages, passage) and not _mentions(mode.unless, text):
-            return Clue(line, Weight.HINT, mode)
-    return None
+    return _first_hint(line, text, lambda mode: _mentions(mode.passages, passage))
 
 
 def _by_topic(line: Line, text: str) -> Clue | None:
-    for mode in modes_and_variants():
-        if _mentions(mode.topics, text) and not _mentions(mode.unless, text):
-            return Clue(line, Weight.HINT, mode)
-    return None
+    return _first_hint(line, text, lambda mode: _mentions(mode.topics, text))
 
 
 def _by_our_code(line: Line, text: str, severity: Severity) -> Clue | None:
