@@ -46,10 +46,14 @@ class ClusterSurvey:
     """The caller's Unix groups."""
     associations: list[Record]
     """The caller's, with those of the default account first. Empty without accounting."""
-    qualities: dict[str, Record]
-    """Each quality of service, by its name."""
+    qos_by_name: dict[str, Record]
     runtimes: list[str]
     """The container runtimes that the login node has."""
+
+    @property
+    def accounts(self) -> list[str]:
+        """The caller's accounts, the default one first."""
+        return list(dict.fromkeys(association["Account"] for association in self.associations))
 
 
 def _ask(site: Site, *command: str) -> str:
@@ -134,13 +138,13 @@ def survey(site: Site) -> ClusterSurvey:
     shown = _ask(site, "scontrol", "show", "config")
     config = dict(re.findall(r"^(\w+) += (.*)$", shown, re.MULTILINE))
     user = _ask_if_there(site, "id", "-un").strip()
-    qualities = _accounting(site, "Name,MaxWall,Flags", "qos")
+    qos_records = _accounting(site, "Name,MaxWall,Flags", "qos")
     return ClusterSurvey(
         config=config,
         partitions=_partitions(site),
         groups=_ask_if_there(site, "id", "-Gn").split(),
         associations=_associations(site, user, config.get("ClusterName", "")),
-        qualities={quality["Name"]: quality for quality in qualities},
+        qos_by_name={qos["Name"]: qos for qos in qos_records},
         runtimes=_runtimes(site),
     )
 

@@ -69,7 +69,7 @@ def choose_access(survey: ClusterSurvey, given: Profile) -> Access:
     """The partition that `given` names, or else the best one."""
     by_name = {access.partition.name: access for access in open_partitions(survey, given)}
     if not by_name:
-        accounts = ", ".join(dict.fromkeys(each["Account"] for each in survey.associations))
+        accounts = ", ".join(survey.accounts)
         raise CommandError(f"no partition takes your jobs. Your accounts: {accounts or 'none'}")
     name = given.partition or next(iter(by_name))
     if name not in by_name:
@@ -85,9 +85,9 @@ def longest_seconds(survey: ClusterSurvey, access: Access) -> int | None:
     the association. The partition's own limit holds too, unless a QOS has leave to pass it.
     """
     names = (access.partition.settings.get("QoS"), access.qos)
-    qualities = [survey.qualities[name] for name in names if name in survey.qualities]
-    walls = [record.get("MaxWall") for record in (*qualities, access.association)]
+    qos_records = [survey.qos_by_name[name] for name in names if name in survey.qos_by_name]
+    walls = [record.get("MaxWall") for record in (*qos_records, access.association)]
     limits = [next(filter(None, walls), "UNLIMITED")]
-    if not any("PartitionTimeLimit" in quality.get("Flags", "") for quality in qualities):
+    if not any("PartitionTimeLimit" in qos.get("Flags", "") for qos in qos_records):
         limits.append(access.partition.settings.get("MaxTime", "UNLIMITED"))
     return min(filter(None, map(seconds_of, limits)), default=None)

@@ -59,7 +59,7 @@ def _queue(survey: ClusterSurvey, access: Access, given: Profile) -> Iterator[En
     comment = f"Open to you: {listed}. For another, write a profile with --partition."
     yield Entry("partition", access.partition.name, comment)
     if access.association:
-        accounts = ", ".join(dict.fromkeys(each["Account"] for each in survey.associations))
+        accounts = ", ".join(survey.accounts)
         yield Entry("account", access.association["Account"], f"Your accounts: {accounts}.")
     elif not given.account:
         yield _unknown("account", "research", "sacctmgr lists no account. Many sites need none.")

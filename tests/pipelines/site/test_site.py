@@ -96,8 +96,8 @@ def profile_of(monkeypatch, **given):
         Partition("gpu", {"MaxTime": "2-00:00:00"}, nodes(6, 8, "ib", "h100") + nodes(2, 4, "ib")),
     ]
     association = {"Account": "ml", "Partition": "", "QOS": "normal", "DefaultQOS": ""}
-    qualities = {"normal": {"MaxWall": "12:00:00", "Flags": ""}}
-    survey = ClusterSurvey({}, partitions, ["users"], [association], qualities, ["pyxis"])
+    qos_by_name = {"normal": {"MaxWall": "12:00:00", "Flags": ""}}
+    survey = ClusterSurvey({}, partitions, ["users"], [association], qos_by_name, ["pyxis"])
     text = profile_text(survey, sections_of(None, survey, Profile(**given)))
     return Profile(**yaml.safe_load(text))
 
