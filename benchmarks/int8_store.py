@@ -13,6 +13,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from benchmarks.train_defaults import DRAFT_LENGTH, gain_interval, trained
+from common.formats.checksums import unsealed
 from common.formats.held_out import acceptance_length
 from common.samples.stored import quantised
 
@@ -20,12 +21,16 @@ STORES = ("bf16", "int8")
 
 
 def stored_as(store: str, dump: Path, folder: Path) -> int:
-    """Gives the bytes of the whole folder."""
+    """Gives the bytes of the whole folder, which has no checksums."""
     shutil.copytree(dump, folder, ignore=shutil.ignore_patterns("part-*"))
     for part in dump.glob("part-*"):
         tensors = load_file(part)
+        tensors.pop("checksums", None)
         states = {name: x.bfloat16() for name, x in tensors.items() if x.is_floating_point()}
         save_file(tensors | (quantised(states) if store == "int8" else states), folder / part.name)
+    for receipt in folder.glob("receipts/[0-9]*.json"):
+        fields = unsealed(json.loads(receipt.read_bytes()))
+        receipt.write_text(json.dumps(fields | {"checksum": None}))
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 

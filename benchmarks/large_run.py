@@ -15,10 +15,11 @@ from pathlib import Path
 
 from benchmarks import ROOT
 from common.formats.manifest import Kind, Manifest
-from common.formats.parts import PartFolder, all_parts
+from common.formats.parts import PartFolder, all_parts, finished_file
 from pipelines.checks.review import destination_of, review_file
 from pipelines.plan.chain import chain_of
 from pipelines.runs.record import Attempt
+from pipelines.runs.run import Run
 from pipelines.runs.submit import create_folder, new_run
 from slurm_factory.paths import JobPaths
 
@@ -37,6 +38,9 @@ def write_parts(folder: Path, kind: Kind) -> None:
     for part in manifest.parts:
         parts.path(part).touch()
         (folder / f"receipts/{part:05}.json").write_text('{"counts": {"samples": 256}}')
+    for element in range(ELEMENTS):
+        name, content = finished_file(manifest.parts[element::ELEMENTS])
+        (folder / name).write_bytes(content)
 
 
 def write_element(run: Path, paths: JobPaths, index: int, failed: bool) -> None:
@@ -49,19 +53,30 @@ def write_element(run: Path, paths: JobPaths, index: int, failed: bool) -> None:
     )
 
 
+def write_ending(run: Run) -> None:
+    """As much of training's and the benchmark's output as `status` looks for."""
+    for output in (output for task in run.record.tasks[2:] for output in task.writes):
+        names = ("manifest.json", "config.json", "model.safetensors", "results.json")
+        run.site.write(output.path, dict.fromkeys(names, b'{"facts": {}}'))
+
+
 def write_run(overrides: list[str], name: str, failed: bool) -> Path:
     plan = review_file(RECIPE, overrides, None, lambda r: destination_of(r, "local", name)).plan
     assert plan
     run = new_run(plan)
-    for task, job in zip(run.record.tasks, chain_of(plan), strict=True):
+    jobs = [job for job in chain_of(plan) if job.name.startswith("task_")]
+    for task, job in zip(run.record.tasks, jobs, strict=True):
         sizes = {"array": job.config.array, "elements": str(job.elements)}
         task.attempts.append(Attempt(number=1, job_id=task.name, submitted="", **sizes))
     create_folder(run, plan)
-    for job in chain_of(plan)[: 2 if failed else 4]:
+    run.save()
+    for job in jobs[: 2 if failed else 4]:
         for index in job.elements.indices:
             write_element(run.home, job.paths, index, failed and job.name == "task_1")
     write_parts(run.home / "scratch/data", "conversations")
     write_parts(run.home / "scratch/offline_hidden_states", "hidden-states")
+    if not failed:
+        write_ending(run)
     return run.home
 
 

@@ -37,7 +37,9 @@ PARTS = 8
 
 
 def random_dump(root: Path, name: str, samples: int, row: int) -> StoredSamples:
-    folder, draw = PartFolder.create(root, Manifest("hidden-states", {})), random.Random(0)
+    facts = {"rows": PARTS, "part_size": 1}
+    folder = PartFolder.create(root, Manifest("hidden-states", {}, list(range(PARTS)), facts))
+    draw = random.Random(0)
     for part in range(PARTS):
         made = [document(name, draw.randint(32, row // 2)) for _ in range(samples // PARTS)]
         tokens = [Tokens(each[INPUT_IDS].tolist(), each[LOSS_MASK].tolist()) for each in made]

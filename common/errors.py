@@ -1,9 +1,14 @@
 """Expected failures of a step. They are printed once, at the edge, without a traceback."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 
 RETRY_STATUS = 75
+_MOST_COMPARISONS = 5000
+_comparisons_left = ContextVar("comparisons_left", default=math.inf)
 
 
 class StepError(Exception):
@@ -14,6 +19,13 @@ class StepError(Exception):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+class DamagedError(StepError):
+    """A stored file is not as it was written. `fault` follows its name, as in "is missing"."""
+
+    def __init__(self, path: object, fault: str) -> None:
+        super().__init__("damaged-output", f"{path} {fault}")
 
 
 class TransientError(StepError):
@@ -35,9 +47,23 @@ class BrokenRowError(Exception):
     """This row cannot be used. It is reported, counted and skipped."""
 
 
+@contextmanager
+def few_suggestions() -> Iterator[None]:
+    """Within it, only the first misspelt words get a suggestion, since thousands take minutes."""
+    token = _comparisons_left.set(_MOST_COMPARISONS)
+    try:
+        yield
+    finally:
+        _comparisons_left.reset(token)
+
+
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known word that `word` most likely stands for."""
+    left = _comparisons_left.get()
+    if left < 0:
+        return None
     by_lower = {name.lower(): name for name in known}
+    _comparisons_left.set(left - len(by_lower))
     matches = get_close_matches(word.lower()[:200], by_lower, n=1, cutoff=cutoff)
     if matches:
         return by_lower[matches[0]]

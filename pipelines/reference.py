@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from common.engines.table import ENGINES
 from common.options.describe import markdown_table
 from common.steps.table import SCRIPTS
-from slurm_factory.settings import Profile, SiteSettings, SlurmConfig
+from slurm_factory.settings import HelperSettings, Profile, SiteSettings, SlurmConfig
 
 from .bundled import CODE_ROOT
 from .checks.codes import READING, SILENCEABLE
@@ -60,6 +60,7 @@ def _tables() -> dict[str, str]:
         "task": _keys(Task),
         "slurm_config": _keys(SlurmConfig),
         "profile": _keys(Profile, without=SiteSettings.model_fields),
+        "prepare": _keys(HelperSettings),
         "reading codes": _codes(READING),
         "other codes": _codes(SILENCEABLE),
         "scripts": _scripts(),

@@ -7,3 +7,7 @@ class SiteError(Exception):
 
 class RefusedError(SiteError):
     """The scheduler will not take a job as it is specified."""
+
+
+class NoAnswerError(SiteError):
+    """The scheduler or the machine did not answer. What was asked of it may still have happened."""

@@ -8,13 +8,15 @@ from .arrays import Array
 from .jobs import Job
 from .paths import JobPaths
 
-State = Literal["pending", "running", "succeeded", "failed", "cancelled"]
-ALIVE = ("pending", "running")
+State = Literal["pending", "running", "succeeded", "failed", "cancelled", "elsewhere"]
+ALIVE = ("pending", "running", "elsewhere")
+"""An element is `elsewhere` if it belongs to another cluster, where it may be alive."""
 
 
 @dataclass(frozen=True)
 class Submitted:
     job_id: str
+    """Empty if the scheduler has not said so, though it may have taken the job."""
     paths: JobPaths
     elements: Array
 
@@ -37,13 +39,19 @@ class Executor(Protocol):
     poll_seconds: float
     """The longest pause between two looks at a run."""
 
+    def cluster(self) -> str:
+        """What tells this scheduler from others, whose job ids mean something else."""
+
+    def ids_by_log(self) -> dict[tuple[str, JobPaths], str]:
+        """The id of every job that it holds, by the name of the job's run folder and its paths."""
+
     def verify(self, jobs: Sequence[Job]) -> None:
         """Raise `RefusedError` if any job would be refused."""
 
     def submit(
         self, jobs: Sequence[Job], secrets: Mapping[str, str], record: Callable[[Job, str], None]
     ) -> None:
-        """Start all of the jobs or none. `record` learns each id as soon as there is one."""
+        """`record` learns each id as soon as there is one. After an error, the caller cancels."""
 
     def poll(self, submitted: Sequence[Submitted]) -> Sightings: ...
 

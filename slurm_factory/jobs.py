@@ -55,8 +55,14 @@ class Job:
     requirements: list[str] = field(default_factory=list)
     after: dict[str, Edge] = field(default_factory=dict)
     group_writable: bool = False
+    seal: str = ""
+    """In a shared run: the digest of the code as it was submitted. The job runs no other."""
+    fills_in_secrets: bool = False
+    """Whether the command itself reads the `secrets` that its arguments name."""
     follows_the_end: bool = False
     """The run counts as ended before this job starts."""
+    fallback: SlurmConfig | None = None
+    """What to ask for instead, if the scheduler refuses `config`."""
 
     @property
     def paths(self) -> JobPaths:

@@ -17,6 +17,7 @@ from . import local_chain, paths
 from .errors import SiteError
 from .executors import Seen, Sightings, Submitted
 from .jobs import Job
+from .seals import start_line
 
 _GRACE_SECONDS = 3
 
@@ -65,6 +66,13 @@ class LocalExecutor:
     def _file(self, attempt: int, what: str) -> Path:
         return self._folder / paths.STATE / f"local.{attempt}.{what}"
 
+    def cluster(self) -> str:
+        return ""
+
+    def ids_by_log(self) -> dict[tuple[str, paths.JobPaths], str]:
+        """The ids are recorded before anything starts, so none is ever in doubt."""
+        return {}
+
     def verify(self, jobs: Sequence[Job]) -> None:
         if not shutil.which("bash"):
             raise SiteError("jobs are bash scripts, and bash is not on PATH")
@@ -76,7 +84,7 @@ class LocalExecutor:
         chain = [
             {
                 "name": job.name,
-                "script": f"{job.folder}/{job.paths.script}",
+                "start": f'{start_line(job)} "$1"',
                 "logs": {i: f"{job.folder}/{job.paths.log(i)}" for i in job.elements.indices},
                 "needs": [name for name, edge in job.after.items() if edge == "afterok"],
                 "follows_the_end": job.follows_the_end,
@@ -115,7 +123,7 @@ class LocalExecutor:
 
     def poll(self, submitted: Sequence[Submitted]) -> Sightings:
         alive = {n: self._is_alive(n) for n in {job.paths.attempt for job in submitted}}
-        files = {f"{paths.STATE}/{name}" for name in os.listdir(self._folder / paths.STATE)}
+        files = {f"{paths.STATE}/{path.name}" for path in self._folder.glob(f"{paths.STATE}/*")}
         seen: Sightings = {}
         for job in submitted:
             cancelled = self._file(job.paths.attempt, "cancelled").exists()

@@ -38,7 +38,7 @@ def _run_job(job: dict[str, Any], lock: int) -> bool:
         try:
             with open(job["logs"][index], "ab") as log:
                 return not subprocess.call(
-                    ["bash", job["script"], index],
+                    ["bash", "-c", job["start"], "draftline", index],
                     stdout=log,
                     stderr=log,
                     pass_fds=[lock],

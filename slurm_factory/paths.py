@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 RECORD = "run.json"
+RECORD_COPY = "state/record.copy"
 RECIPE = "recipe.yaml"
 RECIPE_BEFORE_REUSE = "recipe-before-reuse.yaml"
 REPORT = "report.html"
@@ -18,6 +19,25 @@ SCRATCH = "scratch"
 STATE = "state"
 TWIN = "twin"
 FOLDERS = (CODE, JOBS, LOGS, SCRATCH, STATE)
+SUBMITTING = f"{STATE}/.submitting"
+"""It exists while a launcher changes the run, and names that launcher."""
+DAMAGED = f"{STATE}/damaged.json"
+"""The files that were last found damaged, so that a resume need not read all the others."""
+
+
+def staged(attempt: int) -> str:
+    """The folder in which a resume's new files wait, until `run.json` counts that attempt."""
+    return f"{STATE}/staged.{attempt}"
+
+
+def withdrawn(attempt: int) -> str:
+    """A job of this attempt that starts after this file exists ends at once."""
+    return f"{STATE}/withdrawn.{attempt}"
+
+
+def ended(attempt: int) -> str:
+    """It tells other clusters that no job of this attempt is left."""
+    return f"{STATE}/ended.{attempt}"
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """The text that sbatch gets for a job, from submitit. It needs no Slurm."""
 
 import re
-import shlex
 
 from submitit import SlurmExecutor
 
 from .jobs import Job
+from .seals import start_line
 from .settings import SlurmConfig
 
 # The directives whose SBATCH_* variable is not named after them.
@@ -87,4 +87,4 @@ def sbatch_text(job: Job) -> str:
         stderr_to_stdout=True,
         additional_parameters=directives,
     )
-    return executor.text(f"exec bash {shlex.quote(f'{job.folder}/{job.paths.script}')} --slurm")
+    return executor.text(f"{start_line(job)} --slurm")

@@ -82,6 +82,23 @@ def library_files() -> dict[str, bytes]:
     return {f"{paths.JOB_LIBRARY}/{file.name}": file.read_bytes() for file in files}
 
 
+def _secrets_in(job: Job, words: list[str]) -> list[str]:
+    return sorted(job.secrets.intersection(REFERENCE.findall(" ".join(words))))
+
+
+def _command_lines(job: Job) -> list[str]:
+    """Any user of a node can read a command line, so a script gets its secrets once it runs."""
+    program, *arguments = job.command
+    if job.fills_in_secrets or not _secrets_in(job, arguments):
+        return _lines(job.command)
+    if program == "bash" and arguments[0][:1] != "-":
+        code = " ".join(['source "$0"', *(quote(word, job.secrets) for word in arguments[1:])])
+        return _lines(["bash", "-c", code, arguments[0]])
+    if program == job.python:
+        return _lines([program, f"{job.folder}/{paths.JOB_LIBRARY}/with_secrets.py", *arguments])
+    return _lines(job.command, job.secrets)
+
+
 def job_script(job: Job) -> str:
     container = job.container
     return _template().render(
@@ -91,5 +108,6 @@ def job_script(job: Job) -> str:
         indices=map(_in_braces, Array.parse(job.config.array).runs()),
         srun=_lines(_srun(job)),
         container=_lines(containers.command_prefix(job)),
-        command=_lines(job.command, job.secrets),
+        command=_command_lines(job),
+        named_secrets=_secrets_in(job, [*job.command, *job.requirements]),
     )

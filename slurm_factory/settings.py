@@ -165,6 +165,18 @@ class SlurmConfig(SiteSettings):
         return self.warning_seconds or min(600, max(30, (seconds_of(self.time) or 6000) // 10))
 
 
+class HelperSettings(Settings):
+    """What a helper job asks of Slurm, in place of what would follow from its task."""
+
+    partition: Name | None = Field(None, description="Default: `cpu_partition`, or the task's.")
+    account: Name | None = Field(None, description="Default: the task's.")
+    qos: Name | None = Field(None, description="Default: the task's.")
+    constraint: Directive | None = Field(None, description="Default: none on `cpu_partition`.")
+    time: Time | None = Field(None, description="Default: the task's.")
+    mem: Memory | None = Field(None, description="Default: 8G, or the task's if that is less.")
+    gpus_per_node: int | None = Field(None, ge=0, description="Default: 0.")
+
+
 class Profile(SiteSettings):
     user: Name | None = Field(None, description="The ssh user.")
     identity: str | None = Field(None, description="The ssh key file.")
@@ -198,7 +210,10 @@ class Profile(SiteSettings):
     group_writable: bool = Field(False, description="Let the group write runs, and so resume them.")
     group: Name | None = Field(None, description="That group. Default: the one that new files get.")
     on_end: str | None = Field(None, description="As the recipe's, for all runs.")
-    cpu_partition: Name | None = Field(None, description="A partition without GPUs, for `on_end`.")
+    cpu_partition: Name | None = Field(
+        None, description="A partition without GPUs, for `on_end` and for preparing prompts."
+    )
+    prepare: HelperSettings | None = Field(None, description="As the recipe's, for all runs.")
     quota_gb: float | None = Field(
         None, gt=0, description="For checks: the disk that a run may take."
     )

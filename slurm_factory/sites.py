@@ -2,13 +2,15 @@
 
 import fnmatch
 import os
+import stat
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from .errors import SiteError
+from .errors import NoAnswerError, SiteError
 
 COMMAND_SECONDS = 300
 
@@ -24,7 +26,7 @@ class Result:
         return cls(status, output.decode(errors="replace"), errors.decode(errors="replace").strip())
 
 
-class Site(Protocol):
+class Site(Hashable, Protocol):
     """Names and patterns are relative to `folder`, or absolute. `*` is the only wildcard."""
 
     def run(
@@ -46,6 +48,15 @@ class Site(Protocol):
 
     def move(self, source: str, target: str) -> None: ...
 
+    def merge(self, source: str, target: str) -> None:
+        """Move each file below `source` to the same place below `target`, and remove `source`."""
+
+    def walk(self, folders: Iterable[str], depth: int) -> dict[str, int]:
+        """The sizes of the files up to `depth` levels below the folders, by their paths."""
+
+    def real(self, paths: Sequence[str]) -> list[str]:
+        """The paths without their symbolic links. They need not exist."""
+
 
 def run_process(
     command: Sequence[str], given: bytes, environment: Mapping[str, str] | None = None
@@ -62,7 +73,7 @@ def run_process(
     except FileNotFoundError:
         raise SiteError(f"{command[0]} is not installed here, or not on PATH") from None
     except subprocess.TimeoutExpired:
-        raise SiteError(f"{command[0]} gave no answer in {COMMAND_SECONDS} seconds") from None
+        raise NoAnswerError(f"{command[0]} gave no answer in {COMMAND_SECONDS} seconds") from None
 
 
 def _matches(folder: str, pattern: str) -> Iterable[str]:
@@ -77,6 +88,7 @@ def _matches(folder: str, pattern: str) -> Iterable[str]:
     return [os.path.join(parent, each) for each in names]
 
 
+@dataclass(frozen=True)
 class LocalSite:
     def run(
         self, command: Sequence[str], text: str = "", secrets: Mapping[str, str] | None = None
@@ -117,10 +129,39 @@ class LocalSite:
         for name, content in files.items():
             path = Path(folder, name)
             path.parent.mkdir(parents=True, exist_ok=True)
-            temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-            temporary.touch(0o777 if content.startswith(b"#!") else 0o666)
-            temporary.write_bytes(content)
-            temporary.replace(path)
+            # A name that cannot be guessed, since others may be able to put a link there.
+            temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
+            try:
+                temporary.touch(0o777 if content.startswith(b"#!") else 0o666, exist_ok=False)
+                temporary.write_bytes(content)
+                temporary.replace(path)
+            finally:
+                temporary.unlink(missing_ok=True)
 
     def move(self, source: str, target: str) -> None:
         os.rename(source, target)
+
+    def merge(self, source: str, target: str) -> None:
+        for parent, _, names in os.walk(source, topdown=False):
+            there = Path(target, os.path.relpath(parent, source))
+            there.mkdir(parents=True, exist_ok=True)
+            for name in names:
+                Path(parent, name).replace(there / name)
+            os.rmdir(parent)
+
+    def walk(self, folders: Iterable[str], depth: int) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for folder in folders:
+            for name in _matches(folder, "*"):
+                path = f"{folder}/{name}"
+                # A running job may remove it, and a link may lead nowhere.
+                with suppress(OSError):
+                    facts = os.stat(path)
+                    if not stat.S_ISDIR(facts.st_mode):
+                        found[path] = facts.st_size
+                    elif depth > 1:
+                        found |= self.walk([path], depth - 1)
+        return found
+
+    def real(self, paths: Sequence[str]) -> list[str]:
+        return list(map(os.path.realpath, paths))

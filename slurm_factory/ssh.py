@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import SiteError
+from .errors import NoAnswerError, SiteError
 from .sites import Result, run_process
 
 # Login scripts may print anything. Ours starts after this line.
@@ -43,6 +43,11 @@ def _each_file(folder: str, patterns: Iterable[str]) -> str:
         f"cd {shlex.quote(folder)} && for name in {' '.join(map(_glob, patterns))}; do "
         "if [[ -f $name ]]; then printf '%s\\0' \"$name\"; fi; done"
     )
+
+
+def _sizes_in(listed: bytes) -> dict[str, int]:
+    entries = (entry.split(b" ", 1) for entry in listed.split(b"\0")[:-1])
+    return {os.fsdecode(name): int(size) for size, name in entries}
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ class SshSite:
         _, reached, output = done.stdout.partition(_MARK)
         if not reached:
             reason = done.stderr.decode(errors="replace").strip()
-            raise SiteError(f"cannot reach {self.host} over ssh: {reason}")
+            raise NoAnswerError(f"cannot reach {self.host} over ssh: {reason}")
         return done.returncode, output, done.stderr
 
     def _checked(self, code: str, given: bytes = b"") -> bytes:
@@ -99,8 +104,7 @@ class SshSite:
 
     def sizes(self, folder: str, patterns: Iterable[str]) -> dict[str, int]:
         code = f"{_each_file(folder, patterns)} | xargs -0r stat -L --printf '%s %n\\0' --"
-        entries = (entry.split(b" ", 1) for entry in self._checked(code).split(b"\0")[:-1])
-        return {os.fsdecode(name): int(size) for size, name in entries}
+        return _sizes_in(self._checked(code))
 
     def read(self, folder: str, patterns: Iterable[str]) -> dict[str, bytes]:
         # Status 1 means that a file changed while it was read, as a running job's files do.
@@ -117,20 +121,43 @@ class SshSite:
         return self._checked(f"tail -c +{start + 1} {shlex.quote(path)} | head -c {count}")
 
     def write(self, folder: str, files: Mapping[str, bytes], folders: Iterable[str] = ()) -> None:
-        packed = io.BytesIO()
+        packed, ending = io.BytesIO(), f"{os.urandom(6).hex()}.tmp"
         with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
             for name, content in files.items():
-                member = tarfile.TarInfo(f"{name}.incoming")
+                member = tarfile.TarInfo(f"{name}.{ending}")
                 member.size, member.mtime = len(content), time.time()
                 member.mode = 0o777 if content.startswith(b"#!") else 0o666
                 archive.addfile(member, io.BytesIO(content))
         self._checked(
             f"set -e; mkdir -p {shlex.quote(folder)}; cd {shlex.quote(folder)}\n"
             f"mkdir -p . {shlex.join(folders)}\n"
-            "tar -xzmf - --no-same-owner --no-same-permissions\n"
-            f'for name in {shlex.join(files)}; do mv -- "$name.incoming" "$name"; done',
+            f"names=({shlex.join(files)})\n"
+            "tar -xzmf - --no-same-owner --no-same-permissions || "
+            f'{{ rm -f -- "${{names[@]/%/.{ending}}}"; exit 1; }}\n'
+            f'for name in "${{names[@]}}"; do mv -fT -- "$name.{ending}" "$name"; done',
             packed.getvalue(),
         )
 
     def move(self, source: str, target: str) -> None:
         self._checked(shlex.join(["mv", "-T", "--", source, target]))
+
+    def merge(self, source: str, target: str) -> None:
+        self._checked(
+            f"set -e; cd {shlex.quote(source)}; target={shlex.quote(target)}\n"
+            "find . ! -type d -print0 | while IFS= read -rd '' name; do\n"
+            '    mkdir -p "$target/${name%/*}"; mv -fT "$name" "$target/$name"\n'
+            f"done\ncd /; rm -r {shlex.quote(source)}"
+        )
+
+    def walk(self, folders: Iterable[str], depth: int) -> dict[str, int]:
+        named = shlex.join(folders)
+        if not named:
+            return {}
+        # It fails for a folder that does not exist, and still lists the others.
+        _, listed, _ = self._shell(f"find -L {named} -maxdepth {depth} -type f -printf '%s %p\\0'")
+        return _sizes_in(listed)
+
+    def real(self, paths: Sequence[str]) -> list[str]:
+        given = b"".join(os.fsencode(path) + b"\0" for path in paths)
+        found = self._checked("xargs -0r realpath -zm --", given)
+        return list(map(os.fsdecode, found.split(b"\0")[:-1]))

@@ -7,12 +7,18 @@ import pytest
 from hypothesis import settings
 
 from tests.support.commands import Launcher
+from tests.support.warm_steps import warm_steps
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
-pytest_plugins = ["tests.support.cluster", "tests.support.stand_ins", "tests.support.vllm"]
+pytest_plugins = [
+    "tests.support.cluster",
+    "tests.support.hub",
+    "tests.support.stand_ins",
+    "tests.support.vllm",
+]
 
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -87,3 +93,15 @@ def launcher(tmp_path):
     launcher = Launcher(tmp_path)
     yield launcher
     launcher.close()
+
+
+@pytest.fixture(scope="session")
+def warm_environment():
+    with warm_steps() as environment:
+        yield environment
+
+
+@pytest.fixture
+def warm(launcher, warm_environment):
+    """The steps of the test's launcher start at once. Those in a container start as usual."""
+    launcher.environment |= warm_environment

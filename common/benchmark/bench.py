@@ -15,11 +15,13 @@ from ..formats.held_out import HeldOut
 from ..formats.manifest import Manifest
 from ..formats.results import BEFORE, DRAFT, PLAIN, BenchFailure, Recommendation, Results
 from ..formats.results import FILE as RESULTS
-from ..generation.inputs import prompts_of, require_media
+from ..generation.inputs import PreparedPrompts, prompts_of, require_media
 from ..generation.turns import chat_of, require_real_answers
+from ..notices import warn
 from ..options.declaration import Content
 from ..prompts.content import kinds_in
-from ..prompts.prompt_set import Prompt
+from ..prompts.mix import in_words
+from ..prompts.prompt_set import Prompt, PromptSet
 from ..runtime.context import JobContext
 from ..runtime.engine import launch_of
 from ..targets.shards import Shards
@@ -31,7 +33,7 @@ from .measurements import MeasurementFolder
 from .measuring import UNIT, Measurer
 from .options import BASELINES, HELD_OUT_ANSWERS, BenchOptions
 from .schedule import DOUBLINGS, Schedule
-from .selection import Selection, select
+from .selection import Selection, candidates, select
 from .upload import upload
 from .verdict import verdict_of
 
@@ -78,6 +80,13 @@ def _methods(options: BenchOptions, drafts: dict[str, DraftFolder]) -> list[str]
     if options.baselines:
         baselines = ENGINES[options.engine].load().baselines()
     return [PLAIN, *baselines, *(drafts or [DRAFT])]
+
+
+def _prompts(options: BenchOptions, target: Target) -> PromptSet:
+    prompts = prompts_of(options, candidates(options, target))
+    if isinstance(prompts, PreparedPrompts):
+        return replace(prompts, with_spare=True)
+    return prompts
 
 
 def _held_out(options: BenchOptions, draft: DraftFolder | None, most_tokens: int) -> list[HeldOut]:
@@ -133,7 +142,7 @@ def _results(bench: Measurer, schedule: Schedule, selection: Selection) -> Resul
         model=options.model,
         revision=bench.target.revision,
         algorithm=options.speculative_algorithm,
-        data=options.data,
+        data=in_words(options.data),
         hardware=bench.folder.engine_facts["hardware"],
         cores=min(bench.folder.recorded("cores"), default=None),
         dtype=bench.folder.engine_facts["dtype"],
@@ -187,7 +196,7 @@ def _say(results: Results) -> None:
                 f"{figures.tokens_per_s:.1f} tokens/s on {results.engine}, {speed}"
             )
     for warning in results.warnings:
-        print(f"warning: {warning}")
+        warn(warning)
 
 
 def run(options: BenchOptions, job: JobContext, _: str | None) -> None:
@@ -195,7 +204,7 @@ def run(options: BenchOptions, job: JobContext, _: str | None) -> None:
     if options.draft_model_dir and options.speculative_algorithm not in BASELINES:
         draft = DraftFolder.open(options.draft_model_dir, options.speculative_algorithm)
     options = options.with_blocks_of(draft.block_size if draft else None)
-    target = Target(options.model, options.trust_remote_code)
+    target = Target(options.model, options.trust_remote_code, options.lora)
     drafts = _drafts(options, target, draft)
     for each in drafts.values():
         _require_right_draft(options, each, target)
@@ -204,7 +213,7 @@ def run(options: BenchOptions, job: JobContext, _: str | None) -> None:
     most = options.num_requests
     if options.min_acceptance_length or options.min_speedup:
         most *= 2**DOUBLINGS
-    selection = select(prompts_of(options, target, options.data), drafts.values(), options, most)
+    selection = select(_prompts(options, target), drafts.values(), options, most)
     prompts, always = selection.prompts, selection.prompts[: options.num_requests]
     print(f"{len(always)} prompts; left out {selection.left_out} that the draft has seen")
     media = kinds_in(message for prompt in prompts for message in prompt.messages)

@@ -11,10 +11,11 @@ from jinja2 import Environment, StrictUndefined
 
 from ..drafts.folder import DraftFolder
 from ..engines.flags import Flags
-from ..engines.vllm.hint import ServedDraft, measured_flags, serve_command
+from ..engines.vllm.hint import ServedDraft, measured_flags, model_to_ask_for, serve_command
 from ..formats.atomic import publishing
 from ..formats.results import Results
 from ..prompts.sources import is_hub_name
+from ..targets.merging import open_adapter
 from .options import BenchOptions
 
 FILE = "README.md"
@@ -44,7 +45,10 @@ class Card:
         options = self.options
         assert self.results.verdict
         template = options.chat_template and Path(options.chat_template).name
-        flags = measured_flags({**self.settings, "chat_template": template})
+        settings, adapter = {**self.settings, "chat_template": template}, None
+        if options.lora:
+            settings["lora"], adapter = public_name(options.lora), open_adapter(options.lora)
+        flags = measured_flags(settings, adapter)
         flags |= Flags.of({"trust-remote-code": options.trust_remote_code})
         draft = ServedDraft(
             options.speculative_algorithm,
@@ -74,6 +78,8 @@ class Card:
             is_on_hub="/" in model,
             names_prompts=names_prompts or self.options.upload_provenance,
             serve=serve,
+            adapter=self.options.lora and public_name(self.options.lora),
+            model_to_ask_for=model_to_ask_for(self.settings),
         )
 
     def write(self, results: Path, draft: DraftFolder) -> None:

@@ -117,7 +117,7 @@ class MeasurementFolder:
 
     def _read(self, part: int) -> Taken:
         taken = {}
-        for entry in json.loads(self._folder.path(part).read_bytes()):
+        for entry in json.loads(self._folder.checked_path(part).read_bytes()):
             named = entry["measurement"]
             named |= {"setting": Setting(**named["setting"]), "round": Round(**named["round"])}
             taken[Measurement(**named)] = [Measured(**prompt) for prompt in entry["prompts"]]

@@ -32,6 +32,7 @@ from ..options.declaration import (
     Writes,
 )
 from ..options.step import REHEARSAL_ANSWER_TOKENS, EngineStepOptions, SamplingOptions, Trial
+from ..prompts.mix import valid_data
 from ..targets.twin.options import MAX_LENGTH
 
 BASELINES = ("none", "ngram", "suffix")
@@ -88,6 +89,7 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     step = "bench"
     module = "benchmark.bench"
     follows_the_query = True
+    answer_length_option = "output_length"
     rehearsal_proves = "the draft decodes speculatively"
     forecast_options = ("num_requests", "output_length")
 
@@ -100,7 +102,10 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         "own head, if it has one.",
     )
     data: Annotated[
-        str, Reads(("prompts", "conversations")), AlsoCalled(("mtbench", "specbench", "prompts"))
+        str,
+        Reads(("prompts", "conversations")),
+        AlsoCalled(("mtbench", "specbench", "prompts")),
+        AfterValidator(valid_data),
     ] = Field(
         min_length=1,
         description="The prompts, in any form that the query reads. "

@@ -11,8 +11,12 @@ from operator import or_
 from ..drafts.folder import DraftFolder
 from ..errors import StepError
 from ..formats.seen import SeenPrompts, read_seen
+from ..generation.inputs import source_prompts
+from ..notices import warn
 from ..prompts.content import kinds_in
+from ..prompts.mix import in_words, is_mix
 from ..prompts.prompt_set import Prompt, PromptSet, Rejects
+from ..targets.target import Target
 from .options import BenchOptions
 
 MOST_ROWS = 1_000_000
@@ -26,6 +30,13 @@ class Selection:
     """Rows that a draft has seen."""
     are_unseen: bool
     """Whether it is certain that no draft has seen any of the prompts."""
+
+
+def candidates(options: BenchOptions, target: Target) -> PromptSet:
+    """The prompts to choose from: the first `MOST_ROWS` of a source, or a whole mix."""
+    if is_mix(options.data):
+        return source_prompts(options, target, options.data)
+    return source_prompts(options, target, options.data, MOST_ROWS)
 
 
 def _fair_order(groups: Sequence[list[int]], seed: int) -> list[int]:
@@ -47,7 +58,7 @@ def _seen_by(drafts: Collection[DraftFolder], keys: set[int]) -> SeenPrompts:
     seen = reduce(or_, (read_seen(draft.path) for draft in drafts), SeenPrompts())
     is_early = any(draft.export and not draft.export.reserves_prompts for draft in drafts)
     if is_early and seen.among(keys) == keys:
-        print("warning: no prompt is unseen, so this measures those that chose the checkpoint")
+        warn("no prompt is unseen, so this measures those that chose the checkpoint")
         return reduce(or_, (read_seen(draft.path, trained_only=True) for draft in drafts))
     return seen
 
@@ -61,9 +72,7 @@ def select(
         (prompt.key, (prompt.category, *kinds_in(prompt.messages)))
         for prompt in itertools.islice(source.read(rejects), MOST_ROWS)
     ]
-    rejects.enforce(len(rows), options.max_broken_share)
-    if not rows:
-        raise StepError("bad-data", f"{options.data} holds no rows")
+    rejects.require_usable(in_words(options.data), len(rows), options.max_broken_share)
     keys = {key for key, _ in rows}
     seen = _seen_by(drafts, keys)
     known = seen.among(keys)
@@ -75,12 +84,14 @@ def select(
     if not order:
         raise StepError(
             "bad-data",
-            f"{options.data} holds no prompt that training did not see. Give the benchmark prompts "
-            "of its own: bench_data in a recipe, or --data.",
+            f"{in_words(options.data)} holds no prompt that training did not see. "
+            "Give the benchmark prompts of its own: bench_data in a recipe, or --data.",
         )
     wanted = set(order[:count])
     found = {p.id: p for p in itertools.islice(source.read(), max(wanted) + 1) if p.id in wanted}
     if len(found) < len(wanted):
-        raise StepError("bad-data", f"{options.data} became shorter while it was being read")
+        raise StepError(
+            "bad-data", f"{in_words(options.data)} became shorter while it was being read"
+        )
     prompts = source.fetched(found[number] for number in order[:count])
     return Selection(prompts, len(rows) - len(order), seen.is_complete)

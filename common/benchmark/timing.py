@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..engines.protocol import Answer, Decoder, Request, Sampling
+from ..formats.conversations import shared_length
 from ..formats.held_out import HeldOut
+from ..generation.logged import RequestSettings
 from ..generation.turns import Backlog, Rounds, sampling_of
+from ..notices import warn
 from ..prompts.content import kinds_in
 from ..prompts.prompt_set import Prompt, Rejects
-from ..targets.chat import Chat, shared_length
+from ..targets.chat import Chat
 from .measurements import Measured
 from .options import BenchOptions
 
@@ -23,7 +26,10 @@ class Timer:
     def __init__(self, options: BenchOptions, engine: Decoder, chat: Chat) -> None:
         self._options, self._engine, self._chat = options, engine, chat
         self._sampling = sampling_of(options, chat)
+        # The step's limit bounds the time that the benchmark takes.
+        self._settings = RequestSettings(options, self._sampling, may_lengthen=False)
         self._rejects = Rejects()
+        self._warned: set[str] = set()
 
     def _each(
         self,
@@ -46,6 +52,18 @@ class Timer:
         request = Request(self._chat.prompt_ids(_WARM_UP)[-room:], _WARM_UP_TOKENS)
         list(self._each([request] * concurrency, self._sampling, concurrency, lambda _: None))
 
+    def _warn_of_logged_requests(self, prompts: Sequence[Prompt], rounds: Rounds) -> None:
+        """Say once where the figures are not for the settings that the results name."""
+        said = set()
+        if any(map(self._settings.sampling, prompts)):
+            said.add("logged requests are measured at their own temperature and top_p")
+        for name in ("response_format", "tool_choice"):
+            if rounds.counts[f"{name}_not_honoured"]:
+                said.add(f"some requests are measured without their {name}, which was not honoured")
+        for text in sorted(said - self._warned):
+            warn(text)
+        self._warned |= said
+
     def conversations(
         self,
         prompts: Sequence[Prompt],
@@ -55,8 +73,15 @@ class Timer:
     ) -> list[Measured]:
         """Later turns follow the answers in `plain`, so all methods get the same requests."""
         options = self._options
-        limits = {"max_tokens": options.output_length, "max_length": self._engine.max_length}
-        rounds = Rounds(prompts, self._chat, self._rejects, **limits, seed=options.seed)
+        rounds = Rounds(
+            prompts,
+            self._chat,
+            self._rejects,
+            max_tokens=options.output_length,
+            max_length=self._engine.max_length,
+            seed=options.seed,
+            settings=self._settings,
+        )
         backlog = Backlog([(0, rounds)])
         on_tokens = _meter(rounds.planned * options.output_length, advance)
         measured: dict[int, Measured] = defaultdict(Measured)
@@ -69,7 +94,7 @@ class Timer:
             if plain is not None:
                 known = plain.get(prompt.id, Measured()).answers[turn.number :]
                 if known:
-                    expected = Answer(known[0])
+                    expected = Answer(known[0], honoured=answer.honoured)
                 else:
                     expected = Answer(refusal="it has no plain answer")
             if not (answer.refusal or expected.refusal):
@@ -83,6 +108,7 @@ class Timer:
                     differing.append((total, turn.request, answer.tokens, expected.tokens))
             rounds.record(turn, expected)
         seconds = time.perf_counter() - began
+        self._warn_of_logged_requests(prompts, rounds)
 
         latencies = sum(each.latency for each in measured.values())
         for total in measured.values():
@@ -131,9 +157,10 @@ def is_near_tie(
 ) -> bool | None:
     """Whether both answers take one of the target's equally good tokens where they first differ.
 
-    None if that cannot be told: sampled answers may differ anywhere.
+    None if that cannot be told: sampled answers may differ anywhere, and a grammar may forbid the
+    tokens that the target likes best.
     """
-    if sampling.temperature:
+    if (request.sampling or sampling).temperature or request.constraints:
         return None
     shared = shared_length(tokens, plain)
     if shared == min(len(tokens), len(plain)):

@@ -51,8 +51,10 @@ class DistilledDraft(Draft):
         else:
             self.reduced_head = TargetHead(target, kept)
         if isinstance(model.lm_head, TargetHead):
-            # One module, so that a GPU holds one copy.
+            # One module, so that a GPU holds one copy, unless an adapter changes the teacher's.
             model.lm_head = self.target_head
+            if target.lent is not target:
+                model.lm_head = TargetHead(target.lent)
 
     def packed_for_cpu(self) -> Callable[[], Proposer]:
         self.model.pack()

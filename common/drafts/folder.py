@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from ..errors import StepError
+from ..errors import DamagedError, StepError
+from ..formats.checksums import fault_of
 from ..formats.export import Export
 from ..formats.fingerprints import checkpoint_fingerprint
 from ..formats.held_out import HeldOut, read_held_out
@@ -23,6 +24,15 @@ from ..targets.weights import TargetWeights
 from .options import Algorithm
 from .protocol import module_of
 from .table import ALGORITHMS
+
+
+def _check_weights(folder: Path, export: Export) -> None:
+    """Only the weights that are loaded: people edit a config, and copy a draft in part."""
+    for name, checksum in export.checksums.items():
+        if name.endswith(".safetensors") and "/" not in name:
+            fault = fault_of(folder / name, checksum)
+            if fault:
+                raise DamagedError(folder / name, fault)
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class DraftFolder:
         export = None
         if has_manifest(path):
             export = Export.of(read_manifest(path, "draft"))
+            _check_weights(path, export)
         return cls(path, ALGORITHMS.get(method), export)
 
     @classmethod

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..errors import StepError
+from .adapters import adapter_fault
 from .flags import Flags
 from .processes.workers import WorkerNodes
 from .protocol import Speculation
@@ -35,10 +37,18 @@ class Launch:
     """The GPUs of a server that may not use all of the job's."""
     media: Flags | None = None
     """Where prompts hold media: the flags with which a server renders them as the step would."""
+    chat_template: str | None = None
+    """The file that the step renders with, if that is not the target's own template."""
 
     @property
     def length(self) -> int:
         return min(self.max_length, self.target.shape.max_positions or self.max_length)
+
+    def require_adapter_support(self, engine: str) -> None:
+        fault = self.target.lora and adapter_fault(engine, self.target.lora)
+        if fault:
+            said = f"the adapter {self.target.adapter} cannot be used here: {fault}"
+            raise StepError("not-supported", said)
 
     def for_draft(self, speculation: Speculation | None) -> "Launch":
         if not (speculation and speculation.folder and speculation.is_whole_model):

@@ -35,6 +35,16 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Constraints:
+    """What limits the form of an answer. An engine that cannot apply them answers without."""
+
+    settings: Mapping[str, Any]
+    """`response_format`, a `tool_choice` that forces a call, or both, as the chat API has them."""
+    chat: Mapping[str, Any]
+    """The other fields of the chat request, with its messages and any tools."""
+
+
+@dataclass(frozen=True)
 class Request:
     """With its own seed, an answer does not depend on its neighbours in a batch."""
 
@@ -44,6 +54,7 @@ class Request:
     sampling: Sampling | None = None
     """In place of the stream's."""
     media: "Media | None" = None
+    constraints: Constraints | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,8 @@ class Answer:
     """The server gave only text, so the ids may differ from those that it generated."""
     prompt: list[int] | None = None
     """The ids that a server saw, where it rendered the prompt itself."""
+    honoured: frozenset[str] = frozenset()
+    """The names of the request's constraints that the engine applied."""
 
 
 class ChatEncoder(Protocol):

@@ -78,6 +78,7 @@ VLLM_FLAGS = _names(
     enable-prefix-caching enable-sleep-mode enforce-eager generation-config headless hf-config-path
     hf-overrides hf-token host kv-cache-dtype kv-cache-memory-bytes kv-events-config
     kv-transfer-config language-model-only limit-mm-per-prompt load-format logprobs-mode
+    lora-dtype lora-modules lora-target-modules max-lora-rank max-loras
     mamba-block-size mamba-cache-dtype mamba-ssm-cache-dtype master-addr master-port
     max-cudagraph-capture-size max-log-len max-logprobs max-num-batched-tokens media-io-kwargs
     mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type model-class-overrides
@@ -98,8 +99,9 @@ VLLM_REMOVED_FLAGS: dict[str, tuple[int, ...]] = {
 SGLANG_FLAGS = _names(
     """
     attention-backend chunked-prefill-size context-length disable-cuda-graph
-    disable-radix-cache dp-size dtype enable-dp-attention ep host kv-cache-dtype load-format
-    log-level max-prefill-tokens max-running-requests max-total-tokens page-size quantization
+    disable-radix-cache dp-size dtype enable-dp-attention enable-lora ep host kv-cache-dtype
+    load-format log-level lora-paths max-lora-rank max-prefill-tokens max-running-requests
+    max-total-tokens page-size quantization
     random-seed reasoning-parser served-model-name speculative-eagle-topk
     speculative-num-draft-tokens speculative-num-steps tokenizer-mode tool-call-parser
     """

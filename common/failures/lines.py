@@ -259,6 +259,9 @@ def clue_in(line: Line, follows_exception: bool = False, above: Sequence[str] = 
     clue = _by_our_code(line, text, severity)
     if clue:
         return clue
+    if severity == Severity.QUIET and _QUOTING.search(text, 0, _CONTEXT_CHARACTERS):
+        # A logged request.
+        return None
     if _SOURCE_CODE.search(text):
         if severity == Severity.QUIET:
             return None

@@ -2,6 +2,9 @@
 
 Logs repeat themselves, so lines are compared by their shape: what is left without numbers and
 bars. A shape is looked at once if it holds no alarming word, and a few times if it does.
+
+Prompts and answers never repeat, and are full of such words. So once a log has had its share of
+looks, only its end, and the lines that are marked as a program's error, still get one.
 """
 
 import re
@@ -26,6 +29,24 @@ ALARMS = tuple(
         *('", line ', "_dict["),
     )
 )
+_MARKS = (
+    *(b"Error", b"error:", b"error[", b"ERROR", b"Exception", b"FATAL", b"CRITICAL", b"fatal:"),
+    *(
+        b'File "',
+        b"NCCL",
+        b"CUDA",
+        b"Killed",
+        b"oom-",
+        b"oom_",
+        b"srun:",
+        b"slurmstepd",
+        b"[E",
+        b": nan",
+    ),
+    *(b"=nan", b"core dump", b"Assertion"),
+)
+_LOOKS_AT_A_LOG = 1500
+_LAST_BYTES = 2**16
 _COLOUR = re.compile(rb"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,200}\x07)")
 # Here the number is the alarm, so no shape can stand for these lines.
 _ALARMING_FIGURE = re.compile(rb"oss(?:_0)?['\"]? ?[:=] ?'?(?:0(?:\.0+)?(?![.0-9])|-?inf)")
@@ -70,6 +91,21 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
     yield rest
 
 
+def with_end_apart(pieces: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """The same blocks, with the log's last lines as one of their own. Each says if it is that."""
+    held = b""
+    for block in pieces:
+        if len(block) < _LAST_BYTES and len(held) < 2 * _BLOCK_BYTES:
+            held += block
+            continue
+        if held:
+            yield held, False
+        held = block
+    cut = held.rfind(b"\n", 0, max(len(held) - _LAST_BYTES, 0)) + 1
+    yield held[:cut], False
+    yield held[cut:], True
+
+
 def _decoded(number: int, raw: bytes) -> Line:
     text = _COLOUR.sub(b"", raw).decode(errors="replace")
     return Line(number, text.strip("\ufeff \t"))
@@ -81,16 +117,20 @@ def _offsets(lines: list[bytes]) -> list[int]:
     return [total + breaks for breaks, total in enumerate(totals)]
 
 
+def _lines_with(words: Iterable[bytes], text: bytes) -> Iterator[int]:
+    """For each line and each of the words that it holds: where that word starts."""
+    for word in words:
+        at = text.find(word)
+        while at >= 0:
+            yield at
+            next_line = text.find(b"\n", at) + 1 or len(text)
+            at = text.find(word, next_line)
+
+
 def _alarming(examples: dict[bytes, bytes]) -> set[bytes]:
     """The shapes whose example holds an alarm. One search for each word covers all of them."""
     text = _COLOUR.sub(b"", b"\n".join(examples.values())).lower()
-    found = []
-    for word in ALARMS:
-        at = text.find(word)
-        while at >= 0:
-            found.append(at)
-            next_line = text.find(b"\n", at) + 1 or len(text)
-            at = text.find(word, next_line)
+    found = list(_lines_with(ALARMS, text))
     if not found:
         return set()
     shapes = list(examples)
@@ -110,7 +150,11 @@ class Sieve:
         self.forget()
 
     def forget(self) -> None:
-        """Treat every shape as new again."""
+        """Treat what follows as a new log."""
+        self._looks_left = _LOOKS_AT_A_LOG
+        self._forget_shapes()
+
+    def _forget_shapes(self) -> None:
         self._settled: set[bytes] = set()
         self._looks: Counter[bytes] = Counter()
         self._held_bytes = 0
@@ -153,11 +197,33 @@ class Sieve:
             if self._deserves_look(b"\n" + around.translate(None, b"123456789")):
                 yield start
 
-    def sift(self, block: bytes) -> Iterator[Line]:
+    def _with_marks(self, block: bytes) -> Iterator[int]:
+        """The offsets of the lines that hold one of the `_MARKS`."""
+        text = block.translate(_BREAKS) + b"\n"
+        for start in sorted({text.rfind(b"\n", 0, at) + 1 for at in _lines_with(_MARKS, text)}):
+            shape = text[start : text.index(b"\n", start)].translate(None, _NO_SHAPE)
+            self._held_bytes += len(shape) + _BYTES_OF_AN_ENTRY
+            if self._deserves_look(b"\n\n" + shape):
+                yield start
+
+    def _worth_a_look(self, block: bytes, is_end: bool) -> list[int]:
+        worded: list[int] = []
+        if self._looks_left or is_end:
+            worded = list(self._with_alarming_words(block))
+        starts = set(self._with_alarming_figures(block))
+        if is_end:
+            return sorted(starts.union(worded))
+        starts.update(worded[: self._looks_left])
+        self._looks_left = max(self._looks_left - len(worded), 0)
+        if not self._looks_left:
+            starts.update(self._with_marks(block))
+        return sorted(starts)
+
+    def sift(self, block: bytes, is_end: bool = False) -> Iterator[Line]:
         """The lines of the next block that are worth a close look."""
         if self._held_bytes > _MEMORY_BYTES:
-            self.forget()
-        starts = sorted({*self._with_alarming_words(block), *self._with_alarming_figures(block)})
+            self._forget_shapes()
+        starts = self._worth_a_look(block, is_end)
         number = self._next_number
         self._next_number += block.count(b"\n")
         self._tail = (self._tail + block[-_END_BYTES:])[-_END_BYTES:]

@@ -11,7 +11,7 @@ from itertools import chain
 
 from .catalogue import UNKNOWN, Mode
 from .lines import Clue, Weight, clue_in
-from .sieve import Line, Sieve, blocks
+from .sieve import Line, Sieve, blocks, with_end_apart
 
 # `element.sh` says this at each start. A requeued element goes on in the same log.
 _START = re.compile(rb"draftline: (?:job \S+ starts on|\S+ starts again)")
@@ -195,7 +195,7 @@ def _verdict(clues: list[Clue]) -> Verdict:
 def read_log(chunks: Iterable[bytes]) -> Verdict:
     """Give the verdict on a log. Only what follows the last start of the element counts."""
     sieve, clues = Sieve(), _Clues()
-    for block in blocks(chunks):
+    for block, is_end in with_end_apart(blocks(chunks)):
         starts = [match.start() for match in _START.finditer(block)]
         if starts:
             # The sieve must still count the lines of earlier starts.
@@ -203,7 +203,7 @@ def read_log(chunks: Iterable[bytes]) -> Verdict:
             sieve.forget()
             clues = _Clues()
             block = block[starts[-1] :]
-        for line in sieve.sift(block):
+        for line in sieve.sift(block, is_end):
             clues.read(line)
     verdict = _verdict(clues.by_weight())
     return replace(verdict, last_lines=sieve.last_lines()[-_EVIDENCE_LINES:])

@@ -23,7 +23,7 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Sync to disk, or a node that loses power can leave the new name on an empty file."""
     files = [path]
     if path.is_dir():
@@ -39,7 +39,7 @@ def publishing(path: Path) -> Iterator[Path]:
     temporary = _beside(path)
     try:
         yield temporary
-        _flush(temporary)
+        flush(temporary)
         temporary.replace(path)
     finally:
         _remove(temporary)
@@ -66,7 +66,7 @@ def write_once(path: Path, text: str) -> None:
     temporary = _beside(path)
     try:
         temporary.write_text(text, encoding="utf-8")
-        _flush(temporary)
+        flush(temporary)
         os.link(temporary, path)
     except FileExistsError:
         pass

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -43,6 +43,12 @@ class Tokens:
         return kept
 
 
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many tokens, or characters, the two have in common at their start."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 def _starts_with(ids: list[int], prefix: list[int]) -> bool:
     return ids[: len(prefix)] == prefix
 
@@ -55,6 +61,8 @@ class Conversation:
     key: int
     messages: list[Message] = field(default_factory=list)
     samples: list[Tokens] = field(default_factory=list)
+    source: str = ""
+    """In a mix: the name of its prompt's source."""
 
     def supervised_ids(self) -> list[int]:
         return [t for s in self.samples for t in itertools.compress(s.input_ids, s.loss_mask)]
@@ -75,6 +83,12 @@ class Conversation:
             # Its earlier answers followed no media.
             last.asked += [0] * (len(last.answer_starts) - 1 - len(last.asked)) + [asked]
 
+    def extend(self, between: list[int], answer: list[int]) -> None:
+        """Add a turn to the last sample, after the tokens `between` its last answer and this."""
+        last = self.samples[-1]
+        last.input_ids += between + answer
+        last.loss_mask += [0] * len(between) + [1] * len(answer)
+
 
 def count_tokens(samples: Iterable[Tokens]) -> Counter[str]:
     counts: Counter[str] = Counter()
@@ -90,6 +104,8 @@ def write_conversations(path: Path, conversations: Iterable[Conversation]) -> No
         for conversation in conversations:
             stored = asdict(conversation)
             stored["samples"] = [{k: v for k, v in s.items() if v} for s in stored["samples"]]
+            if not conversation.source:
+                del stored["source"]
             stream.write(json.dumps(stored, separators=(",", ":")) + "\n")
 
 

@@ -11,9 +11,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 _FILE_END_BYTES = 2**24
 _FOLDER_BYTES, _LEAST_END_BYTES = 2**26, 2**14
@@ -41,18 +45,24 @@ def _files_fingerprint(folder: Path, files: list[Path]) -> str:
     return _digest({str(f.relative_to(folder)): file_fingerprint(f, end_bytes) for f in files})
 
 
-def _tensor_places(file: Path) -> dict[str, tuple[Path, int, int]]:
-    """By name: the file of each tensor of a safetensors file, and where its bytes start and end."""
+def safetensors_header(file: Path) -> tuple[dict[str, Any], int]:
+    """What a safetensors file says of each tensor, and the byte from which their offsets count."""
     with file.open("rb") as stream:
         header_size = int.from_bytes(stream.read(8), "little")
         if header_size > _LARGEST_HEADER:
             raise ValueError(f"{file} is no safetensors file")
         header = json.loads(stream.read(header_size))
     header.pop("__metadata__", None)
+    return header, 8 + header_size
+
+
+def _tensor_places(file: Path) -> dict[str, tuple[Path, int, int]]:
+    """By name: the file of each tensor of a safetensors file, and where its bytes start and end."""
+    header, data = safetensors_header(file)
     places = {}
     for name, tensor in header.items():
         start, end = tensor["data_offsets"]
-        places[name] = (file, 8 + header_size + start, 8 + header_size + end)
+        places[name] = (file, data + start, data + end)
     return places
 
 
@@ -74,13 +84,13 @@ def _tensors_fingerprint(files: list[Path]) -> str:
     return _digest([samples, {name: end - start for name, (_, start, end) in places.items()}])
 
 
-def checkpoint_fingerprint(folder: Path) -> str | None:
-    """The fingerprint of a model's weights and its `config.json`, however they are sharded.
+def checkpoint_fingerprint(folder: Path, config_name: str = "config.json") -> str | None:
+    """The fingerprint of a model's or an adapter's weights and config, however it is sharded.
 
     It is None if the folder has no weights, or cannot be read. Whatever loads it will say why.
     """
     with suppress(OSError, ValueError):
-        config = json.loads((folder / "config.json").read_bytes())
+        config = json.loads((folder / config_name).read_bytes())
         files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin"))
         if not files:
             return None
@@ -93,6 +103,22 @@ def checkpoint_fingerprint(folder: Path) -> str | None:
     return None
 
 
+def _data_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """Links are followed, as the reader of prompts follows them, and never in a circle."""
+    files, seen = [], set(folder.resolve().parents)
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = Path(parent).resolve()
+        if real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in names:
+            if name.lower().endswith(suffixes) and not name.startswith("."):
+                files.append(Path(parent, name))
+    return list(filter(Path.is_file, files))
+
+
 def _folder_fingerprint(folder: Path, data_suffixes: list[str]) -> str | None:
     manifest = folder / "manifest.json"
     if manifest.is_file() and b'"draftline/' in manifest.read_bytes()[:100]:
@@ -103,12 +129,9 @@ def _folder_fingerprint(folder: Path, data_suffixes: list[str]) -> str | None:
             files = [file for name in _TOKENIZER_FILES for file in folder.glob(name)]
             return _digest([weights, _files_fingerprint(folder, list(filter(Path.is_file, files)))])
         return None
-    data = []
-    for file in folder.rglob("*"):
-        is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        if file.name.lower().endswith(tuple(data_suffixes)) and not is_hidden and file.is_file():
-            data.append(file)
-    return _files_fingerprint(folder, data)
+    if (folder / ADAPTER_CONFIG).is_file():
+        return checkpoint_fingerprint(folder, ADAPTER_CONFIG)
+    return _files_fingerprint(folder, _data_files(folder, tuple(data_suffixes)))
 
 
 def input_fingerprints(paths: list[str], data_suffixes: list[str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..errors import StepError
 from .atomic import publishing
+from .checksums import sealed, unsealed
 
 FILE = "held_out.json"
 VERSION = 2
@@ -70,7 +71,7 @@ def acceptance_length(samples: Iterable[HeldOut], draft_length: int) -> float:
 def write_held_out(path: Path, samples: Iterable[HeldOut]) -> None:
     with publishing(path) as temporary:
         stored = {"version": VERSION, "samples": [asdict(sample) for sample in samples]}
-        temporary.write_text(json.dumps(stored, separators=(",", ":")) + "\n")
+        temporary.write_text(json.dumps(sealed(stored), separators=(",", ":")) + "\n")
 
 
 def read_held_out(path: Path) -> list[HeldOut]:
@@ -82,7 +83,7 @@ def read_held_out(path: Path) -> list[HeldOut]:
                 f"{path} has format version {stored['version']}, "
                 f"and this draftline reads up to {VERSION}",
             )
-        return [HeldOut(**{"is_greedy": False} | sample) for sample in stored["samples"]]
+        return [HeldOut(**{"is_greedy": False} | sample) for sample in unsealed(stored)["samples"]]
     except OSError as error:
         raise StepError("missing-input", f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""The names of a sample's per-token tensors, shared by engines, stores and drafts."""
+"""The names of a sample's tensors and of training's files, which several packages share."""
 
 import re
 from collections.abc import Iterable
@@ -8,6 +8,10 @@ LOSS_MASK = "loss_mask"
 FINAL = "final"
 POSITIONS = "position_ids"
 """[tokens, 3]: an M-RoPE target's time, height and width. Other targets have none."""
+
+METRICS = "metrics.jsonl"
+CHECKPOINTS, CHECKPOINT_STATE = "checkpoints", "state.json"
+CHECKPOINT_TENSORS = ("model.safetensors", "optimizer.safetensors")
 
 INT8_BLOCK = 32
 """The channels that share a scale in an int8 store."""

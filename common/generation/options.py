@@ -7,13 +7,14 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from ..engines.hf.options import CAPACITY
-from ..options.declaration import AlsoCalled, Content, EngineFlag, Length, Reads, Writes
+from ..options.declaration import AlsoCalled, Content, EngineFlag, Grows, Length, Reads, Writes
 from ..options.step import (
     REHEARSAL_ANSWER_TOKENS,
     TRIAL_SAMPLES,
     EngineStepOptions,
     SamplingOptions,
 )
+from ..prompts.mix import valid_data
 from ..targets.twin.options import MAX_LENGTH
 
 _SHARD_OPTIONS = ("num_shards", "shard_id", "shard_id_begin", "shard_id_step")
@@ -38,17 +39,21 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
     shardable = True
     rehearsal_proves = "the prompts are read, rendered and answered"
 
-    data: Annotated[str | None, Reads(("prompts", "conversations"))] = Field(
-        None,
-        min_length=1,
-        description="The prompts: a file, a folder or a Hub data set. Required, unless the target "
-        "writes them all.",
+    data: Annotated[str | None, Reads(("prompts", "conversations")), AfterValidator(valid_data)] = (
+        Field(
+            None,
+            min_length=1,
+            description="The prompts: a file, a folder, a Hub data set, or a list of those. "
+            "Required, unless the target writes them all.",
+        )
     )
     save: Annotated[str, Writes("conversations")] = Field(
         min_length=1, description="The folder for the conversations."
     )
-    num_samples: Annotated[int | None, Content()] = Field(
-        None, ge=1, description="Use only the first so many usable rows."
+    num_samples: Annotated[int | None, Content(), Grows()] = Field(
+        None,
+        ge=1,
+        description="Use only the first so many usable rows, or a seeded sample of a list.",
     )
     write_prompts: Annotated[int, Content()] = Field(
         0, ge=0, le=10**8, description="Have the target write this many prompts of its own too."
@@ -126,6 +131,12 @@ class QueryOptions(SamplingOptions, EngineStepOptions):
     def trial_values(cls, values: Mapping[str, Any], follows_a_query: bool) -> dict[str, object]:
         few = {"trial_samples": TRIAL_SAMPLES, "part_size": TRIAL_SAMPLES}
         return {**dict.fromkeys(_SHARD_OPTIONS), **few}
+
+    @classmethod
+    def can_grow(cls, values: Mapping[str, Any]) -> bool:
+        every_part = (values.get("shard_id_begin"), values.get("shard_id_step")) == (0, 1)
+        is_whole = values.get("num_shards") is None and values.get("shard_id") is None
+        return every_part and is_whole and not values.get("trial_samples")
 
     @classmethod
     def concurrency_of(cls, values: Mapping[str, Any], given: Collection[str]) -> int | None:

@@ -1,28 +1,25 @@
 """The query: prompts in, the target's own conversations out."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..engines.protocol import Decoder
 from ..engines.table import ENGINES, EXISTING_SERVER
-from ..errors import StepError, StopRequestedError
-from ..formats.conversations import count_tokens, enforce_share, write_conversations
-from ..formats.manifest import Manifest
+from ..errors import StepError
+from ..formats.manifest import Addition, Manifest, read_manifest, stored_version
 from ..formats.parts import PartFolder, all_parts, default_part_size
-from ..options.declaration import Content
-from ..prompts.prompt_set import PromptSet, Rejects, Survey
+from ..notices import warn
+from ..options.declaration import Content, Grows, Options
+from ..prompts.prompt_set import PromptSet, Survey
 from ..runtime.context import JobContext
 from ..runtime.engine import launch_of
 from ..runtime.share import Share
 from ..targets.chat import Chat, vocabulary_digest
 from ..targets.target import Target
-from .inputs import prompts_of, require_media
+from .answering import Query, check_truncation
+from .inputs import prompts_of, require_media, source_prompts
 from .options import QueryOptions
-from .turns import Backlog, Rounds, chat_of, require_real_answers, sampling_of
-
-_JUDGED_ANSWERS = 200
+from .turns import chat_of
 
 
 def _manifest(options: QueryOptions, survey: Survey, target: Target, chat: Chat) -> Manifest:
@@ -48,74 +45,6 @@ def _manifest(options: QueryOptions, survey: Survey, target: Target, chat: Chat)
     return Manifest("conversations", settings, parts, facts, target.fingerprints)
 
 
-def _check_truncation(options: QueryOptions, share: Share) -> None:
-    cut, tokens = share.counts["supervised_tokens_cut_short"], share.counts["supervised_tokens"]
-    limit = f"--max-tokens from {options.max_tokens}, and --max-total-length with it"
-    enforce_share(cut, tokens - cut, options.max_truncated_share, limit, "--max-truncated-share")
-
-
-class Query:
-    """One element's work, on an engine that is ready."""
-
-    def __init__(
-        self, options: QueryOptions, job: JobContext, share: Share, chat: Chat, prompts: PromptSet
-    ) -> None:
-        self._options, self._job, self._share = options, job, share
-        self._chat, self._prompts = chat, prompts
-        self._rejects = Rejects()
-        self._unpublished_tokens = 0
-
-    def _batches(self, max_length: int) -> Iterator[tuple[int, Rounds]]:
-        """Yield each part that is left. Once told to stop, it opens no further one."""
-        options, size = self._options, self._share.manifest.facts["part_size"]
-        for part, batch in self._prompts.parts(self._share.left, size):
-            limits = {"max_tokens": options.max_tokens, "max_length": max_length}
-            yield part, Rounds(batch, self._chat, self._rejects, **limits, seed=options.seed)
-            if self._job.told_to_stop:
-                return
-
-    def _publish(self, part: int, rounds: Rounds) -> None:
-        answered = [conversation for conversation in rounds.conversations if conversation.samples]
-        skipped = len(rounds.conversations) - len(answered)
-        if self._share.counts["prompts_skipped"] + skipped > self._share.manifest.facts["rows"] / 2:
-            raise StepError(
-                "bad-data",
-                "most prompts are longer than --max-total-length, or the chat template refuses "
-                f"them. The first is {self._rejects.first}",
-            )
-        # Before the part is published, or the chain might go on with it.
-        is_last = self._share.left == [part] and self._job.elements == 1
-        require_real_answers(self._share.counts + rounds.counts, is_final=is_last)
-        counts = {"conversations": len(answered), "prompts_skipped": skipped, **rounds.counts}
-        counts |= count_tokens(sample for each in answered for sample in each.samples)
-        self._unpublished_tokens -= counts.get("supervised_tokens", 0)
-        with self._share.publishing(part, {"counts": counts}, may_stop=False) as path:
-            write_conversations(path, answered)
-        if self._share.counts["answers"] >= _JUDGED_ANSWERS or not self._share.left:
-            _check_truncation(self._options, self._share)
-
-    def run(self, engine: Decoder) -> None:
-        options, backlog = self._options, Backlog(self._batches(engine.max_length))
-
-        def on_tokens(count: int) -> None:
-            self._unpublished_tokens += count
-            most = options.max_tokens * sum(rounds.planned for rounds in backlog.open.values())
-            self._share.advance(backlog.open, min(self._unpublished_tokens / max(most, 1), 0.99))
-
-        sampling = sampling_of(options, self._chat)
-        concurrency = options.batch_size or engine.capacity
-        for (rounds, turn), answer in engine.stream(backlog.take, sampling, concurrency, on_tokens):
-            rounds.record(turn, answer)
-            if turn.is_question:
-                self._unpublished_tokens -= len(answer.tokens)
-            for finished in backlog.finished():
-                self._publish(*finished)
-        for finished in backlog.finished():
-            self._publish(*finished)
-        if self._share.left:
-            raise StopRequestedError
-
-
 def _sampled(prompts: PromptSet, rows: int, wanted: int) -> PromptSet:
     """A trial's `wanted` prompts: rows of the source and written ones, in their proportion."""
     wanted = min(wanted, rows)
@@ -123,10 +52,49 @@ def _sampled(prompts: PromptSet, rows: int, wanted: int) -> PromptSet:
     return replace(prompts, limit=own, blanks=wanted - own)
 
 
+def queried_prompts(options: QueryOptions, target: Target) -> PromptSet:
+    return source_prompts(options, target, options.data, options.num_samples)
+
+
+def _claim(
+    options: QueryOptions,
+    found: Manifest | None,
+    wanted: Manifest,
+    prompts: PromptSet,
+    engine: type[Options],
+) -> PartFolder:
+    """The query's folder. If it was made with a smaller `num_samples`, it grows by the rest."""
+    root = Path(options.save)
+    is_larger = found and Grows.is_larger(options.num_samples, found.work.settings["num_samples"])
+    if not (found and is_larger and options.can_grow(dict(options))):
+        return PartFolder.create(root, wanted, QueryOptions, engine)
+    as_before = {
+        "num_samples": found.work.settings["num_samples"],
+        "prompts": prompts.digest_of(found.rows),
+    }
+    earlier = replace(wanted, settings=wanted.settings | as_before)
+    folder = PartFolder.create(root, earlier, QueryOptions, engine)
+    added = wanted.rows - found.rows
+    print(f"{root} grows by {added:,} prompts, from {found.rows:,}")
+    size = options.part_size or default_part_size(added)
+    addition = Addition(wanted.rows, size, {name: wanted.settings[name] for name in as_before})
+    return folder.grown([*found.additions, addition])
+
+
+def _begun(options: QueryOptions) -> Manifest | None:
+    """The manifest of the work that the query's folder already holds."""
+    if stored_version(Path(options.save), "conversations"):
+        return read_manifest(Path(options.save), "conversations")
+    return None
+
+
 def run(options: QueryOptions, job: JobContext, engine_name: str | None) -> None:
-    target = Target(options.model, options.trust_remote_code)
-    prompts = prompts_of(options, target, options.data, options.num_samples)
+    target = Target(options.model, options.trust_remote_code, options.lora)
+    prompts = prompts_of(options, queried_prompts(options, target))
     prompts = replace(prompts, blanks=options.write_prompts, blank_turns=options.written_turns)
+    found = _begun(options)
+    if found and options.write_prompts:
+        prompts = replace(prompts, blanks_after=max(found.facts["rows"] - options.write_prompts, 0))
     survey = prompts.survey(options.max_broken_share)
     available = survey.rows
     if options.trial_samples:
@@ -140,21 +108,17 @@ def run(options: QueryOptions, job: JobContext, engine_name: str | None) -> None
     manifest = _manifest(options, survey, target, chat)
     manifest.settings.update(entry.settings(options.engine_flags))
     manifest.facts["rows_available"] = available
-    folder = PartFolder.create(Path(options.save), manifest, QueryOptions, entry.options)
+    folder = _claim(options, found, manifest, prompts, entry.options)
     share = Share(folder, job, "prompts")
     if not share.left:
-        _check_truncation(options, share)
+        check_truncation(options, share)
         return
     launch = launch_of(options, job, target, options.max_total_length, survey.media)
     with entry.load().decoding(replace(launch, url=options.server_url)) as engine:
         engine.prepare(None)
         if engine.max_length < launch.length:
-            print(f"warning: the server ends every conversation at {engine.max_length} tokens")
+            warn(f"the server ends every conversation at {engine.max_length} tokens")
         chat.encoder = engine.encode_chat
         job.progress.begin("working")
         Query(options, job, share, chat, prompts).run(engine)
     print(share.summary())
-    if share.counts["conversations_whose_tools_the_template_ignores"]:
-        print("warning: the chat template ignores `tools`, so the target never saw them")
-    if share.counts["answers_retokenised"]:
-        print("warning: the server gave text and no token ids, so its answers were tokenised here")

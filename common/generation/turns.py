@@ -3,9 +3,8 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
-from ..engines.protocol import Answer, Request, Sampling
+from ..engines.protocol import Answer, Constraints, Request, Sampling
 from ..engines.table import EngineEntry
 from ..errors import BrokenRowError, StepError
 from ..formats.conversations import Conversation
@@ -14,7 +13,9 @@ from ..prompts.content import Message
 from ..prompts.prompt_set import Prompt, Rejects
 from ..targets.chat import Chat
 from ..targets.target import Target
-from ..targets.tool_calls import find_calls, same_calls
+from ..targets.templating.losses import TemplateLossError
+from .logged import RequestSettings
+from .replies import answer_slots, reply_of
 
 # vLLM's tokenizer modes that render the checkpoint's own template.
 _TEMPLATE_MODES = ("auto", "hf", "slow")
@@ -59,23 +60,6 @@ def require_real_answers(counts: Mapping[str, int], is_final: bool) -> None:
         )
 
 
-def answer_slots(messages: list[Message]) -> Iterator[int]:
-    """The indices of the messages in which the assistant answers a user, or a tool's result."""
-    for at, message in enumerate(messages):
-        asked = any(earlier["role"] == "user" for earlier in messages[:at])
-        if message["role"] == "assistant" and asked and messages[at - 1]["role"] != "assistant":
-            yield at
-
-
-def _recorded_answer(messages: list[Message], number: int) -> tuple[list[Message], str]:
-    """The data row's own messages for the answer `number`, and the role after them, if any."""
-    rest = messages[list(answer_slots(messages))[number] :]
-    own = list(takewhile(lambda message: message["role"] == "assistant", rest))
-    if len(rest) > len(own):
-        return own, rest[len(own)]["role"]
-    return own, ""
-
-
 @dataclass(frozen=True)
 class Turn:
     """One request to the engine, with the conversation that its answer will extend."""
@@ -87,6 +71,8 @@ class Turn:
     number: int
     is_question: bool = False
     """The target writes the user's turn."""
+    is_last: bool = False
+    """It asks for the last answer of its row."""
 
 
 def _check_stored(
@@ -115,10 +101,14 @@ class Rounds:
         max_tokens: int,
         max_length: int,
         seed: int,
+        settings: RequestSettings | None = None,
     ) -> None:
         self._chat, self._rejects = chat, rejects
+        self._settings = settings or RequestSettings(SamplingOptions(), Sampling(chat.stop_ids))
         self._max_tokens, self._max_length, self._seed = max_tokens, max_length, seed
-        self.conversations = [Conversation(prompt.id, prompt.key) for prompt in prompts]
+        self.conversations = [
+            Conversation(prompt.id, prompt.key, source=prompt.source) for prompt in prompts
+        ]
         self._due = [(p, each, 0) for p, each in zip(prompts, self.conversations, strict=True)]
         self._ready: list[Turn] = []
         self._asked = 0
@@ -175,14 +165,42 @@ class Rounds:
                 start += 1
         history = conversation.messages + prompt.messages[start : slots[number]]
         ids = self._chat.prompt_ids(history)
-        if not number and "tools" in history[0] and self._chat.ignores_tools(history):
-            self.counts.update(["conversations_whose_tools_the_template_ignores"])
         if len(ids) >= self._max_length:
             raise BrokenRowError(f"{len(ids)} tokens leave no room within {self._max_length}")
-        max_tokens = min(self._max_tokens, self._max_length - len(ids))
-        seed = hash((self._seed, prompt.id, number))
-        request = Request(ids, max_tokens, seed, media=self._chat.media(history))
-        return Turn(prompt, conversation, history, request, number)
+        wanted = self._settings.max_tokens(prompt, self._max_tokens)
+        # A request was logged for its last answer. The earlier ones had requests of their own.
+        is_last, constraints = number == len(slots) - 1, None
+        if is_last and self._settings.constraints(prompt):
+            chat_request = self._chat.request(history, open_turn=True)
+            constraints = Constraints(self._settings.constraints(prompt), chat_request)
+        request = Request(
+            ids,
+            max_tokens=min(wanted, self._max_length - len(ids)),
+            seed=hash((self._seed, prompt.id, number)),
+            sampling=self._settings.sampling(prompt),
+            media=self._chat.media(history),
+            constraints=constraints,
+        )
+        return Turn(prompt, conversation, history, request, number, is_last=is_last)
+
+    def _count_cut(self, turn: Turn, answer: Answer) -> None:
+        """An answer that ends at its request's own limit is as it was served, and loses nothing."""
+        own_limit = self._settings.used(turn.prompt).get("max_tokens")
+        if own_limit and len(answer.tokens) >= own_limit:
+            return
+        self.counts.update(supervised_tokens_cut_short=len(answer.tokens))
+        if own_limit:
+            self.counts.update(max_tokens_not_honoured=1)
+
+    def _count_not_honoured(self, turn: Turn, answer: Answer) -> None:
+        missed = set()
+        if turn.request.constraints:
+            missed = turn.request.constraints.settings.keys() - answer.honoured
+        # A server does not keep the target from calling. It only leaves the call unparsed.
+        forbids_calls = turn.is_last and self._settings.tool_choice(turn.prompt) == "none"
+        if forbids_calls and self._chat.calls(answer.tokens)[1]:
+            missed.add("tool_choice")
+        self.counts.update(f"{name}_not_honoured" for name in sorted(missed))
 
     def _reject(self, prompt: Prompt, conversation: Conversation, problem: str) -> None:
         if not conversation.samples:
@@ -196,6 +214,8 @@ class Rounds:
                     self._ready.append(turn)
             except BrokenRowError as error:
                 self._reject(prompt, conversation, str(error))
+            except TemplateLossError as error:
+                raise error.at(prompt.place) from None
         self._due = []
 
     def next_turns(self) -> list[Turn]:
@@ -209,29 +229,6 @@ class Rounds:
         self._render_due()
         return not (self._ready or self._asked)
 
-    def _reply(self, turn: Turn, tokens: list[int]) -> tuple[Message, bool]:
-        """The answer as a message, and whether what the row has after it still fits."""
-        messages = turn.prompt.messages
-        reply: Message = {"role": "assistant", "content": self._chat.text(tokens)}
-        recorded, following = _recorded_answer(messages, turn.number)
-        if following != "tool" and "tools" not in messages[0]:
-            return reply, True
-        before, made = self._chat.calls(tokens)
-        if made:
-            self.counts.update(tool_calls=len(made))
-        if following != "tool" and not (made and following):
-            return reply, True
-        listed = [call for message in recorded for call in message.get("tool_calls", ())]
-        written = [call for message in recorded for call in find_calls(message["content"])[1]]
-        if following != "tool" or not same_calls(made, listed or written):
-            self.counts.update(["conversations_ended_at_a_tool_call"])
-            return reply, False
-        self.counts.update(tool_results_replayed=len(made))
-        # A row that has its calls as text may be for a template that knows no others.
-        if listed:
-            reply |= {"content": before, "tool_calls": listed}
-        return reply, True
-
     def record(self, turn: Turn, answer: Answer) -> None:
         self._asked -= 1
         if answer.refusal:
@@ -241,7 +238,9 @@ class Rounds:
             self._record_question(turn, answer.tokens)
             return
         turn.conversation.key = turn.prompt.key
-        reply, goes_on = self._reply(turn, answer.tokens)
+        reply, goes_on = reply_of(
+            self._chat, turn.prompt.messages, turn.number, answer.tokens, self.counts
+        )
         turn.conversation.messages = [*turn.history, reply]
         before = turn.conversation.supervised_ids()
         seen = answer.prompt or turn.request.prompt
@@ -254,7 +253,8 @@ class Rounds:
         if answer.retokenised:
             self.counts.update(answers_retokenised=1)
         if cut:
-            self.counts.update(supervised_tokens_cut_short=len(answer.tokens))
+            self._count_cut(turn, answer)
+        self._count_not_honoured(turn, answer)
         if goes_on:
             self._due.append((turn.prompt, turn.conversation, turn.number + 1))
 

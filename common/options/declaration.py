@@ -34,6 +34,15 @@ class Elastic:
 
 
 @dataclass(frozen=True)
+class Grows:
+    """The option is `Content`, but a larger value only adds to the finished work. None is all."""
+
+    @staticmethod
+    def is_larger(after: int | None, before: int | None) -> bool:
+        return before is not None and (after is None or after > before)
+
+
+@dataclass(frozen=True)
 class Gate:
     """The option decides whether the task succeeds or how far it goes, but not what it writes.
 
@@ -130,6 +139,11 @@ class Options(BaseModel):
             if planned and value is not None and re.fullmatch(planned.values, str(value), re.S):
                 found[name] = option.written_with(value)
         return found
+
+    @classmethod
+    def can_grow(cls, values: Mapping[str, Any]) -> bool:
+        """Whether, with these values, the options that are marked `Grows` do so."""
+        return False
 
     def value_of(self, option: "Option") -> Any:
         value: Any = self

@@ -8,8 +8,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
+from ..errors import BrokenRowError
+from ..prompts.request import request_of
 from ..prompts.sources import is_hub_name
 from .declaration import (
     AlsoCalled,
@@ -27,6 +29,7 @@ from .declaration import (
 Layout = Literal["one", "per-node", "per-gpu", "mpi"]
 TRIAL_SAMPLES = 48
 REHEARSAL_ANSWER_TOKENS = 16
+_NUMERIC_SETTINGS = ("max_tokens", "temperature", "top_p")
 _ALWAYS = ("pydantic", "jinja2", "torch", "transformers", "safetensors")
 
 
@@ -45,18 +48,15 @@ class Trial:
 
 @dataclass(frozen=True)
 class HubSource:
-    """Something that a step reads from the Hugging Face Hub."""
+    """Weights that a step reads from the Hugging Face Hub."""
 
-    kind: Literal["model", "prompts"]
+    kind: Literal["model", "adapter"]
     """A draft counts as a model."""
     name: str
-    split: str | None = None
 
     @property
     def arguments(self) -> tuple[str, ...]:
         """The words with which `python -m common.steps.reach` tries it."""
-        if self.split:
-            return (f"--{self.kind}", self.name, self.split)
         return (f"--{self.kind}", self.name)
 
 
@@ -99,16 +99,16 @@ class StepOptions(Options):
 
     @classmethod
     def hub_sources(cls, values: Mapping[str, Any]) -> list[HubSource]:
-        """The inputs that it reads from the Hub, which a preflight can try before any work."""
+        """The weights that it reads from the Hub, which a preflight can try before any work."""
         sources = []
         for name, option in options_marked(cls, Reads).items():
             value = values.get(name)
             if not value:
                 continue
-            if "prompts" in option.kinds and is_hub_name(value):
-                sources.append(HubSource("prompts", value, values.get("data_split")))
-            elif {"model", "draft"} & set(option.kinds) and value[0] not in "/.~":
+            if {"model", "draft"} & set(option.kinds) and value[0] not in "/.~":
                 sources.append(HubSource("model", value))
+            elif "adapter" in option.kinds and is_hub_name(value):
+                sources.append(HubSource("adapter", value))
         return sources
 
     @classmethod
@@ -184,6 +184,11 @@ class EngineStepOptions(MediaOptions, StepOptions):
     trust_remote_code: Annotated[bool, EngineFlag(), FromEnvironment("TRUST_REMOTE_CODE")] = Field(
         False, description="Run the Python code that the checkpoint ships."
     )
+    lora: Annotated[str | None, EngineFlag(), Content(), Reads(("adapter",))] = Field(
+        None,
+        min_length=1,
+        description="A LoRA adapter: a folder or a Hub id. The target is the model with it.",
+    )
     tensor_parallel_size: Annotated[int, EngineFlag(), AlsoCalled(("tp", "tp_size"))] = Field(
         1,
         ge=1,
@@ -209,6 +214,12 @@ class EngineStepOptions(MediaOptions, StepOptions):
     data_split: Annotated[str | None, Content()] = Field(
         None, description="The split of a Hub data set or a folder. Default: `train`, or all."
     )
+    column: Annotated[str | None, Content()] = Field(
+        None,
+        min_length=1,
+        description="The column that holds the prompt, such as `body.messages`. "
+        "Default: one with a usual name.",
+    )
     max_broken_share: float = Field(
         0.05, ge=0, le=1, description="Fail if a larger share of the input's rows is unusable."
     )
@@ -224,7 +235,14 @@ class EngineStepOptions(MediaOptions, StepOptions):
     @classmethod
     def rehearsal_values(cls, values: Mapping[str, Any]) -> dict[str, object]:
         return dict.fromkeys(
-            ("tensor_parallel_size", "expert_parallel_size", "mm_processor_kwargs", "data_split")
+            (
+                "tensor_parallel_size",
+                "expert_parallel_size",
+                "mm_processor_kwargs",
+                "data_split",
+                "column",
+                "unless_logged",
+            )
         )
 
     @property
@@ -232,7 +250,17 @@ class EngineStepOptions(MediaOptions, StepOptions):
         return self.tensor_parallel_size
 
 
+def _names_settings(text: str | None) -> str | None:
+    if text != "none" and not set(str(text).split(",")) <= set(_NUMERIC_SETTINGS):
+        raise ValueError(f"it must be `none`, or a list out of {','.join(_NUMERIC_SETTINGS)}")
+    return text
+
+
 class SamplingOptions(Options):
+    """A step that answers prompts. What it is not given, a logged request may set for itself."""
+
+    answer_length_option: ClassVar[str] = "max_tokens"
+
     temperature: Annotated[float, Content(), Inherits()] = Field(
         0.0, ge=0, description="0 is greedy."
     )
@@ -243,3 +271,56 @@ class SamplingOptions(Options):
         None, ge=1, description="Sample among this many likeliest tokens."
     )
     seed: Annotated[int, Content()] = Field(0, description="Seeds the sampling.")
+    tool_choice: Annotated[Any, Content(), Inherits()] = Field(
+        None,
+        description="For the last answer of every row with tools, as in the chat API. "
+        "Default: the row's own.",
+    )
+    response_format: Annotated[Any, Content(), Inherits()] = Field(
+        None,
+        description="For the last answer of every row: `text`, `json_object`, or JSON as in the "
+        "chat API. Default: the row's own.",
+    )
+    unless_logged: Annotated[
+        str | None, Content(was_always_recorded=False), AfterValidator(_names_settings)
+    ] = Field(
+        None,
+        description="Those of `max_tokens,temperature,top_p` that a row may set for itself "
+        "although they are given. The launcher names a template's defaults here.",
+    )
+
+    @field_validator("tool_choice", "response_format")
+    @classmethod
+    def _as_in_a_request(cls, value: object, about: ValidationInfo) -> object:
+        name = str(about.field_name)
+        try:
+            return request_of({name: value}).get(name)
+        except BrokenRowError as error:
+            raise ValueError(str(error)) from None
+
+    @classmethod
+    def logged_options(cls) -> dict[str, str]:
+        """By the name of each number that a logged request may set, the option for it."""
+        return {name: name for name in _NUMERIC_SETTINGS} | {"max_tokens": cls.answer_length_option}
+
+    @property
+    def _given_settings(self) -> list[str]:
+        options = self.logged_options()
+        return [name for name, option in options.items() if option in self.model_fields_set]
+
+    @property
+    def fixed_settings(self) -> set[str]:
+        """The settings that the recipe decides, whatever a logged request says."""
+        fixed = set(self._given_settings) - set(str(self.unless_logged).split(","))
+        return fixed | {name for name in ("tool_choice", "response_format") if getattr(self, name)}
+
+    def marked(self, mark: type) -> dict[str, Any]:
+        """A recipe that was stored with its defaults unnamed is the same work as one with them."""
+        values = super().marked(mark)
+        if self.unless_logged is None:
+            values.pop("unless_logged", None)
+        return values
+
+    def derived_settings(self, engine: str | None) -> dict[str, object]:
+        """Giving an option its default changes the output of a row that has another value."""
+        return {"given_settings": self._given_settings}

@@ -18,8 +18,12 @@ Message = dict[str, Any]
 Part = dict[str, Any]
 
 KINDS = ("image", "video", "audio")
+MEDIA_COLUMNS = frozenset((*KINDS, *(f"{kind}s" for kind in KINDS)))
 MAX_MEDIA = 256
 _PART_KINDS = {name: k for k in KINDS for name in (k, f"{k}_url", f"input_{k}")}
+_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 _MARKER = re.compile(f"<({'|'.join(KINDS)})>")
 
 
@@ -44,7 +48,7 @@ def text_of(value: object, what: str) -> str:
 
 
 def _part_text(part: object) -> object:
-    if isinstance(part, dict) and part.get("type", "text") in ("text", "input_text"):
+    if isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS:
         return part.get("text")
     kind: object = type(part).__name__
     if isinstance(part, dict):
@@ -52,6 +56,20 @@ def _part_text(part: object) -> object:
     if str(kind) in _PART_KINDS:
         raise BrokenRowError(f"only a user's or a system turn may hold {kind}")
     raise BrokenRowError(f"a part must be text, an image, video or audio, not {str(kind)[:40]}")
+
+
+def split_reasoning(fields: Mapping[str, object], content: object) -> tuple[str, object]:
+    """An answer's reasoning, from its fields or else its content parts, and its other content."""
+    thoughts = [fields[name] for name in _REASONING_FIELDS if name in fields]
+    if isinstance(content, list):
+        parts = [p for p in content if isinstance(p, dict) and p.get("type") in _REASONING_PARTS]
+        content = [part for part in content if part not in parts]
+        keys = ("thinking", "reasoning", "text", "content")
+        texts = [next((part[key] for key in keys if part.get(key)), "") for part in parts]
+        thoughts.append("\n".join(text_of(text, "the reasoning") for text in texts if text))
+    # Some sets keep a switch or a setting under these names.
+    written = (thought for thought in thoughts if thought and isinstance(thought, str | list))
+    return text_of(next(written, ""), "the reasoning"), content
 
 
 def data_uri(kind: str, data: bytes | str, form: object = None) -> str:
@@ -97,7 +115,8 @@ def parts_of(message: Message) -> list[Part]:
 
 
 def media_in(messages: Iterable[Message]) -> list[Part]:
-    return [part for message in messages for part in parts_of(message) if part["type"] != "text"]
+    contents = (m["content"] for m in messages if not isinstance(m["content"], str))
+    return [part for content in contents for part in content if part["type"] != "text"]
 
 
 def kinds_in(messages: Iterable[Message]) -> list[str]:
@@ -105,7 +124,10 @@ def kinds_in(messages: Iterable[Message]) -> list[str]:
 
 
 def plain_text(message: Message) -> str:
-    return "\n".join(part["text"] for part in parts_of(message) if part["type"] == "text")
+    content = message["content"]
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if part["type"] == "text")
 
 
 class Attached:
@@ -113,13 +135,20 @@ class Attached:
 
     def __init__(self, fields: Mapping[str, object]) -> None:
         self._left: dict[str, deque[object]] = {}
+        if MEDIA_COLUMNS.isdisjoint(fields):
+            return
         for kind in KINDS:
             value = fields.get(f"{kind}s", fields.get(kind, []))
             listed = as_list(value)
             self._left[kind] = deque(v for v in listed if isinstance(v, str | bytes | dict) and v)
 
+    @property
+    def has_media(self) -> bool:
+        """Whether any is left."""
+        return any(self._left.values())
+
     def _take(self, kind: str) -> object:
-        if self._left[kind]:
+        if self._left.get(kind):
             return self._left[kind].popleft()
         return None
 
@@ -138,7 +167,7 @@ class Attached:
         if not isinstance(part, dict) or str(part.get("type")) not in _PART_KINDS:
             return self._marked(text_of(_part_text(part), what))
         kind = _PART_KINDS[part["type"]]
-        keys = (part["type"], f"{kind}_url", kind, "url", "path")
+        keys = (part["type"], f"{kind}_url", kind, "url", "path", "source")
         value = next((part[key] for key in keys if part.get(key)), None) or self._take(kind)
         media = media_part(kind, _source(kind, value))
         if isinstance(part.get("origin"), str):
@@ -147,6 +176,8 @@ class Attached:
 
     def content(self, value: object, what: str) -> str | list[Part]:
         """A message's content: text, or parts if it holds media."""
+        if isinstance(value, str) and not self._left:
+            return text_of(value, what)
         listed: list[object] = [{"text": value}]
         if isinstance(value, list):
             listed = value

@@ -7,12 +7,17 @@ from pathlib import Path
 
 from ..errors import StepError
 from ..hub import lasting_reason, raise_if_transient
+from .readers.base import held_to_limit
 from .rows import Row, file_rows
 
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[\w.-]+)|/(?P<file>.+))?")
 
 Pin = Callable[[str], str]
 """Takes the commit at which the repository stands now, and gives the commit to read."""
+
+
+def unpinned(commit: str) -> str:
+    return commit
 
 
 def _download(repo: str, file: str, revision: str | None = None) -> tuple[Path, str]:
@@ -23,12 +28,12 @@ def _download(repo: str, file: str, revision: str | None = None) -> tuple[Path, 
     return path, path.parts[-1 - len(Path(file).parts)]
 
 
-def _file_rows(repo: str, file: str, pin: Pin) -> Iterator[Row]:
+def _file_rows(repo: str, file: str, pin: Pin, column: str | None) -> Iterator[Row]:
     path, newest = _download(repo, file)
     commit = pin(newest)
     if commit != newest:
         path, _ = _download(repo, file, commit)
-    return file_rows(path)
+    return file_rows(path, column)
 
 
 def _newest_commit(repo: str) -> str:
@@ -63,16 +68,18 @@ def _streamed_rows(
         raise StepError("missing-input", f"{name} has no split {split!r}, only {known}")
     # Media stay as their bytes.
     for number, value in enumerate(splits[split].decode(False), 1):
-        yield Row(f"{name}, row {number}", value)
+        yield held_to_limit(f"{name}, row {number}", value)
 
 
-def hub_rows(name: str, split: str | None, pin: Pin = lambda commit: commit) -> Iterator[Row]:
+def hub_rows(
+    name: str, split: str | None, pin: Pin = unpinned, column: str | None = None
+) -> Iterator[Row]:
     """The rows of `org/set`, `org/set:subset` or `org/set/path/file.jsonl`."""
     match = HUB_NAME.fullmatch(name)
     assert match
     try:
         if match["file"]:
-            yield from _file_rows(match["repo"], match["file"], pin)
+            yield from _file_rows(match["repo"], match["file"], pin, column)
         else:
             yield from _streamed_rows(name, match["repo"], match["subset"], split, pin)
     except StepError:

@@ -3,18 +3,23 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from ..errors import BrokenRowError, StepError
+from ..errors import BrokenRowError, StepError, counted
+from ..notices import warn
 from .content import Message, kinds_in, media_in, plain_text, source_of
 from .media import MediaAccess
-from .messages import fields_of, to_messages
+from .messages import parse_row
 from .rows import Row
 from .sources import source_rows
 
 _REPORTED_ROWS = 50
+_MOST_REASONS = 8
 _CONCURRENT_FETCHES = 16
 
 
@@ -30,6 +35,10 @@ class Prompt:
     """The user's turns that the target is yet to write, after `messages`."""
     problem: str = ""
     """Why its media could not be fetched."""
+    request: dict[str, Any] = field(default_factory=dict)
+    """The settings of a logged request, such as its temperature."""
+    source: str = ""
+    """In a mix: the name of its source."""
 
     @property
     def key(self) -> int:
@@ -46,14 +55,38 @@ class Rejects:
     def __init__(self) -> None:
         self.count = 0
         self.first = ""
+        self.reasons: Counter[str] = Counter()
+        """By the first problem of each kind. Problems that differ only in details are one kind."""
+        self.remarks: Counter[str] = Counter()
+        """What the reader has said of rows that it could use."""
+        self._kinds: dict[str, str] = {}
 
     def add(self, place: str, problem: str) -> None:
         self.count += 1
-        self.first = self.first or f"{place}: {problem}"
-        if self.count <= _REPORTED_ROWS:
+        kind = re.sub(r"\d+|'.*'|\S*/\S*", "", problem[:200])
+        if len(self._kinds) < _MOST_REASONS:
+            self._kinds.setdefault(kind, problem)
+        self.reasons[self._kinds.get(kind, "other faults")] += 1
+        if self.count == 1:
+            self.first = f"{place}: {problem}"
+            warn(f"{self.first}; row skipped")
+        elif self.count <= _REPORTED_ROWS:
             print(f"warning: {place}: {problem}; row skipped")
         elif self.count == _REPORTED_ROWS + 1:
             print("warning: further skipped rows are only counted")
+
+    def note(self, remarks: Iterable[str]) -> None:
+        for remark in remarks:
+            if remark in self.remarks or len(self.remarks) < _MOST_REASONS:
+                self.remarks[remark] += 1
+
+    def require_usable(self, source: str, usable: int, max_share: float) -> None:
+        """Judge a source that has been read, and warn of the remarks on it."""
+        self.enforce(usable, max_share)
+        if not usable:
+            raise StepError("bad-data", f"{source} holds no rows")
+        for remark, count in self.remarks.items():
+            warn(f"{source}, {counted(count, 'row')}: {remark}")
 
     def enforce(self, usable: int, max_share: float) -> None:
         total = usable + self.count
@@ -80,6 +113,26 @@ class Survey:
     """The kinds of media that it holds."""
 
 
+class Surveyor:
+    """Makes a `Survey` of the prompts that it is shown."""
+
+    def __init__(self, prompts: Iterable[Prompt] = ()) -> None:
+        self.rows = 0
+        self._digest, self._kinds = hashlib.sha256(), set[str]()
+        for prompt in prompts:
+            self.add(prompt)
+
+    def add(self, prompt: Prompt) -> None:
+        self.rows += 1
+        self._kinds.update(kinds_in(prompt.messages))
+        self._digest.update(json.dumps(prompt.messages).encode())
+        if prompt.request:
+            self._digest.update(json.dumps(prompt.request).encode())
+
+    def survey(self, broken: int = 0) -> Survey:
+        return Survey(self.rows, broken, self._digest.hexdigest()[:16], sorted(self._kinds))
+
+
 @dataclass(frozen=True)
 class PromptSet:
     """The prompts of a source. It reads them anew each time, so memory does not grow with them."""
@@ -91,53 +144,63 @@ class PromptSet:
     blanks: int = 0
     """Rows that follow the source's, and whose `blank_turns` the target writes."""
     blank_turns: int = 1
+    blanks_after: int | None = None
+    """In a run that has grown: the rows that it had at first, which its blanks follow."""
     access: MediaAccess = field(default_factory=MediaAccess)
-    read_rows: Callable[[str, str | None], Iterator[Row]] = source_rows
-    """Gives the rows of a source and a split."""
+    read_rows: Callable[[str, str | None, str | None], Iterator[Row]] = source_rows
+    """Gives the rows of a source, a split and a column."""
+    column: str | None = None
+    name: str = ""
+    """In a mix: the name of this source. It is the category of a row that has none."""
 
     def read(self, rejects: Rejects | None = None) -> Iterator[Prompt]:
-        first = 0
-        for prompt in itertools.islice(self._usable(rejects), self.limit):
-            first += 1
+        rows, ids = itertools.islice(self._usable(rejects), self.limit), itertools.count()
+        for prompt in itertools.islice(rows, self.blanks_after):
+            next(ids)
             yield prompt
         for number in range(self.blanks):
-            place = f"written prompt {number + 1}"
-            yield Prompt(first + number, place, [], unwritten=self.blank_turns)
+            yield Prompt(next(ids), f"written prompt {number + 1}", [], unwritten=self.blank_turns)
+        for prompt in rows:
+            yield replace(prompt, id=next(ids))
 
     def _usable(self, rejects: Rejects | None) -> Iterator[Prompt]:
         ids = itertools.count()
         if self.source:
-            for row in self.read_rows(self.source, self.split):
+            for row in self.read_rows(self.source, self.split, self.column):
                 try:
                     if row.problem:
                         raise BrokenRowError(row.problem)
-                    messages = to_messages(row.value)
-                    self.require(messages)
-                    messages = self.access.located(messages, row.folder)
+                    parsed = parse_row(row.value, self.column)
+                    self.require(parsed.messages)
+                    messages = self.access.located(parsed.messages, row.folder)
                 except BrokenRowError as error:
                     if rejects is not None:
                         rejects.add(row.place, str(error))
                     continue
-                category = ""
-                if isinstance(row.value, dict):
-                    category = str(fields_of(row.value).get("category", ""))
-                yield Prompt(next(ids), row.place, messages, category)
+                if parsed.remarks and rejects is not None:
+                    rejects.note(parsed.remarks)
+                yield Prompt(
+                    next(ids),
+                    row.place,
+                    messages,
+                    parsed.category or self.name,
+                    request=parsed.request,
+                    source=self.name,
+                )
 
     def survey(self, max_broken_share: float) -> Survey:
         """Read everything once, so that bad data fails before a model loads."""
-        rejects, digest, rows = Rejects(), hashlib.sha256(), 0
-        kinds: set[str] = set()
-        for prompt in self.read(rejects):
-            kinds.update(kinds_in(prompt.messages))
-            digest.update(json.dumps(prompt.messages).encode())
-            rows += 1
-        usable = rows - self.blanks
-        rejects.enforce(usable, max_broken_share)
-        if self.source and not usable:
-            raise StepError("bad-data", f"{self.source} holds no rows")
+        rejects = Rejects()
+        survey = Surveyor(self.read(rejects)).survey(rejects.count)
         if self.source:
+            usable = survey.rows - self.blanks
+            rejects.require_usable(self.source, usable, max_broken_share)
             print(f"{self.source}: {usable} usable rows, {rejects.count} skipped")
-        return Survey(rows, rejects.count, digest.hexdigest()[:16], sorted(kinds))
+        return survey
+
+    def digest_of(self, rows: int) -> str:
+        """The digest that a survey of only the first `rows` would give."""
+        return Surveyor(itertools.islice(self.read(), rows)).survey().digest
 
     def fetched(self, prompts: Iterable[Prompt]) -> list[Prompt]:
         """The prompts with their media fetched from URLs, where that is allowed."""
@@ -153,14 +216,12 @@ class PromptSet:
         with ThreadPoolExecutor(_CONCURRENT_FETCHES) as threads:
             return list(threads.map(fetch, prompts))
 
-    def parts(self, wanted: Iterable[int], size: int) -> Iterator[tuple[int, list[Prompt]]]:
-        """Yield the `wanted` parts, each with its number and its `size` prompts."""
-        remaining = set(wanted)
-        for part, prompts in itertools.groupby(self.read(), lambda prompt: prompt.id // size):
-            if part in remaining:
-                yield part, self.fetched(prompts)
-                remaining.remove(part)
-            if not remaining:
-                return
-        if remaining:
-            raise StepError("bad-data", f"{self.source} became shorter while it was being read")
+    def parts(self, wanted: Mapping[int, range]) -> Iterator[tuple[int, list[Prompt]]]:
+        """Yield the `wanted` parts in order. Each is given by the ids of its prompts."""
+        prompts, position = self.read(), 0
+        for part, ids in sorted(wanted.items()):
+            batch = list(itertools.islice(prompts, ids.start - position, ids.stop - position))
+            if len(batch) < len(ids):
+                raise StepError("bad-data", f"{self.source} became shorter while it was being read")
+            position = ids.stop
+            yield part, self.fetched(batch)

@@ -1,7 +1,7 @@
 """A row's tools and recorded calls, in the form that chat templates take."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import BrokenRowError
@@ -69,13 +69,32 @@ def calls_in(value: object) -> list[Call]:
     return calls
 
 
+def settings_of(messages: Sequence[Message]) -> dict[str, Any]:
+    """A conversation's own arguments for the chat template, `tools` among them.
+
+    They are kept on its first message, so that they go wherever the conversation does.
+    """
+    settings = dict(messages[0].get("template_arguments", {}))
+    if "tools" in messages[0]:
+        settings["tools"] = messages[0]["tools"]
+    return settings
+
+
+def bare(message: Message) -> Message:
+    """The message without the settings of its conversation."""
+    return {k: v for k, v in message.items() if k not in ("tools", "template_arguments")}
+
+
 def for_a_server(message: Message) -> Message:
-    """A message as OpenAI's API takes it: each call has an id, and its arguments as JSON text."""
-    sent = {key: value for key, value in message.items() if key != "tools"}
+    """A message as OpenAI's API takes it, with each call's arguments as JSON text."""
+    sent = bare(message)
+    if "reasoning_content" in sent:
+        # vLLM's /tokenize knows only the newer name.
+        sent["reasoning"] = sent["reasoning_content"]
     calls = message.get("tool_calls")
     if calls:
-        sent["tool_calls"] = []
-        for number, call in enumerate(calls):
+        sent |= {"content": sent["content"] or None, "tool_calls": []}
+        for call in calls:
             function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
-            sent["tool_calls"].append({"id": f"call{number:05}", **call, "function": function})
+            sent["tool_calls"].append(call | {"function": function})
     return sent

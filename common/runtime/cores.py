@@ -5,6 +5,7 @@ import sys
 
 from ..engines.table import ENGINES
 from ..errors import counted
+from ..notices import warn
 from ..options.step import Layout, StepOptions
 from .context import is_rank
 
@@ -58,4 +59,4 @@ def warn_of_few_cores(options: StepOptions, engine: str | None) -> None:
     elif options.layout == "per-gpu":
         shortage = core_shortage(options.layout)
     if shortage:
-        print(f"warning: {shortage}")
+        warn(shortage)

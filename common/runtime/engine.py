@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ..engines.adapters import misplaced_adapter
 from ..engines.flags import Flags
 from ..engines.launch import Launch
 from ..engines.processes.workers import gather_workers, serve_as_worker
 from ..engines.table import ENGINES
 from ..errors import StepError, StopRequestedError
+from ..notices import warn
 from ..options.step import EngineStepOptions
 from .context import JobContext
 from .lifecycle import step_command
@@ -24,6 +26,33 @@ _MPI_LAUNCHER = "trtllm-llmapi-launch"
 _UNDER_MPI_LAUNCHER = "TLLM_SPAWN_PROXY_PROCESS"
 
 
+def _check_adapter(options: EngineStepOptions, target: "Target") -> None:
+    """Fail before the engine starts, if it would not run the target with its adapter."""
+    misplaced = misplaced_adapter(Flags.parse(options.engine_flags))
+    if misplaced:
+        flag, path = misplaced
+        said = f"with {flag}, the engine loads an adapter and runs without it"
+        raise StepError("bad-argument", f"{said}. Give --lora {path} in its place, or set `lora`.")
+    if not target.lora:
+        return
+    base, own_template = target.lora.other_base(target.name), target.lora.chat_template
+    if base:
+        warn(f"the adapter {target.adapter} was trained on {base}, and runs on {target.name}")
+    is_same = str(own_template).strip() == str(target.chat_template).strip()
+    if own_template and not (is_same or options.chat_template):
+        warn(
+            f"the adapter {target.adapter} has another chat template than the model, and servers "
+            "use the model's. If it was trained with its own, give that file as chat_template."
+        )
+
+
+def export_hub_token(options: EngineStepOptions) -> None:
+    """A server gets the recipe's `hf-token` as a variable. Each node does this for its own."""
+    token = Flags.parse(options.engine_flags).value("hf_token")
+    if token:
+        os.environ["HF_TOKEN"] = token
+
+
 def launch_of(
     options: EngineStepOptions,
     job: JobContext,
@@ -32,6 +61,8 @@ def launch_of(
     media: Collection[str] = (),
 ) -> Launch:
     """What a step with these options tells its engine. `media` are the kinds that prompts hold."""
+    _check_adapter(options, target)
+    export_hub_token(options)
     rendering = None
     if media:
         names = ("chat_template", "mm_processor_kwargs")
@@ -46,6 +77,7 @@ def launch_of(
         workers=job.workers,
         startup_seconds=options.startup_timeout,
         media=rendering,
+        chat_template=options.chat_template,
     )
 
 

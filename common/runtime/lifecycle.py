@@ -52,4 +52,6 @@ def exit_status_of(job: JobContext, work: Callable[[], None]) -> int:
         return _report(job, StepError("disk-full", f"{error}. Free some space and resume."))
     except KeyboardInterrupt:
         return _INTERRUPTED
+    finally:
+        job.progress.end()
     return 0

@@ -3,9 +3,10 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from .. import notices
 from .watchdog import Watchdog
 
 _FILE_SECONDS = 1.0
@@ -17,6 +18,8 @@ class Progress:
         self, file: Path | None = None, quiet: bool = False, watchdog: Watchdog | None = None
     ) -> None:
         self.watchdog = watchdog or Watchdog({})
+        self.counts: dict[str, int] = {}
+        """What this element's finished parts hold and lost. The launcher adds them up."""
         self._file, self._quiet = file, quiet
         self._phase, self._unit = "", ""
         self._total = self._share = 0
@@ -58,6 +61,12 @@ class Progress:
             self._logged = time.monotonic()
             print(f"{int(self._done)} of {self._share} {self._unit}")
 
+    def end(self) -> None:
+        """Write the last report, so that it has every warning."""
+        if self._phase:
+            with suppress(OSError):
+                self._write()
+
     def _seconds_left(self) -> int | None:
         gained = self._done - self._done_before
         # The first tokens of a prompt come after a whole batch's prefill, and foretell days.
@@ -78,6 +87,8 @@ class Progress:
             "loading_seconds": self._began - self._born,
             "working_seconds": max(self._advanced - self._began, 0),
             "figures": self._figures,
+            "counts": self.counts,
+            "warnings": notices.kept,
         }
         temporary = self._file.with_suffix(".tmp")
         temporary.write_text(json.dumps(state))

@@ -1,8 +1,9 @@
 """What a trainer reads: samples, the sources that give them, and batches of them."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,20 +17,35 @@ class Sample:
 
     tensors: dict[str, Tensor]
     extras: dict[str, Tensor] = field(default_factory=dict)
+    checks: Sequence[Future[None]] = ()
+    """Of stored states against their checksums. They run while `Batch.of` copies the states."""
+
+
+class Origin(NamedTuple):
+    """Where a sample's prompt came from."""
+
+    source: str = ""
+    """In a mix: the name of its source."""
+    batch: int = 0
+    """How often the run had grown when the prompt came."""
 
 
 @dataclass(frozen=True)
 class SampleIndex:
-    """Per sample: its tokens, how many of them carry loss, and its conversation's key."""
+    """Per sample: its tokens, how many of them carry loss, its conversation's key, its origin."""
 
     lengths: list[int]
     supervised: list[int]
     keys: list[int]
+    origins: list[Origin] = field(default_factory=list)
+    """Empty if they are not known."""
 
-    def add(self, length: int, supervised: int, key: int) -> None:
+    def add(self, length: int, supervised: int, key: int, origin: Origin | None = None) -> None:
         self.lengths.append(length)
         self.supervised.append(supervised)
         self.keys.append(key)
+        if origin:
+            self.origins.append(origin)
 
 
 class Source(Protocol):
@@ -69,6 +85,8 @@ class Batch:
             name: torch.cat([sample.tensors[name] for sample in samples])
             for name in samples[0].tensors
         }
+        for check in (check for sample in samples for check in sample.checks):
+            check.result()
         lengths = [len(sample.tensors[LOSS_MASK]) for sample in samples]
         loss_mask = tensors.pop(LOSS_MASK)
         return cls(tensors, lengths, loss_mask, [sample.extras for sample in samples])

@@ -5,18 +5,21 @@ import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..errors import StepError
+from ..errors import DamagedError, StepError
 from ..formats.conversations import Tokens
 from ..formats.names import INPUT_IDS, INT8_BLOCK, LOSS_MASK, POSITIONS
 from ..formats.parts import PartFolder
-from .batch import Sample, SampleIndex
+from ..formats.prefixes import Prefix, StateLayout
+from .batch import Origin, Sample, SampleIndex
+from .sums import crc_of, row_sums
 
 _DTYPES = {
     torch.int64: "I64",
@@ -28,6 +31,12 @@ _DTYPES = {
     torch.int8: "I8",
     torch.bool: "BOOL",
 }
+_PREFIXES = "prefixes"
+"""[samples, 2]: each `Prefix` as its owner and its tokens. A part that shares none lacks it."""
+_SUMS = "checksums"
+"""[rows, states]: the `row_sums` of the tensors that have a row for each state, by their names."""
+_INDEX_CRC, _SUMMED = "index_crc32", "summed"
+"""In the header: the checksum of all other tensors, and the names of those with row sums."""
 
 
 def _extra(number: int) -> str:
@@ -48,19 +57,23 @@ class PartWriter:
         samples: Sequence[Tokens],
         keys: Sequence[int],
         extras: Sequence[Mapping[str, Tensor]] = (),
+        prefixes: Sequence[Prefix | None] = (),
     ) -> None:
         self._stream = stream
-        self._offsets = [0, *itertools.accumulate(len(sample.input_ids) for sample in samples)]
+        offsets = [0, *itertools.accumulate(len(sample.input_ids) for sample in samples)]
+        self._layout = StateLayout(offsets, prefixes)
         self._starts: dict[str, int] = {}
         self._missing = set(range(len(samples)))
         ids = [token for sample in samples for token in sample.input_ids]
         mask = [bit for sample in samples for bit in sample.loss_mask]
         self._known = {
-            "offsets": torch.tensor(self._offsets),
+            "offsets": torch.tensor(offsets),
             "keys": torch.tensor(keys, dtype=torch.int64),
             INPUT_IDS: torch.tensor(ids, dtype=torch.int64),
             LOSS_MASK: torch.tensor(mask, dtype=torch.bool),
         }
+        if any(prefixes):
+            self._known[_PREFIXES] = torch.tensor([each or (0, 0) for each in prefixes])
         for number, own in enumerate(extras):
             self._known |= {_extra(number) + name: tensor for name, tensor in own.items()}
 
@@ -68,14 +81,18 @@ class PartWriter:
         """Write the header and the known tensors. `states` show the types and widths to come."""
         layout = {name: (tensor.dtype, tensor.shape[:]) for name, tensor in self._known.items()}
         for name, tensor in states.items():
-            layout[name] = (tensor.dtype, torch.Size([self._offsets[-1], *tensor.shape[1:]]))
+            layout[name] = (tensor.dtype, torch.Size([self._layout.rows, *tensor.shape[1:]]))
+        if states:
+            layout[_SUMS] = (torch.int64, torch.Size([self._layout.rows, len(states)]))
         header: dict[str, dict[str, Any]] = {}
         end = 0
         # Widest type first keeps every tensor aligned.
         for name, (dtype, shape) in sorted(layout.items(), key=lambda item: -item[1][0].itemsize):
             start, end = end, end + math.prod(shape) * dtype.itemsize
             header[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
-        text = json.dumps(header).encode()
+        index_crc = crc_of(self._known[name].cpu() for name in sorted(self._known))
+        metadata = {_INDEX_CRC: str(index_crc), _SUMMED: " ".join(sorted(states))}
+        text = json.dumps({"__metadata__": metadata} | header).encode()
         text += b" " * (-len(text) % 8)
         self._stream.write(len(text).to_bytes(8, "little") + text)
         self._starts = {name: 8 + len(text) + at["data_offsets"][0] for name, at in header.items()}
@@ -92,8 +109,11 @@ class PartWriter:
         """Write the states of the sample `number`, each [tokens, hidden]."""
         if not self._starts:
             self._begin(states)
-        for name, tensor in states.items():
-            self._put(name, self._offsets[number], tensor)
+        rows = self._layout.own_rows(number)
+        own = {name: states[name][-len(rows) :].cpu().contiguous() for name in sorted(states)}
+        for name, tensor in own.items():
+            self._put(name, rows.start, tensor)
+        self._put(_SUMS, rows.start, row_sums(own.values(), rows.start))
         self._missing.remove(number)
 
     def finish(self) -> None:
@@ -109,23 +129,67 @@ class PartWriter:
 def open_part(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
+    except FileNotFoundError:
+        raise DamagedError(path, "is missing") from None
     except SafetensorError as error:
-        raise StepError(
-            "damaged-output",
-            f"{path} is damaged ({error}); delete it, and run the dump's script again",
-        ) from None
+        raise DamagedError(path, f"is damaged ({error})") from None
 
 
-def _token_range(file: Any, names: Sequence[str], start: int, end: int) -> dict[str, Tensor]:
-    """Read the tokens from `start` to `end` of some tensors. An int8 state comes with its scale."""
+def _summed(file: Any) -> list[str]:
+    """The tensors that have row sums. A part of an earlier draftline has none."""
+    return str((file.metadata() or {}).get(_SUMMED, "")).split()
+
+
+def _check_index(file: Any, path: Path) -> None:
+    """Fail unless all that is not a state is as it was written."""
+    written = (file.metadata() or {}).get(_INDEX_CRC)
+    names = sorted(set(file.keys()) - {_SUMS, *_summed(file)})
+    if written and written != str(crc_of(map(file.get_tensor, names))):
+        raise DamagedError(path, "does not match its checksum")
+
+
+def _check_rows(file: Any, path: Path, tensors: Mapping[str, Tensor], span: range) -> None:
+    summed = _summed(file)
+    if summed and tensors and span:
+        written = file.get_slice(_SUMS)[span.start : span.stop]
+        columns = [summed.index(name) for name in tensors]
+        # In NumPy, since torch would give this thread a team of its own.
+        if (written.numpy()[:, columns] != row_sums(tensors.values(), span.start).numpy()).any():
+            raise DamagedError(path, "holds states that do not match their checksums")
+
+
+def _layout_of(file: Any) -> StateLayout:
+    prefixes = []
+    if _PREFIXES in set(file.keys()):
+        prefixes = [Prefix(*each) for each in file.get_tensor(_PREFIXES).tolist()]
+    return StateLayout(file.get_tensor("offsets").tolist(), prefixes)
+
+
+def _states_of(file: Any, names: Sequence[str], span: range) -> dict[str, Tensor]:
+    """These rows of some states. An int8 state comes with its scale."""
     present = set(file.keys())
-    scales = [name + SCALE for name in names if name + SCALE in present]
-    return {name: file.get_slice(name)[start:end] for name in (*names, *scales)}
+    names = [*names, *(name + SCALE for name in names if name + SCALE in present)]
+    return {name: file.get_slice(name)[span.start : span.stop] for name in names}
 
 
-def stored_state(file: Any, name: str, index: int) -> Tensor:
+def stored_state(path: Path, name: str, sample: int, position: int) -> Tensor:
     """One token's state [1, hidden]. One that was stored in int8 comes in half precision."""
-    return restored(_token_range(file, [name], index, index + 1), torch.bfloat16)[name]
+    file = open_part(path)
+    row = _layout_of(file).spans(sample, position + 1)[-1][-1:]
+    states = _states_of(file, [name], row)
+    _check_rows(file, path, states, row)
+    return restored(states, torch.bfloat16)[name]
+
+
+class _Place(NamedTuple):
+    """Where a sample lies."""
+
+    part: int
+    number: int
+    """Within its part."""
+    first_token: int
+    crc: int
+    """Of its ids and its mask, which were sound when the part was indexed."""
 
 
 class StoredSamples:
@@ -140,7 +204,9 @@ class StoredSamples:
     ) -> None:
         self._folder, self._states = folder, states
         self._part = functools.lru_cache(1)(lambda part: open_part(folder.path(part)))
-        self._places: list[tuple[int, int, int]] = []
+        self._checker = ThreadPoolExecutor(1, "checksums")
+        self._places: list[_Place] = []
+        self._layouts: dict[int, StateLayout] = {}
         self.index = SampleIndex([], [], [])
         self.truncated_tokens = 0
         for part in parts:
@@ -148,35 +214,58 @@ class StoredSamples:
 
     def _add_part(self, part: int, max_length: int) -> None:
         file = self._part(part)
+        self._folder.check_size(part)
+        _check_index(file, self._folder.path(part))
         spans = itertools.pairwise(file.get_tensor("offsets").tolist())
-        masks = file.get_tensor(LOSS_MASK)
+        ids, masks = file.get_tensor(INPUT_IDS), file.get_tensor(LOSS_MASK)
         keys = file.get_tensor("keys").tolist()
+        self._layouts[part] = _layout_of(file)
+        sources = self._folder.receipt(part).get("sources") or [""] * len(keys)
+        batch = self._folder.manifest.batch_of(part)
         for place, (start, end) in enumerate(spans):
             mask = masks[start:end]
             self.truncated_tokens += int(mask[max_length:].sum())
             supervised = int(mask[:max_length].sum())
             if supervised:
-                self._places.append((part, place, start))
                 length = len(mask)
                 if length > max_length:
                     # A sample that is cut ends in an answer, and never within an image.
                     length = int(mask[:max_length].nonzero()[-1]) + 1
-                self.index.add(length, supervised, keys[place])
+                crc = crc_of([ids[start : start + length], mask[:length]])
+                self._places.append(_Place(part, place, start, crc))
+                self.index.add(length, supervised, keys[place], Origin(sources[place], batch))
 
     def _read(self, number: int, states: Sequence[str]) -> Sample:
-        part, place, start = self._places[number]
-        end = start + self.index.lengths[number]
+        part, place, start, crc = self._places[number]
+        path, length = self._folder.path(part), self.index.lengths[number]
         if states:
-            file = open_part(self._folder.path(part))
+            file = open_part(path)
             present = file.keys()
         else:
             file, present = self._part(part), ()
         own = _extra(place)
-        names = [INPUT_IDS, LOSS_MASK, *states]
+        names = list(states)
         if POSITIONS in present:
             names.append(POSITIONS)
         extras = {k.removeprefix(own): file.get_tensor(k) for k in present if k.startswith(own)}
-        return Sample(_token_range(file, names, start, end), extras)
+        # Copies, since the file may change under a mapping after the check.
+        tensors = {
+            name: file.get_slice(name)[start : start + length].clone()
+            for name in (INPUT_IDS, LOSS_MASK)
+        }
+        if crc_of(tensors.values()) != crc:
+            raise DamagedError(path, "does not match its checksum")
+        spans = self._layouts[part].spans(place, length)
+        pieces = [_states_of(file, names, span) for span in spans]
+        checks = []
+        if names:
+            for piece, span in zip(pieces, spans, strict=True):
+                checks.append(self._checker.submit(_check_rows, file, path, piece, span))
+        if len(pieces) == 1:
+            tensors |= pieces[0]
+        else:
+            tensors |= {name: torch.cat([each[name] for each in pieces]) for name in pieces[0]}
+        return Sample(tensors, extras, checks)
 
     def read(self, numbers: Sequence[int]) -> list[Sample]:
         return [self._read(number, self._states) for number in numbers]

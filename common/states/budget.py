@@ -5,19 +5,21 @@ of them loads the model.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import torch
 
 from ..engines.launch import Launch
 from ..errors import StepError
-from ..formats.conversations import count_tokens
+from ..formats.conversations import Conversation, count_tokens
 from ..formats.names import INT8_BLOCK
 from ..formats.parts import PartFolder
+from ..formats.prefixes import holds_prefixes, shared_prefixes, shared_tokens
 from .conversations import ConversationSource
 
-# Ids, the mask and M-RoPE positions; offsets and keys; the header and the receipt.
-_TOKEN_BYTES, _SAMPLE_BYTES, _PART_BYTES = 33, 16, 8192
+# Ids, the mask and M-RoPE positions; offsets, keys, prefix and source; the header and the receipt.
+_TOKEN_BYTES, _SAMPLE_BYTES, _PART_BYTES = 33, 64, 8192
 
 
 def _value_bytes(launch: Launch, settings: Mapping[str, object], is_server: bool) -> float:
@@ -34,16 +36,30 @@ def _value_bytes(launch: Launch, settings: Mapping[str, object], is_server: bool
     return 4
 
 
+def _counted(folder: PartFolder, conversations: list[Conversation], length: int) -> Counter[str]:
+    samples = [sample.cut(length) for each in conversations for sample in each.samples]
+    counts = count_tokens(samples)
+    if holds_prefixes(folder.manifest):
+        counts["shared_tokens"] = shared_tokens(shared_prefixes(samples))
+    return counts
+
+
 def _counts(
-    source: ConversationSource, parts: list[int]
+    folder: PartFolder, source: ConversationSource, parts: list[int], length: int
 ) -> Iterator[tuple[int, Mapping[str, int]]]:
-    """Yield each of `parts` with its counts of samples and tokens."""
+    """Yield each of `parts` with its counts of samples and tokens.
+
+    The query's own counts will do, unless the first part shows that samples share prefixes.
+    """
+    if not parts:
+        return
     if source.counts:
-        for part in parts:
-            yield part, source.counts([part])
-    elif parts:
-        for part, conversations in source.read(parts):
-            yield part, count_tokens(sample for each in conversations for sample in each.samples)
+        [(_, first)] = source.read(source.available[:1])
+        if not _counted(folder, first, length)["shared_tokens"]:
+            yield from ((part, source.counts(part)) for part in parts)
+            return
+    for part, conversations in source.read(parts):
+        yield part, _counted(folder, conversations, length)
 
 
 def affordable(
@@ -52,17 +68,23 @@ def affordable(
     """The parts to have within `max_gb`: those that exist, and then the first that still fit."""
     settings, published = folder.manifest.settings, set(folder.published())
     values = (len(settings["layers"]) + 1) * launch.target.shape.hidden_size
-    token = values * _value_bytes(launch, settings, is_server) + _TOKEN_BYTES
+    states = values * _value_bytes(launch, settings, is_server)
+    # Each state has a checksum, and in int8 so has its scale.
+    checksums = len(settings["layers"]) + 1
+    if settings["store"] == "int8":
+        checksums *= 2
+    states += 8 * checksums
     missing = [part for part in source.available if part not in published]
     chosen, left = sorted(published), max_gb * 1e9
 
     def size(counts: Mapping[str, int]) -> float:
         samples = counts.get("samples", 0)
         tokens = min(counts.get("tokens", 0), samples * launch.length)
-        return tokens * token + samples * _SAMPLE_BYTES + _PART_BYTES
+        stored = tokens - counts.get("shared_tokens", 0)
+        return stored * states + tokens * _TOKEN_BYTES + samples * _SAMPLE_BYTES + _PART_BYTES
 
-    left -= sum(size(counts) for _, counts in _counts(source, chosen))
-    for part, counts in _counts(source, missing):
+    left -= sum(size(counts) for _, counts in _counts(folder, source, chosen, launch.length))
+    for part, counts in _counts(folder, source, missing, launch.length):
         left -= size(counts)
         if left < 0:
             break

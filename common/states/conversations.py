@@ -1,20 +1,21 @@
 """What a dump reads: a query's parts, or conversations that it tokenises itself, once."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from ..engines.table import EngineEntry
 from ..errors import BrokenRowError, StepError
 from ..formats.conversations import Conversation, read_conversations
-from ..formats.manifest import has_manifest
-from ..formats.parts import PartFolder, all_parts, default_part_size, finished_share
-from ..generation.inputs import prompts_of
-from ..generation.turns import answer_slots, chat_of, require_real_answers
-from ..prompts.content import Message
-from ..prompts.prompt_set import Prompt, Rejects
+from ..formats.manifest import Manifest, has_manifest, has_parts_of_ours
+from ..formats.parts import PartFolder, all_parts, default_part_size, finished_share, rows_in
+from ..generation.inputs import prompts_of, source_prompts
+from ..generation.recorded import require_answer, tokenise
+from ..generation.turns import chat_of, require_real_answers
+from ..prompts.mix import is_mix
+from ..prompts.prompt_set import PromptSet, Rejects
 from ..targets.chat import Chat, vocabulary_digest
 from ..targets.target import Target
 from .options import DumpOptions
@@ -24,25 +25,56 @@ Parts = Iterator[tuple[int, list[Conversation]]]
 
 @dataclass(frozen=True)
 class ConversationSource:
-    settings: dict[str, Any]
-    rows: int
-    part_size: int
-    planned: list[int]
+    layout: Manifest
+    """The rows, parts and additions of a dump of them, and the settings that name them."""
     available: list[int]
     read: Callable[[Iterable[int]], Parts]
     chat: Callable[[], Chat]
     """What renders them, and finds the media of those that are token ids already."""
     media: list[str]
     renders: bool = False
-    counts: Callable[[Iterable[int]], Mapping[str, int]] | None = None
-    """The samples and tokens of some parts, where that is known without reading them."""
+    counts: Callable[[int], Mapping[str, int]] | None = None
+    """A part's conversations, samples and tokens, where that is known without reading it."""
+    skipped: Counter[int] = field(default_factory=Counter)
+    """By part that has been read: the rows that could not be tokenised."""
+
+    def conversations_in(self, parts: Iterable[int]) -> int:
+        """Fewer than their rows, where the query has skipped prompts."""
+        if self.counts is None:
+            return rows_in(self.layout, parts)
+        return sum(self.counts(part)["conversations"] for part in parts)
+
+
+def is_queried(input_data: str) -> bool:
+    """Whether it names a query's folder, and no conversations that were written elsewhere."""
+    folder = Path(input_data)
+    return not is_mix(input_data) and (has_manifest(folder) or has_parts_of_ours(folder))
+
+
+def written_elsewhere(options: DumpOptions, target: Target) -> PromptSet:
+    limit = options.debug_max_num_conversations
+    return source_prompts(options, target, options.input_data, limit, require_answer)
+
+
+def _first_rows(queried: Manifest, limit: int | None) -> Manifest:
+    """The layout of a dump that takes the first `limit` rows of a query, or all."""
+    limit = limit or queried.rows
+    facts = {"rows": min(queried.facts["rows"], limit), "part_size": queried.facts["part_size"]}
+    parts = [part for part in queried.parts if queried.rows_of(part).start < limit]
+    additions, rows = [], facts["rows"]
+    for addition in queried.additions:
+        if rows < min(addition.rows, limit):
+            rows = min(addition.rows, limit)
+            additions.append(replace(addition, rows=rows))
+    settings = {"conversations": queried.digest}
+    return Manifest("hidden-states", settings, parts, facts, additions=additions)
 
 
 def open_conversations(
     options: DumpOptions, target: Target, engine: EngineEntry
 ) -> ConversationSource:
     root = Path(options.input_data)
-    if has_manifest(root):
+    if is_queried(options.input_data):
         return _from_query(PartFolder.open(root, "conversations"), options, target, engine)
     if root.is_absolute() and not root.exists():
         raise StepError("missing-input", f"{root} does not exist: no conversations were written")
@@ -52,7 +84,7 @@ def open_conversations(
 def _from_query(
     folder: PartFolder, options: DumpOptions, target: Target, engine: EngineEntry
 ) -> ConversationSource:
-    manifest, published = folder.manifest, folder.published()
+    manifest, published = folder.manifest, folder.readable()
     share = finished_share(manifest, published)
     if share < options.min_share:
         raise StepError(
@@ -74,66 +106,51 @@ def _from_query(
             f"{folder.root} holds token ids of {manifest.settings['model']}, "
             f"and {target.name} has another vocabulary",
         )
-    size = manifest.facts["part_size"]
-    rows = min(
-        manifest.facts["rows"], options.debug_max_num_conversations or manifest.facts["rows"]
-    )
-    planned = [part for part in manifest.parts if part * size < rows]
+    layout = _first_rows(manifest, options.debug_max_num_conversations)
+    rows = layout.rows
 
     def read(parts: Iterable[int]) -> Parts:
         for part in parts:
-            yield part, [each for each in read_conversations(folder.path(part)) if each.id < rows]
+            stored = read_conversations(folder.checked_path(part))
+            yield part, [each for each in stored if each.id < rows]
 
-    available = sorted(set(planned) & set(published))
+    @cache
+    def counts_of(part: int) -> Counter[str]:
+        stored = folder.counts([part])
+        stored["conversations"] = min(stored["conversations"], len(layout.rows_of(part)))
+        return stored
+
+    available = sorted(set(layout.planned_parts) & set(published))
     names = ("chat_template_kwargs", "mm_processor_kwargs")
     as_queried = {name: getattr(options, name) or manifest.settings.get(name) for name in names}
     chat = cache(partial(chat_of, options.model_copy(update=as_queried), target, engine))
-    settings, media = {"conversations": manifest.digest}, manifest.facts.get("media", [])
-    return ConversationSource(
-        settings, rows, size, planned, available, read, chat, media, counts=folder.counts
-    )
-
-
-def _written_answers(messages: list[Message]) -> list[int]:
-    slots = answer_slots(messages)
-    return [at for at in slots if messages[at]["content"].strip() or "tool_calls" in messages[at]]
-
-
-def _require_answer(messages: list[Message]) -> None:
-    if not _written_answers(messages):
-        raise BrokenRowError("it has no assistant turn; prompts must go through the query first")
-
-
-def _tokenise(prompt: Prompt, chat: Chat) -> Conversation:
-    if prompt.problem:
-        raise BrokenRowError(prompt.problem)
-    conversation = Conversation(prompt.id, prompt.key, prompt.messages)
-    for at in _written_answers(prompt.messages):
-        conversation.add_turn(*chat.split_last_answer(prompt.messages[: at + 1]), at)
-    return conversation
+    media = manifest.facts.get("media", [])
+    return ConversationSource(layout, available, read, chat, media, counts=counts_of)
 
 
 def _from_elsewhere(options: DumpOptions, target: Target, chat: Chat) -> ConversationSource:
-    limit = options.debug_max_num_conversations
-    prompts = prompts_of(options, target, options.input_data, limit, _require_answer)
+    prompts = prompts_of(options, written_elsewhere(options, target))
     survey = prompts.survey(options.max_broken_share)
     size = default_part_size(survey.rows)
+    settings = {"conversations": survey.digest, "chat_template": chat.template_digest}
+    facts = {"rows": survey.rows, "part_size": size}
+    layout = Manifest("hidden-states", settings, all_parts(survey.rows, size), facts)
+    skipped: Counter[int] = Counter()
 
     def read(parts: Iterable[int]) -> Parts:
         rejects = Rejects()
-        for part, batch in prompts.parts(parts, size):
+        for part, batch in prompts.parts({part: layout.rows_of(part) for part in parts}):
             conversations = []
             for prompt in batch:
                 try:
-                    conversations.append(_tokenise(prompt, chat))
+                    conversations.append(tokenise(prompt, chat, options.max_seq_len))
                 except BrokenRowError as error:
                     rejects.add(prompt.place, str(error))
             if rejects.count:
                 rejects.enforce(survey.rows - rejects.count, options.max_broken_share)
+            skipped[part] = len(batch) - len(conversations)
             yield part, conversations
 
-    settings = {"conversations": survey.digest, "chat_template": chat.template_digest}
-    planned = all_parts(survey.rows, size)
     return ConversationSource(
-        settings, survey.rows, size, planned, planned, read, lambda: chat, survey.media, True
+        layout, layout.parts, read, lambda: chat, survey.media, renders=True, skipped=skipped
     )

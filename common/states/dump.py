@@ -13,6 +13,7 @@ from ..engines.table import ENGINES
 from ..formats.conversations import check_length
 from ..formats.manifest import Manifest
 from ..formats.parts import PartFolder
+from ..formats.prefixes import shared_tokens
 from ..generation.inputs import require_media
 from ..options.declaration import Content
 from ..runtime.context import JobContext
@@ -25,7 +26,7 @@ from .budget import affordable
 from .conversations import ConversationSource, open_conversations
 from .media import MediaCheck
 from .options import DumpOptions
-from .part import kept_samples, write_part
+from .part import kept_samples, prefixes_of, receipt_of, write_part
 from .probes import probes_of
 from .source import open_source
 
@@ -46,20 +47,19 @@ def _manifest(
     options: DumpOptions, engine_name: str, target: Target, conversations: ConversationSource
 ) -> Manifest:
     settings = options.marked(Content) | options.derived_settings(engine_name)
-    settings |= conversations.settings | ENGINES[engine_name].settings(options.engine_flags)
+    settings |= conversations.layout.settings | ENGINES[engine_name].settings(options.engine_flags)
     settings |= {"model": options.model, "layers": options.layers_of(target.shape)}
-    facts = {
-        "rows": conversations.rows,
-        "part_size": conversations.part_size,
-        "hidden_size": target.shape.hidden_size,
-        "engine": engine_name,
-    }
-    return Manifest("hidden-states", settings, conversations.planned, facts, target.fingerprints)
+    layout = conversations.layout
+    facts = layout.facts | {"hidden_size": target.shape.hidden_size, "engine": engine_name}
+    return Manifest("hidden-states", settings, layout.parts, facts, target.fingerprints)
 
 
 def run(options: DumpOptions, job: JobContext, engine_name: str) -> None:
     """Write this element's share of the parts that the dump lacks."""
-    target, entry = Target(options.model, options.trust_remote_code), ENGINES[engine_name]
+    target, entry = (
+        Target(options.model, options.trust_remote_code, options.lora),
+        ENGINES[engine_name],
+    )
     conversations = open_conversations(options, target, entry)
     require_media(entry, target, conversations.media)
     if conversations.media:
@@ -68,6 +68,7 @@ def run(options: DumpOptions, job: JobContext, engine_name: str) -> None:
         options = options.model_copy(update={"mm_processor_kwargs": arguments or None})
     manifest = _manifest(options, engine_name, target, conversations)
     folder = PartFolder.create(Path(options.output_dir), manifest, DumpOptions, entry.options)
+    folder = folder.grown(conversations.layout.additions)
     launch = replace(
         launch_of(options, job, target, options.max_seq_len, conversations.media),
         expert_tensor_parallel=options.moe_tp,
@@ -79,7 +80,7 @@ def run(options: DumpOptions, job: JobContext, engine_name: str) -> None:
         parts = conversations.available
         if options.max_gb:
             parts = affordable(folder, conversations, launch, entry.is_server, options.max_gb)
-        return Share(folder, job, "conversations", parts)
+        return Share(folder, job, "conversations", parts, conversations.conversations_in)
 
     # Conversations from elsewhere may need the server to render them.
     share = None
@@ -102,8 +103,15 @@ def run(options: DumpOptions, job: JobContext, engine_name: str) -> None:
             with share.publishing(part, receipt) as path:
                 advance = partial(share.advance, [part])
                 samples, counts = kept_samples(batch, source.engine.max_length, check)
-                probes = write_part(path, samples, source, is_int8, options.batch_tokens, advance)
-                receipt |= {"counts": counts, "probes": probes}
+                prefixes = prefixes_of(samples, folder)
+                probes = write_part(
+                    path, samples, prefixes, source, is_int8, options.batch_tokens, advance
+                )
+                if conversations.skipped[part]:
+                    counts["conversations_skipped"] = conversations.skipped[part]
+                if any(prefixes):
+                    counts["tokens_in_shared_prefixes"] = shared_tokens(prefixes)
+                receipt |= receipt_of(samples, counts) | {"probes": probes}
                 # Checking the first part here finds a fault hours before training would.
                 if part == first:
                     source.verify(list(probes_of(path, receipt)), head)

@@ -1,6 +1,7 @@
 """Samples for online training, whose states the target computes when they are asked for."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from ..engines.table import ENGINES
 from ..errors import StepError
-from ..formats.manifest import Manifest
 from ..formats.names import INPUT_IDS
 from ..formats.parts import PartFolder
 from ..samples.batch import Sample, Source
@@ -17,7 +17,7 @@ from ..targets.weights import TargetWeights
 from .conversations import open_conversations
 from .media import MediaCheck
 from .options import DumpOptions
-from .part import kept_samples, writer_of
+from .part import kept_samples, receipt_of, writer_of
 from .probes import with_states
 from .source import StateSource
 
@@ -36,16 +36,17 @@ def store_tokens(
     if source.media:
         message = "the conversations hold media, whose states only a dump computes"
         raise StepError("not-supported", f"{message}: set data.offline_data_path")
-    settings = source.settings | {"length": length, "rows": source.rows}
-    facts = {"rows": source.rows, "part_size": source.part_size}
-    manifest = Manifest("hidden-states", settings, source.planned, facts)
+    layout = source.layout
+    manifest = replace(layout, settings=layout.settings | {"length": length, "rows": layout.rows})
     folder = PartFolder.create(Path(options.output_dir, f"tokens-{manifest.digest}"), manifest)
+    folder = folder.grown(layout.additions)
     own = set(source.available[rank::ranks]) - set(folder.published())
     if own:
         check = MediaCheck(target, source.chat, 0)
         for part, conversations in source.read(sorted(own)):
             samples, counts = kept_samples(conversations, length, check)
-            with folder.publishing(part, {"counts": counts}) as path, path.open("wb") as stream:
+            receipt = receipt_of(samples, counts)
+            with folder.publishing(part, receipt) as path, path.open("wb") as stream:
                 writer_of(stream, samples).finish_without_states()
     return folder, source.available
 

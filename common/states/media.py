@@ -12,9 +12,10 @@ from functools import cache
 from torch import Tensor
 
 from ..errors import BrokenRowError, StepError
-from ..formats.conversations import Conversation, Tokens
+from ..formats.conversations import Conversation, Tokens, shared_length
 from ..formats.names import POSITIONS
-from ..targets.chat import Chat, Media, shared_length
+from ..notices import warn
+from ..targets.chat import Chat, Media
 from ..targets.processor import media_positions, position_rule, text_positions
 from ..targets.target import Target
 
@@ -63,7 +64,7 @@ class MediaCheck:
             outcome = "the stored ids are used"
             if kind == _DROPPED:
                 outcome = "sample skipped"
-            print(f"warning: conversation {owner.id}: {text}; {outcome}")
+            warn(f"conversation {owner.id}: {text}; {outcome}")
         if kind == _DROPPED:
             self._first = self._first or f"conversation {owner.id}: {text}"
 

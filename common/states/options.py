@@ -12,6 +12,7 @@ from ..errors import StepError, did_you_mean
 from ..formats.names import as_input_ids
 from ..options.declaration import AlsoCalled, Content, Gate, Length, Reads, Writes
 from ..options.step import TRIAL_SAMPLES, EngineStepOptions
+from ..prompts.mix import valid_data
 from ..targets.twin.options import MAX_LENGTH
 
 if TYPE_CHECKING:
@@ -52,8 +53,13 @@ class DumpOptions(EngineStepOptions):
     accepts_partial_input = True
     rehearsal_proves = "the model class gives a finite state per token, from the right layers"
 
-    input_data: Annotated[str, Reads(("conversations", "prompts"))] = Field(
-        min_length=1, description="A query's folder, or conversations that were written elsewhere."
+    input_data: Annotated[
+        str,
+        Reads(("conversations", "prompts")),
+        AfterValidator(valid_data),
+    ] = Field(
+        min_length=1,
+        description="A query's folder, or conversations that were written elsewhere.",
     )
     output_dir: Annotated[str, Writes("hidden-states")] = Field(
         min_length=1, description="The folder for the hidden states."

@@ -9,6 +9,8 @@ from typing import Any, BinaryIO
 from torch import Tensor
 
 from ..formats.conversations import Conversation, count_tokens
+from ..formats.parts import PartFolder
+from ..formats.prefixes import Prefix, holds_prefixes, shared_prefixes
 from ..runtime.threads import side_thread
 from ..samples.stored import PartWriter, quantised
 from .media import MediaCheck, Prepared
@@ -29,14 +31,33 @@ def kept_samples(
     return kept, {**totals, "supervised_tokens_truncated": lost, **counts}
 
 
-def writer_of(stream: BinaryIO, samples: Sequence[Prepared]) -> PartWriter:
+def receipt_of(samples: Sequence[Prepared], counts: dict[str, int]) -> dict[str, Any]:
+    """A part's counts, and in a mix the source of each of its samples."""
+    receipt: dict[str, Any] = {"counts": counts}
+    sources = [each.owner.source for each in samples]
+    if any(sources):
+        receipt["sources"] = sources
+    return receipt
+
+
+def prefixes_of(samples: Sequence[Prepared], dump: PartFolder) -> list[Prefix | None]:
+    """For each sample: the start of another that holds the states of its own start."""
+    if not holds_prefixes(dump.manifest):
+        return [None] * len(samples)
+    return shared_prefixes([each.tokens for each in samples])
+
+
+def writer_of(
+    stream: BinaryIO, samples: Sequence[Prepared], prefixes: Sequence[Prefix | None] = ()
+) -> PartWriter:
     tokens, keys = [each.tokens for each in samples], [each.owner.key for each in samples]
-    return PartWriter(stream, tokens, keys, [each.extras for each in samples])
+    return PartWriter(stream, tokens, keys, [each.extras for each in samples], prefixes)
 
 
 def write_part(
     path: Path,
     samples: Sequence[Prepared],
+    prefixes: Sequence[Prefix | None],
     source: StateSource,
     is_int8: bool,
     batch_tokens: int,
@@ -54,7 +75,7 @@ def write_part(
         return len(ids[number])
 
     with path.open("wb") as stream, side_thread("write") as thread:
-        writer = writer_of(stream, samples)
+        writer = writer_of(stream, samples, prefixes)
         waiting: deque[Future[int]] = deque()
         tokens = 0
         extracted = source.extract(ids, batch_tokens, media)

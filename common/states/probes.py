@@ -17,7 +17,7 @@ from ..engines.protocol import REFERENCE_TOKENS, Extractor
 from ..errors import StepError
 from ..formats.names import FINAL, layer_name
 from ..formats.parts import PartFolder
-from ..samples.stored import open_part, stored_state
+from ..samples.stored import stored_state
 from ..targets import teacher
 from ..targets.chat import Media
 from ..targets.weights import TargetWeights
@@ -47,9 +47,7 @@ def stored_in(part: Path) -> StateAt:
     """A reader of single states from a part of a dump."""
 
     def state(place: dict[str, Any], name: str) -> Tensor:
-        file = open_part(part)
-        index = int(file.get_tensor("offsets")[place["sample"]]) + place["position"]
-        return stored_state(file, name, index)
+        return stored_state(part, name, place["sample"], place["position"])
 
     return state
 

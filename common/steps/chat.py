@@ -40,7 +40,7 @@ class ChatOptions(SamplingOptions, EngineStepOptions):
 
 class ChatSession:
     def __init__(self, options: ChatOptions, report: Callable[..., None]) -> None:
-        target = Target(options.model, options.trust_remote_code)
+        target = Target(options.model, options.trust_remote_code, options.lora)
         self._options, self._report = options, report
         self._chat = chat_of(options, target, ENGINES["hf"])
         self._sampling = sampling_of(options, self._chat)
@@ -97,7 +97,7 @@ class ChatSession:
             began = time.perf_counter()
         text = self._chat.text(tokens)
         self._report("text", text=text[len(shown) :], accepted=False)
-        self._messages.append({"role": "assistant", "content": text})
+        self._messages.append(self._chat.reply(self._messages, tokens))
         self._report(
             "answer",
             text=text,

@@ -1,7 +1,6 @@
-"""Try a run's sources on the Hub before any work starts: `python -m common.steps.reach`.
+"""Try a run's weights on the Hub before any work starts: `python -m common.steps.reach`.
 
-It exits with 0, with 75 after a failure that may pass, or with 1 and the cause. The first rows of
-each data set go into the run's copy, so a small one such as MT-Bench is never asked for again.
+It exits with 0, with 75 after a failure that may pass, or with 1 and the cause.
 """
 
 import argparse
@@ -14,17 +13,11 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from ..errors import StepError
-from ..generation.hub_copy import rows_for_run
 from ..hub import lasting_reason, raise_if_transient
 from ..runtime.context import JobContext
 from ..runtime.lifecycle import exit_status_of
+from ..targets.download import download_adapter
 from ..targets.revisions import pinned
-
-
-def reach_prompts(name: str, split: str | None = None) -> None:
-    if next(rows_for_run(name, split), None) is None:
-        raise StepError("bad-data", f"{name} holds no rows")
-    print(f"the prompts {name} can be read")
 
 
 def reach_model(name: str) -> None:
@@ -49,24 +42,21 @@ def reach_model(name: str) -> None:
     print(f"the model {name} can be read")
 
 
-def _reach_all(models: list[str], prompts: list[list[str]]) -> None:
+def _reach_all(models: list[str], adapters: list[str]) -> None:
     for name in models:
         reach_model(name)
-    for name_and_split in prompts:
-        reach_prompts(*name_and_split)
+    for name in adapters:
+        download_adapter(name)
+        print(f"the adapter {name} can be read")
 
 
 def main(words: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", default=[], metavar="HUB_ID")
-    parser.add_argument(
-        "--prompts", action="append", default=[], nargs="+", metavar=("NAME", "SPLIT")
-    )
+    parser.add_argument("--adapter", action="append", default=[], metavar="HUB_ID")
     given = parser.parse_args(words)
-    if any(len(name_and_split) > 2 for name_and_split in given.prompts):
-        parser.error("--prompts takes one name, and at most one split")
     job = JobContext.from_environment(os.environ)
-    return exit_status_of(job, partial(_reach_all, given.model, given.prompts))
+    return exit_status_of(job, partial(_reach_all, given.model, given.adapter))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ from ..targets.twin.options import TwinOptions
 from ..training.options import options_of_script
 
 TWIN_SCRIPT = "common/hf/twin.sh"
+PREPARE_SCRIPT = "common/prompts/prepare.sh"
+"""It takes the script and the arguments of the task that it serves."""
 
 
 @dataclass(frozen=True)

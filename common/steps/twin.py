@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import huggingface_hub
 from ..formats.atomic import write_json
 from ..prompts.content import kinds_in, media_in, plain_text
 from ..prompts.media import MediaAccess
+from ..prompts.mix import in_words, sources_of
 from ..prompts.prompt_set import Prompt, PromptSet, Rejects
 from ..prompts.sources import is_hub_name
 from ..runtime.context import JobContext
@@ -68,6 +69,11 @@ def _first_prompts(prompts: PromptSet) -> list[Prompt]:
     return list({prompt.key: prompt for prompt in found}.values())
 
 
+def _in_turn(groups: Iterable[list[Prompt]]) -> list[Prompt]:
+    """The first of each group, then the second of each, and so on."""
+    return list(filter(None, itertools.chain.from_iterable(itertools.zip_longest(*groups))))
+
+
 def _chosen(prompts: list[Prompt], twin: Target) -> list[Prompt]:
     """Those short enough for the twin, and of each kind in turn. They are never cut."""
     by_kind: dict[str, list[Prompt]] = defaultdict(list)
@@ -77,8 +83,7 @@ def _chosen(prompts: list[Prompt], twin: Target) -> list[Prompt]:
         is_few = len(alike) < _ROWS and len(media_in(prompt.messages)) <= _MEDIA_IN_A_ROW
         if is_few and len(twin.tokenizer(asked, verbose=False)["input_ids"]) < MAX_LENGTH // 2:
             alike.append(prompt)
-    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_kind.values()))
-    return list(filter(None, in_turn))[:_ROWS]
+    return _in_turn(by_kind.values())[:_ROWS]
 
 
 def _spare_prompts(options: TwinOptions, kinds: set[str]) -> list[Prompt]:
@@ -96,22 +101,25 @@ def run(options: TwinOptions, job: JobContext, _: str | None) -> None:
     if name:
         target = Target(name, options.trust_remote_code)
     access = MediaAccess(options.media_root, options.fetch_media, options.max_media_mb)
-    data = PromptSet(options.data, options.data_split, access=access)
-    reached = options.data is not None and _is_in_reach(options.data)
-    own = []
-    if reached:
-        own = _first_prompts(data)
+    sources = []
+    if options.data:
+        entries = sources_of(options.data, options.data_split, options.column)
+        sources = [entry for entry in entries if _is_in_reach(entry.source)]
+    reached = bool(sources)
+    own = _in_turn(
+        _first_prompts(PromptSet(each.source, each.split, access=access, column=each.column))
+        for each in sources
+    )
     kinds = {kind for prompt in own for kind in kinds_in(prompt.messages)}
-    if reached:
-        kinds = kinds
-    else:
+    if not reached:
         kinds = set(filter(None, options.media.split(",")))
+    data = in_words(options.data or "the data")
     twin = build_twin(folder / MODEL, target, options.model_type, bool(kinds))
     model = Target(str(folder / MODEL), options.trust_remote_code)
     # Training holds one out.
     prompts = _chosen(own, model)
     if len(prompts) >= 2:
-        twin.real.append(f"prompts: {len(prompts)} rows of {options.data}")
+        twin.real.append(f"prompts: {len(prompts)} rows of {data}")
     else:
         why = "is out of reach"
         if reached:
@@ -119,7 +127,7 @@ def run(options: TwinOptions, job: JobContext, _: str | None) -> None:
         which = ""
         if kinds:
             which = f" with {', '.join(sorted(kinds))}"
-        twin.stand_ins.append(f"our own prompts{which}, as {options.data or 'the data'} {why}")
+        twin.stand_ins.append(f"our own prompts{which}, as {data} {why}")
         prompts = _chosen(_spare_prompts(options, kinds), model)
     # A dump that reads the prompts directly needs answers; a query replaces them.
     rows = ([m | {"content": m["content"] or "Yes."} for m in p.messages] for p in prompts)

@@ -8,25 +8,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
-
 from ..errors import BrokenRowError, StepError
-from ..prompts.content import Message, kind_of, media_in, parts_of, plain_text
+from ..formats.conversations import shared_length
+from ..prompts.content import Message, media_in, plain_text
 from ..prompts.media import inlined, with_media
 from ..prompts.text import open_text
-from ..prompts.tools import Call, for_a_server
+from ..prompts.tools import Call, for_a_server, settings_of
 from .config import text_config
 from .processor import Processed, Processor
 from .target import Target
+from .templating.answers import AnswerFormat, message_of
+from .templating.forms import CallForm
+from .templating.losses import loss_of_tools, require_turns, unlisted_tool
+from .templating.reading import read_answer
+from .templating.template import ChatTemplate
 from .tool_calls import find_calls
 
 Encoder = Callable[[dict[str, Any]], list[int]]
-_PROBE = "Any words"
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+# More characters than a tokenizer would join into one token.
+_CONTEXT = 64
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Media:
     @cached_property
     def rendered(self) -> list[int]:
         """As the engine at hand would number it."""
-        return self.chat.prompt_ids(self.messages)
+        return self.chat.history_ids(self.messages)
 
     def collapsed(self, ids: list[int]) -> list[int]:
         """With one placeholder for each file: what a server must get, to arrive at `ids`."""
@@ -80,7 +80,7 @@ class Chat:
         self._encoder_name = None if template_file else encoder_name
         self._target, self.is_served = target, is_served
         self._tokenizer = target.tokenizer
-        self._arguments = dict(arguments or {})
+        self.arguments = dict(arguments or {})
         self.processor_arguments = dict(processor_arguments or {})
         self._template = _read_template(template_file) if template_file else None
         self.placeholders = frozenset(target.shape.placeholders.values())
@@ -110,59 +110,86 @@ class Chat:
         listed = (ids if isinstance(ids, list) else [ids] for ids in found)
         return frozenset(token for ids in listed for token in ids if token is not None)
 
-    def _apply(self, messages: Sequence[Message], open_turn: bool, template: Any) -> str:
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    [{k: v for k, v in each.items() if k != "tools"} for each in messages],
-                    chat_template=template if isinstance(template, str) else None,
-                    add_generation_prompt=open_turn,
-                    tokenize=False,
-                    **self._arguments | _tools(messages),
-                )
-            )
-        except TemplateSyntaxError as error:
-            raise StepError(
-                "no-chat-template", f"line {error.lineno} of the chat template: {error.message}"
-            ) from None
-        except (TemplateError, TypeError) as error:
-            raise BrokenRowError(f"the chat template refuses it: {error}") from None
+    @cached_property
+    def _for_text(self) -> ChatTemplate:
+        source = self._template or self._target.chat_template
+        return ChatTemplate(self._tokenizer, source, self.arguments)
 
     @cached_property
-    def _takes_only_parts(self) -> bool:
-        """Such a template drops plain text without a word."""
-        probe, template = [{"role": "user", "content": _PROBE}], self._target.chat_template
-        return _PROBE not in self._apply(probe, True, self._template or template)
+    def _for_media(self) -> ChatTemplate:
+        source = self._template or self._target.processor.chat_template
+        return ChatTemplate(self._tokenizer, source or self._target.chat_template, self.arguments)
+
+    @cached_property
+    def answers(self) -> AnswerFormat:
+        """How the target writes an answer."""
+        usual = self._tokenizer.eos_token_id
+        ids = sorted(self.stop_ids, key=lambda token: (token != usual, token))
+        stops = [self._tokenizer.decode([token]) for token in ids if token < len(self._tokenizer)]
+        source = self._for_text.text
+        if self._encoder_name:
+            # A server's encoder has no source to read, but its markers are tokens.
+            source = "".join(self._tokenizer.get_added_vocab())
+        return AnswerFormat(self._text_without_media, source, list(filter(None, stops)))
+
+    @property
+    def awaits_server(self) -> bool:
+        """Whether only a server can render this target's chats, and none has been set."""
+        return bool(self._encoder_name) and self.encoder is None
 
     def text_of(self, messages: Sequence[Message], open_turn: bool) -> str:
         """With one placeholder for each file."""
-        template = self._template or self._target.chat_template
-        has_media = bool(media_in(messages))
-        if has_media:
-            template = self._template or self._target.processor.chat_template or template
-        if has_media or (self.placeholders and self._takes_only_parts):
-            listed = [message | {"content": parts_of(message)} for message in messages]
-            messages = with_media(listed, lambda part: {"type": kind_of(part), kind_of(part): ""})
-        return self._apply(messages, open_turn, template)
+        if media_in(messages):
+            return self._for_media.render(messages, open_turn)
+        return self._for_text.render(messages, open_turn)
+
+    def _text_without_media(self, messages: Sequence[Message], open_turn: bool) -> str:
+        """An answer is written alike after any media, so it takes no processor to find out how."""
+        plain = []
+        for message in messages:
+            if not isinstance(message["content"], str):
+                message = message | {"content": plain_text(message) or "."}
+            plain.append(message)
+        if self.encoder and self._encoder_name:
+            return str(self._tokenizer.decode(self.encoder(self.request(plain, open_turn))))
+        return self._for_text.render(plain, open_turn)
 
     def encode(self, text: str) -> list[int]:
         # As `apply_chat_template` does it. Kimi's `encode` would log a warning for each call.
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The ids with which `text` follows those of `before`.
+
+        Alone, it might get a leading space. Together, a token might span the two.
+        """
+        context = self.encode(before[-_CONTEXT:])
+        both = self.encode(before[-_CONTEXT:] + text)
+        if both[: len(context)] == context:
+            return both[len(context) :]
+        return self.encode(text)
+
+    def with_call_ids(self, messages: Sequence[Message]) -> list[Message]:
+        """Each call and each result with an id that the target's format allows."""
+        form = CallForm()
+        if self._encoder_name == "mistral":
+            form = CallForm(ids="short")
+        elif not self._encoder_name and any("tool_calls" in message for message in messages):
+            form = CallForm(ids=self._for_text.call_form.ids)
+        return form.apply(messages)
+
     def request(self, messages: Sequence[Message], open_turn: bool) -> dict[str, Any]:
         """The fields with which a server renders the chat."""
-        own = {}
+        settings, fields = settings_of(messages), {}
         if media_in(messages):
-            own = {"mm_processor_kwargs": self.processor_arguments}
-        return (
-            own
-            | _tools(messages)
-            | {
-                "messages": list(map(for_a_server, with_media(messages, inlined))),
-                "add_generation_prompt": open_turn,
-                "chat_template_kwargs": self._arguments,
-            }
-        )
+            fields["mm_processor_kwargs"] = self.processor_arguments
+        if "tools" in settings:
+            fields["tools"] = settings.pop("tools")
+        return fields | {
+            "messages": list(map(for_a_server, self.with_call_ids(with_media(messages, inlined)))),
+            "add_generation_prompt": open_turn,
+            "chat_template_kwargs": self.arguments | settings,
+        }
 
     def media(self, messages: Sequence[Message]) -> Media | None:
         if media_in(messages):
@@ -175,18 +202,36 @@ class Chat:
             if token and any(token in plain_text(message) for message in messages):
                 raise BrokenRowError(f"its text holds {token}, which stands for media")
 
-    def _render(self, messages: Sequence[Message], open_turn: bool) -> list[int]:
+    def _checked_prompt(self, messages: Sequence[Message]) -> tuple[str, list[int]]:
         self._refuse_placeholders(messages)
         media = media_in(messages)
         if self.encoder and (self._encoder_name or (media and self.is_served)):
-            return self.encoder(self.request(messages, open_turn))
-        text = self.text_of(messages, open_turn)
-        if media:
-            return self.processor(text, media).ids
-        return self.encode(text)
+            ids = self.encoder(self.request(messages, True))
+            text = str(self._tokenizer.decode(ids))
+        elif media:
+            text = self.text_of(messages, True)
+            ids = self.processor(text, media).ids
+        else:
+            text = self.text_of(messages, True)
+            ids = self.encode(text)
+        notation = None
+        if any(message["role"] == "assistant" for message in messages):
+            notation = self.answers.notation
+        require_turns(text, messages, notation)
+        return text, ids
+
+    def history_ids(self, messages: Sequence[Message]) -> list[int]:
+        """The prompt that a server builds. Raises `TemplateLossError` if it lacks a turn."""
+        return self._checked_prompt(messages)[1]
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
-        return self._render(messages, open_turn=True)
+        """As `history_ids`, for a prompt that the target will answer: it must show the tools."""
+        text, ids = self._checked_prompt(messages)
+        if messages[0].get("tools"):
+            name = unlisted_tool(text, messages, self.answers.lists_tools)
+            if name:
+                raise loss_of_tools(name)
+        return ids
 
     def question_opening(self, messages: Sequence[Message]) -> tuple[list[int], frozenset[int]]:
         """The ids up to where a user would go on writing, and the tokens that end their turn."""
@@ -203,35 +248,26 @@ class Chat:
         """Whether it ended with nothing but white space before its stop token."""
         return answer[-1] in self.stop_ids and not self._tokenizer.decode(answer[:-1]).strip()
 
+    def without_special_tokens(self, text: str) -> str:
+        return self.text(self.encode(text))
+
+    def read(self, history: Sequence[Message], answer: Sequence[int]) -> tuple[str, str]:
+        """A generated answer's reasoning, and the rest of its text with the marks of any calls."""
+        has_ended = bool(answer) and answer[-1] in self.stop_ids
+        if has_ended:
+            answer = answer[:-1]
+        found = read_answer(self.answers, history, str(self._tokenizer.decode(answer)), has_ended)
+        return self.without_special_tokens(found.reasoning), found.rest
+
     def calls(self, answer: Sequence[int]) -> tuple[str, list[Call]]:
         """The text before an answer's tool calls, and those."""
-        kept = answer
-        if answer and answer[-1] in self.stop_ids:
-            kept = answer[:-1]
-        before, calls = find_calls(str(self._tokenizer.decode(kept)))
-        return self.text(self.encode(before)), calls
+        kept = [token for token in answer if token not in self.stop_ids]
+        return find_calls(str(self._tokenizer.decode(kept)))
 
-    def ignores_tools(self, messages: Sequence[Message]) -> bool:
-        without = [{k: v for k, v in each.items() if k != "tools"} for each in messages]
-        return self.prompt_ids(messages) == self.prompt_ids(without)
-
-    def split_last_answer(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
-        """For an answer written elsewhere: the ids before it, and its own up to its stop token."""
-        whole = self._render(messages, open_turn=False)
-        start = shared_length(self.prompt_ids(messages[:-1]), whole)
-        # The last token of the history may merge with what follows it.
-        if start < len(self._render(messages[:-1], open_turn=False)) - 1:
-            raise BrokenRowError("the chat template gives no clear start to the answer")
-        stops = (
-            at + 1 for at in range(len(whole) - 1, start - 1, -1) if whole[at] in self.stop_ids
-        )
-        return whole[:start], whole[start : next(stops, len(whole))]
-
-
-def _tools(messages: Sequence[Message]) -> dict[str, Any]:
-    if messages and "tools" in messages[0]:
-        return {"tools": messages[0]["tools"]}
-    return {}
+    def reply(self, history: Sequence[Message], answer: Sequence[int]) -> Message:
+        """A generated answer as the message that a server with a reasoning parser returns."""
+        reasoning, rest = self.read(history, answer)
+        return message_of(reasoning, self.without_special_tokens(rest))
 
 
 def vocabulary_digest(target: Target) -> str:

@@ -1,4 +1,4 @@
-"""A whole checkpoint from the Hub, at the commit that a job would load."""
+"""A whole checkpoint or an adapter from the Hub, at the commit that a job would load."""
 
 import json
 from collections.abc import Iterable
@@ -12,8 +12,13 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from ..hub import raise_if_transient
+from ..errors import StepError
+from ..formats.fingerprints import ADAPTER_CONFIG
+from ..hub import lasting_reason, raise_if_transient
+from .adapter import PICKLED_WEIGHTS, TEMPLATE, WEIGHTS
+from .revisions import pinned
 
 # What a repository holds beside the checkpoint that we load.
 IGNORE_PATTERNS = [
@@ -93,3 +98,35 @@ def download(
         raise_if_transient(error, f"the files of {hub_id}")
         return folder
     return snapshot()
+
+
+def _adapter_files(hub_id: str, cache_dir: Path | None) -> Path:
+    def file(name: str, revision: str | None) -> Path:
+        return Path(hf_hub_download(hub_id, name, revision=revision, cache_dir=cache_dir))
+
+    commit = pinned(hub_id, lambda revision: file(ADAPTER_CONFIG, revision).parent.name)
+    folder = file(ADAPTER_CONFIG, commit).parent
+    for alternatives in ((TEMPLATE, "tokenizer_config.json"), (WEIGHTS, PICKLED_WEIGHTS)):
+        for name in alternatives:
+            try:
+                file(name, folder.name)
+                break
+            except (EntryNotFoundError, LocalEntryNotFoundError) as error:
+                raise_if_transient(error, f"{name} of {hub_id}")
+    return folder
+
+
+def download_adapter(hub_id: str, cache_dir: Path | None = None) -> Path:
+    """An adapter's own files, at the commit that the run keeps to.
+
+    Its repository often holds the checkpoints of its training too, which are left there.
+    """
+    try:
+        return _adapter_files(hub_id, cache_dir)
+    except StepError:
+        raise
+    # The client's errors have no common base.
+    except Exception as error:
+        raise_if_transient(error, hub_id)
+        said = f"the adapter {hub_id} is no folder, and the Hub did not give its {ADAPTER_CONFIG}"
+        raise StepError("model-not-found", f"{said}: {lasting_reason(error)}") from None

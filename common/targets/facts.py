@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,17 @@ def _has_chat_template(folder: Path, complete: bool) -> bool | None:
     return None
 
 
+def stored_template(folder: Path) -> str | None:
+    """The checkpoint's chat template, if it has a single one that can be read."""
+    with suppress(OSError, ValueError):
+        if (folder / "chat_template.jinja").is_file():
+            return (folder / "chat_template.jinja").read_text("utf-8")
+        template = _json(folder / "tokenizer_config.json").get("chat_template")
+        if isinstance(template, str):
+            return template
+    return None
+
+
 def _read(folder: Path, complete: bool) -> Facts:
     config = _json(folder / "config.json")
     scheme = _json(folder / "hf_quant_config.json").get("quantization")
@@ -136,7 +148,9 @@ def read_facts(folder: Path, complete: bool = True) -> Facts:
         raise StepError("unsupported-model", f"its config is not understood: {error}") from None
 
 
-def cached_snapshot(hub_id: str, environment: Mapping[str, str]) -> Path | None:
+def cached_snapshot(
+    hub_id: str, environment: Mapping[str, str], config_name: str = "config.json"
+) -> Path | None:
     """The folder in which huggingface_hub keeps a model, if it has its config."""
     caches = environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     home = environment.get("HF_HOME") or f"{caches}/huggingface"
@@ -146,6 +160,6 @@ def cached_snapshot(hub_id: str, environment: Mapping[str, str]) -> Path | None:
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except (OSError, ValueError):
         return None
-    if os.path.isfile(folder / "config.json"):
+    if os.path.isfile(folder / config_name):
         return folder
     return None

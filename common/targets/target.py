@@ -15,13 +15,15 @@ import transformers
 from transformers.utils import cached_file
 
 from ..errors import StepError
-from ..formats.fingerprints import checkpoint_fingerprint
+from ..formats.fingerprints import ADAPTER_CONFIG, checkpoint_fingerprint
 from ..hub import lasting_reason, raise_if_transient
 from ..prompts.decoding import MEDIA_EXTRA
 from . import loading
+from .adapter import Adapter
 from .classes import auto_classes, text_generator, without_speech
 from .config import TargetShape
 from .download import OPTIONAL_FILES, download, prefetch
+from .merging import merge_into, open_adapter
 from .quantisation import MODELOPT_FILE, scheme_of
 from .revisions import COMMIT, pinned
 from .shards import Shards
@@ -49,6 +51,8 @@ def needing_media_packages(name: str) -> Iterator[None]:
 class Target:
     name: str
     trust_remote_code: bool = False
+    adapter: str | None = None
+    """A LoRA adapter's folder or Hub id. The target is then the checkpoint with it."""
 
     @contextmanager
     def _loading(self, what: str) -> Iterator[None]:
@@ -81,6 +85,15 @@ class Target:
         return pinned(self.name, commit_of)
 
     @cached_property
+    def lora(self) -> Adapter | None:
+        """Its adapter, once that is known to fit the checkpoint's shape."""
+        if self.adapter is None:
+            return None
+        adapter, shape = open_adapter(self.adapter), self.shape
+        adapter.require_fit(self.name, shape.layers, shape.hidden_size, shape.vocab_size)
+        return adapter
+
+    @cached_property
     def fingerprints(self) -> dict[str, str]:
         """What identifies its weights, as a manifest holds it. Empty if that is not known.
 
@@ -88,12 +101,14 @@ class Target:
         """
         with self._loading("the config"):
             revision = self.revision
+        found = {}
         if revision and COMMIT.fullmatch(revision):
-            return {"model": f"commit:{revision}"}
-        fingerprint = checkpoint_fingerprint(Path(self.name))
-        if fingerprint:
-            return {"model": fingerprint}
-        return {}
+            found["model"] = f"commit:{revision}"
+        else:
+            found["model"] = checkpoint_fingerprint(Path(self.name)) or ""
+        if self.lora:
+            found["lora"] = checkpoint_fingerprint(self.lora.folder, ADAPTER_CONFIG) or ""
+        return {name: fingerprint for name, fingerprint in found.items() if fingerprint}
 
     def _from_pretrained(self, auto_class: str, what: str, **settings: Any) -> Any:
         with self._loading(what):
@@ -202,7 +217,8 @@ class Target:
     def load_model(self, with_encoders: bool = False, **settings: Any) -> Any:
         """The part that generates text, and if asked, those that read media.
 
-        `settings` go to `from_pretrained`. The weights are those of the checkpoint, or it raises.
+        `settings` go to `from_pretrained`. The weights are those of the checkpoint, with any
+        adapter merged in, or it raises.
         """
         names = auto_classes(self.config, self.trust_remote_code)
         if with_encoders:
@@ -221,6 +237,8 @@ class Target:
                 )
             loading.require_scales(self)
         loading.require_whole(self, model, report)
+        if self.lora:
+            merge_into(text_generator(model), self.lora)
         return text_generator(model).eval()
 
     def _load_dequantised(self, auto_class: str, config: Any, settings: dict[str, Any]) -> Any:

@@ -10,12 +10,16 @@ from ..prompts.tools import Call, call_of
 Found = Iterator[tuple[int, Call]]
 
 _END_OF_REASONING = re.compile(r"</think>|<\|end\|>|<channel\|>|\[/THINK\]")
-_OPENING = re.compile(r"\s*(\[TOOL_CALLS\]|<[^<>]{0,30}(_call|_tag|_calls)[^<>]{0,20}>|\[)[\s\[]*$")
-# A name, and then its arguments as JSON: gpt-oss, Kimi, Mistral.
+_OPENING = re.compile(
+    r"\s*(\[TOOL_CALLS\]|<[^<>]{0,30}(_call|_tag|\u2581calls)[^<>]{0,20}>|\[)[\s\[]*$"
+)
+# A name, and then its arguments as JSON: gpt-oss, Kimi, Mistral, DeepSeek-V3.
 _BEFORE_JSON = re.compile(
     r"(?:to=functions\.(?P<a>[\w.-]+)[^{]{0,60}<\|message\|>"
     r"|functions\.(?P<b>[\w.-]+):\d+\s*<\|tool_call_argument_begin\|>"
-    r"|\[TOOL_CALLS\](?P<c>[\w.-]+)\[ARGS\])\s*(?=\{)"
+    r"|\[TOOL_CALLS\](?P<c>[\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]"
+    r"|<\uff5ctool\u2581call\u2581begin\uff5c>(?:function<[^<>]+>)?(?P<d>[\w.-]+)(?:<[^<>]+>|\n```json)"
+    r")\s*(?=\{)"
 )
 # A call and one of its arguments: Qwen3.5, then MiniMax and DeepSeek, then GLM.
 _TAGGED = (
@@ -47,7 +51,7 @@ def _named_json(text: str) -> Found:
     for match in _BEFORE_JSON.finditer(text):
         found = _object_at(text, match.end())
         if found:
-            yield match.start(), call_of(match["a"] or match["b"] or match["c"], found[0])
+            yield match.start(), call_of(next(filter(None, match.groups())), found[0])
 
 
 def _tagged(text: str) -> Found:

@@ -1,5 +1,6 @@
 """Export the best checkpoint, and prove that what was written is the draft that was trained."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,6 +10,8 @@ from ..drafts.protocol import Draft, DraftModule
 from ..errors import StepError
 from ..formats import manifest as manifests
 from ..formats.atomic import publishing, remove_leftovers
+from ..formats.checksums import checksum_of
+from ..formats.export import Export
 from ..formats.manifest import Manifest, claim, has_manifest
 from ..formats.seen import SeenPrompts, write_seen
 from ..targets.weights import TargetWeights
@@ -38,9 +41,21 @@ def _verify(trained: Draft, loaded: Draft) -> None:
             )
 
 
+def _checksums(folder: Path, is_whole_model: bool) -> dict[str, str]:
+    """Shards that are links to the target's own count by their size: they may hold a terabyte."""
+    checksums = {}
+    for file in filter(Path.is_file, sorted(folder.rglob("*"))):
+        name, facts = file.relative_to(folder).as_posix(), file.stat()
+        if is_whole_model and facts.st_nlink > 1:
+            checksums[name] = f"{facts.st_size}:"
+        else:
+            checksums[name] = checksum_of(file)
+    return checksums
+
+
 def export_draft(
     folder: Path,
-    manifest: Manifest,
+    export: Export,
     *,
     module: DraftModule,
     draft: Draft,
@@ -63,4 +78,5 @@ def export_draft(
         if own:
             write_speculators_form(temporary, own, verifier, draft.length)
         write_seen(temporary, trained_keys, also_seen)
-        (temporary / manifests.FILE).write_text(manifest.to_text())
+        export = replace(export, checksums=_checksums(temporary, export.is_whole_model))
+        (temporary / manifests.FILE).write_text(export.manifest.to_text())

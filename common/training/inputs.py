@@ -16,6 +16,7 @@ from ..formats.manifest import has_manifest
 from ..formats.names import FINAL, INPUT_IDS, LOSS_MASK, as_output_ids, layer_name
 from ..formats.parts import PartFolder, finished_share
 from ..formats.work import Work, differences
+from ..notices import warn
 from ..runtime.context import JobContext
 from ..runtime.engine import launch_of
 from ..samples.batch import Source
@@ -79,9 +80,22 @@ def _require_same_weights(dump: PartFolder, target: Target) -> None:
         )
 
 
-def _from_dump(folder: Path, options: TrainOptions, algorithm: Algorithm) -> TrainingInput:
+def _require_same_adapter(dump: PartFolder, target: Target) -> None:
+    """Probes would not tell, since most adapters leave the head as it is."""
+    wanted = Work({"lora": target.adapter}, target.fingerprints)
+    for change in differences(dump.manifest.work, wanted):
+        raise StepError(
+            "wrong-input",
+            f"the states in {dump.root} were made with another adapter than training's: {change}. "
+            "Give both the same, or dump again.",
+        )
+
+
+def _from_dump(
+    folder: Path, options: TrainOptions, algorithm: Algorithm, group: ProcessGroup
+) -> TrainingInput:
     dump = PartFolder.open(folder, "hidden-states")
-    parts, made = dump.published(), dump.manifest.settings
+    parts, made = dump.readable(), dump.manifest.settings
     asked = options.asked_layers
     if asked not in (None, made["layers"]):
         raise StepError(
@@ -93,13 +107,15 @@ def _from_dump(folder: Path, options: TrainOptions, algorithm: Algorithm) -> Tra
     lost = source.truncated_tokens + dump.counts(parts)["supervised_tokens_truncated"]
     _require_supervision(source, folder, lost)
     model = options.model
-    target = Target(model.model_name_or_path or made["model"], model.trust_remote_code)
+    name, adapter = model.model_name_or_path or made["model"], model.lora or made.get("lora")
+    target = Target(name, model.trust_remote_code, adapter)
     _require_same_weights(dump, target)
+    _require_same_adapter(dump, target)
     weights = TargetWeights.load(target, algorithm.target_weights)
     norm = verify_teacher(first_probes(dump, parts), weights, made)
-    share, notes = finished_share(dump.manifest, parts), []
-    if share < 1:
-        notes.append(f"warning: the dump holds {share:.0%} of its planned conversations")
+    share = finished_share(dump.manifest, parts)
+    if share < 1 and group.is_main:
+        warn(f"the dump holds {share:.0%} of its planned conversations")
     return TrainingInput(
         source,
         norm,
@@ -108,7 +124,6 @@ def _from_dump(folder: Path, options: TrainOptions, algorithm: Algorithm) -> Tra
         weights,
         {"hidden_states": dump.manifest.digest, "parts_used": parts},
         source.truncated_tokens,
-        notes,
     )
 
 
@@ -134,7 +149,9 @@ def _from_modelopt(
             "bad-argument",
             f"the .pt files in {folder} do not name their model: set model.model_name_or_path",
         )
-    target = Target(options.model.model_name_or_path, options.model.trust_remote_code)
+    target = Target(
+        options.model.model_name_or_path, options.model.trust_remote_code, options.model.lora
+    )
     shape = target.shape
     layers = options.asked_layers or algorithm.layers(shape.layers, shape.kv_layers)
     length = options.training.training_seq_len
@@ -160,7 +177,7 @@ def _from_target(
     options: TrainOptions, algorithm: Algorithm, group: ProcessGroup, stack: ExitStack
 ) -> TrainingInput:
     engine, wanted = states_wanted(options)
-    target, length = Target(wanted.model, wanted.trust_remote_code), wanted.max_seq_len
+    target, length = Target(wanted.model, wanted.trust_remote_code, wanted.lora), wanted.max_seq_len
     launch = launch_of(wanted, JobContext(), target, length)
     layers = wanted.layers_of(target.shape)
     folder, parts = store_tokens(wanted, target, launch.length, group.rank, group.size)
@@ -181,10 +198,9 @@ def _from_target(
     return TrainingInput(source, norm, layers, target, weights, settings, lost, live=True)
 
 
-def open_input(
+def _from_any(
     options: TrainOptions, algorithm: Algorithm, group: ProcessGroup, stack: ExitStack
 ) -> TrainingInput:
-    """Open the data that the options name. `stack` holds a live target until training ends."""
     if not options.data.offline_data_path:
         return _from_target(options, algorithm, group, stack)
     folder = Path(options.data.offline_data_path)
@@ -192,4 +208,12 @@ def open_input(
         files = dumped_files(folder)
         if files:
             return _from_modelopt(folder, files, options, algorithm)
-    return _from_dump(folder, options, algorithm)
+    return _from_dump(folder, options, algorithm, group)
+
+
+def open_input(
+    options: TrainOptions, algorithm: Algorithm, group: ProcessGroup, stack: ExitStack
+) -> TrainingInput:
+    """Open the data that the options name. `stack` holds a live target until training ends."""
+    data = _from_any(options, algorithm, group, stack)
+    return replace(data, settings=data.settings | {"lora": data.target.adapter})

@@ -39,9 +39,19 @@ def _model_of(options: TrainOptions) -> str:
 def _dumps_model(options: TrainOptions, dump: Manifest) -> str:
     """The model that made a dump. Training may name a copy of it, if it has been moved."""
     given = options.model.model_name_or_path
-    if given and dump.fingerprints and Target(given).fingerprints == dump.fingerprints:
+    weights = dump.fingerprints.get("model")
+    if given and weights and Target(given).fingerprints.get("model") == weights:
         return given
     return str(dump.settings["model"])
+
+
+def _adapter_of(options: TrainOptions) -> str | None:
+    """The adapter that training names, or else the one that answered its conversations."""
+    folder = Path(options.data.data_path or "")
+    if options.model.lora or not (options.data.data_path and has_manifest(folder)):
+        return options.model.lora
+    adapter: str | None = read_manifest(folder, "conversations").settings.get("lora")
+    return adapter
 
 
 def _recorded(settings: dict[str, Any], declaration: type[Options]) -> dict[str, Any]:
@@ -62,6 +72,8 @@ def states_wanted(options: TrainOptions) -> tuple[str, DumpOptions]:
         values = _recorded(manifest.settings, DumpOptions) | {
             "model": _dumps_model(options, manifest)
         }
+        if options.model.lora:
+            values["lora"] = options.model.lora
         flags = _recorded(manifest.settings, ENGINES[engine].options)
     else:
         engine, layers = data.engine, options.algorithm.option_group
@@ -69,6 +81,7 @@ def states_wanted(options: TrainOptions) -> tuple[str, DumpOptions]:
             layers = ",".join(map(str, as_output_ids(options.asked_layers)))
         values = {
             "model": _model_of(options),
+            "lora": _adapter_of(options),
             "aux_layers": layers,
             "max_seq_len": options.training.training_seq_len,
             "debug_max_num_conversations": data.num_samples,
@@ -117,7 +130,7 @@ def prepare_node(options: TrainOptions, job: JobContext) -> Iterator[list[str]]:
         return
     devices = _set_gpus_aside(data.engine_gpus)
     engine, wanted = states_wanted(options)
-    target = Target(wanted.model, wanted.trust_remote_code)
+    target = Target(wanted.model, wanted.trust_remote_code, wanted.lora)
     launch = replace(
         launch_of(wanted, job, target, wanted.max_seq_len),
         devices=devices,

@@ -22,6 +22,7 @@ from ..options.declaration import (
     Writes,
 )
 from ..options.step import TRIAL_SAMPLES, StepOptions, Trial
+from ..prompts.mix import valid_data
 from ..targets.twin.options import MAX_LENGTH
 
 _DEFAULTS = re.compile(rf"(?:^|/)speculative_decoding/({'|'.join(ALGORITHMS)})\.yaml$")
@@ -44,6 +45,9 @@ class ModelGroup(Options):
     model_name_or_path: Annotated[str | None, Reads(("model",))] = Field(
         None, description="The target. Default: the one that made the dump."
     )
+    lora: Annotated[str | None, Reads(("adapter",))] = Field(
+        None, description="The target's LoRA adapter. Default: the one that made the data."
+    )
     draft_name_or_path: Annotated[str | None, Content(), Reads(("draft",)), Baseline()] = Field(
         None,
         description="A draft to start from: a folder or a Hub id. It brings its own geometry and "
@@ -58,7 +62,9 @@ class DataGroup(Options):
     offline_data_path: Annotated[str, Reads(("hidden-states",))] = Field(
         "", description="The dump's folder: ours, or Model-Optimizer's `.pt` files."
     )
-    data_path: Annotated[str | None, Reads(("conversations", "prompts"))] = Field(
+    data_path: Annotated[
+        str | None, Reads(("conversations", "prompts")), AfterValidator(valid_data)
+    ] = Field(
         None, description="Conversations. With no dump, training computes their states as it goes."
     )
     on_missing: Literal["skip", "generate"] = Field(

@@ -15,7 +15,7 @@ from ..drafts.protocol import Draft, module_of
 from ..errors import StepError
 from ..formats import held_out
 from ..formats.conversations import enforce_share
-from ..formats.export import Export
+from ..formats.export import Export, SourceAcceptance
 from ..formats.manifest import Manifest, claim, has_manifest, read_manifest
 from ..formats.names import layer_name
 from ..formats.seen import SeenPrompts, read_seen
@@ -25,7 +25,7 @@ from ..samples.batch import Batch
 from ..targets.derived import require_plain_weights
 from ..targets.target import Target
 from ..targets.teacher import TargetHead
-from .evaluation import greedy_stretches
+from .evaluation import acceptance_counts, greedy_stretches
 from .export import check_export_is_free, export_draft
 from .feed import Feed
 from .inputs import TrainingInput, open_input
@@ -120,6 +120,31 @@ def _compared_answers(
     return longest
 
 
+@torch.no_grad()
+def _acceptance_by_source(
+    draft: Draft, feed: Feed, samples: Sequence[int], group: ProcessGroup, job: JobContext
+) -> dict[str, SourceAcceptance]:
+    """The draft's acceptance on the held-out `samples` of each source. Empty if there is no mix."""
+    index, found = feed.index, dict[str, SourceAcceptance]()
+    draft.to(group.device)
+    for source in sorted({origin.source for origin in index.origins} - {""}):
+        own = [number for number in samples if index.origins[number].source == source]
+        if not own:
+            continue
+        counts = torch.zeros(2, draft.length, dtype=torch.int64)
+        with group.accelerator.autocast():
+            for number in own:
+                counts += acceptance_counts(draft, feed.batch([number]))
+                job.progress.update()
+        right, reached = counts.tolist()
+        length = 1 + sum(right) / max(reached[0], 1)
+        conversations = len({index.keys[number] for number in own})
+        found[source] = {"acceptance_length": length, "conversations": conversations}
+        print(f"{source}: held-out acceptance length {length:.2f} on {conversations} conversations")
+    draft.cpu()
+    return found
+
+
 def _ancestors(options: TrainOptions) -> SeenPrompts:
     """The prompts that have shaped the draft which training starts from."""
     start = options.model.draft_name_or_path
@@ -209,11 +234,12 @@ def _train(
             reserves_prompts="reserved_samples" in trained.facts,
             is_whole_model=best.exports_the_target,
             held_out=next(line for line in history if "acceptance_length" in line),
+            held_out_by_source=_acceptance_by_source(best, feed, samples.validation, group, job),
             held_out_file=os.path.relpath(output / held_out.FILE, export),
         )
         export_draft(
             export,
-            exported.manifest,
+            exported,
             module=module_of(algorithm),
             draft=best,
             target=data.weights,

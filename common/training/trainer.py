@@ -26,8 +26,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..drafts.protocol import Draft
-from ..errors import StepError, StopRequestedError
+from ..errors import DamagedError, StepError, StopRequestedError
 from ..formats.atomic import publishing
+from ..formats.names import METRICS
 from ..runtime.context import JobContext
 from ..samples.batch import Batch
 from .checkpoints import Checkpoints, Position
@@ -40,7 +41,6 @@ from .order import SequenceOrder, pack
 from .process_group import ProcessGroup
 from .split import Split
 
-METRICS = "metrics.jsonl"
 _MOST_EVALUATIONS, _EVALUATED_SHARE = 8, 0.04
 # Multiples of an untrained draft's loss: the most at the end, and one that no mere spike reaches.
 _DIVERGED_AT_THE_END, _DIVERGED_ON_THE_WAY = 1.5, 1000
@@ -90,10 +90,18 @@ class Trainer:
             Path(options.output_dir), options.save_total_limit, group.is_main
         )
         self.position: Position = self.checkpoints.restore(self._model, self._optimizers)
+        self._require_one_start()
         self._last_sequence, self.steps = self._extent()
         self.position.first_plan = self.position.first_plan or self.steps
         self._losses: list[Tensor] = []
         self._saved_at = time.monotonic()
+
+    def _require_one_start(self) -> None:
+        """Fail if only some ranks have passed over a checkpoint, which their nodes read wrongly."""
+        step = torch.tensor(self.position.step, device=self._group.device)
+        [differ] = self._group.any(bool(self._group.sum(step) != step * self._group.size))
+        if differ:
+            raise DamagedError(self._options.output_dir, "does not read the same on all nodes")
 
     def _extent(self) -> tuple[int, int]:
         """The sequence and the step at which training ends.

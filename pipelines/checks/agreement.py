@@ -1,4 +1,4 @@
-"""Settings on which tasks must agree: model, algorithm, layers, lengths and remote code."""
+"""What tasks must agree on: model, adapter, algorithm, layers, lengths and remote code."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from common.training.options import TrainOptions
 from ..findings import Finding, Result, Unchecked
 from ..plan.destination import MIRROR, is_under
 from ..plan.plan import Plan
-from ..plan.targets import PlannedTarget
+from ..plan.targets import ADAPTER, PlannedTarget
 from ..plan.tasks import LENGTH, MODEL, REMOTE_CODE, PlannedTask
 
 
@@ -59,7 +59,38 @@ def _relation_by_name(one: str, other: str, same_shape: bool) -> str:
     return "different"
 
 
+def _adapter_of(task: PlannedTask, plan: Plan) -> str | None:
+    """Training that names no adapter takes the one that made its input."""
+    name: str | None = task.value(task.option_with(ADAPTER))
+    source = _source(task, plan)
+    if name is None and source and task.makes("draft"):
+        return _adapter_of(source, plan)
+    return name and os.path.normpath(name)
+
+
+def _same_adapter(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    source = _source(task, plan)
+    if source is None:
+        return
+    ours, theirs = _adapter_of(task, plan), _adapter_of(source, plan)
+    if ours == theirs:
+        return
+    named = task
+    if not task.gives(task.option_with(ADAPTER)):
+        named = source
+    # Two names may be copies of one adapter. And to measure a draft on another target is sound.
+    yield Finding.of(
+        not (ours and theirs) and not task.makes("benchmark"),
+        "model-mismatch",
+        f"the adapter of {task.name} is {ours or 'none'}, but {source.name} made its input "
+        f"with {theirs or 'none'}",
+        named.source_of(named.option_with(ADAPTER)),
+        "give both the same, as the variable `lora` does",
+    )
+
+
 def same_model(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
+    yield from _same_adapter(task, plan)
     source = _source(task, plan)
     ours, theirs = plan.targets.get(task.name), plan.targets.get(source.name if source else "")
     if not (source and ours and theirs):

@@ -32,6 +32,8 @@ SILENCEABLE = {
     "suspicious-variable": "An environment variable is nearly one that a step reads.",
     "array-not-allowed": "Training or the benchmark has an array of several elements.",
     "missing-input": "An input of a local run does not exist.",
+    "bad-data": "A sample of a local source of prompts has no usable row.",
+    "prompts-too-long": "Most of the sampled prompts leave no room for an answer.",
     "input-not-written": "No earlier task writes an input under `/scratchspace`.",
     "wrong-input-kind": "A task reads a folder that holds another kind of data.",
     "unused-output": "A task reads from elsewhere what an earlier task writes for nobody.",

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from common.drafts.table import ALGORITHMS
 from common.engines.table import ENGINES
 from common.engines.vllm.model_class import state_fault
+from common.formats.fingerprints import ADAPTER_CONFIG
 
 from ..findings import Finding, Place, Result, Unchecked
 from ..plan.plan import Plan
 from ..plan.targets import PlannedTarget
 from ..plan.tasks import MODEL, PlannedTask
+from .adapter import adapter_is_usable
 from .gpus import flag_override, flags_of, runs_on_gpus
 
 
@@ -21,6 +23,8 @@ def _named_at(task: PlannedTask) -> Place:
 def checkpoint_is_readable(
     task: PlannedTask, target: PlannedTarget, plan: Plan
 ) -> Iterator[Result]:
+    """With its adapter, if it has one."""
+    yield from adapter_is_usable(task, target, plan)
     path = plan.host_path(target.name)
     here = plan.destination.ssh is None and all(other.step for other in plan.before(task))
     if target.fault and target.fault.code == "bad-checkpoint":
@@ -29,6 +33,8 @@ def checkpoint_is_readable(
         yield Unchecked(f"the shape of {target.name}: {target.fault}")
     elif here and target.folder is None and os.path.isabs(path) and os.path.exists(path):
         fix = "name the folder that holds the checkpoint"
+        if os.path.exists(os.path.join(path, ADAPTER_CONFIG)):
+            fix = "it is an adapter: name it as `lora`, and its base model here"
         yield Finding.error("bad-checkpoint", f"{path} holds no config.json", _named_at(task), fix)
     elif target.folder is None and target.stated.layers:
         yield Unchecked(f"the model block against {target.name}: its config.json is out of reach")

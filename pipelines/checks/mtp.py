@@ -12,7 +12,7 @@ from ..plan.plan import Plan
 from ..plan.targets import PlannedTarget
 from ..plan.tasks import MODEL, PlannedTask
 
-_PLAIN_FORMATS = (None, "bf16", "fp16", "fp32")
+PLAIN_FORMATS = (None, "bf16", "fp16", "fp32")
 _GEOMETRY = "mtp.mtp_architecture_config"
 
 
@@ -40,7 +40,7 @@ def options_suit_target(task: PlannedTask, target: PlannedTarget, _: Plan) -> It
     if not isinstance(own, MtpOptions):
         return
     kind, facts = target.family.mtp, target.facts
-    if kind == "native" and facts.format not in _PLAIN_FORMATS:
+    if kind == "native" and facts.format not in PLAIN_FORMATS:
         yield Finding.error(
             "weight-format",
             f"{target.name} is in {facts.format}, and an engine would expect its head to be so too",

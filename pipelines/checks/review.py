@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from common.errors import few_suggestions
 from slurm_factory.sites import LocalSite
 
 from ..findings import Estimate, Finding, RecipeError, Unchecked, has_errors
@@ -90,15 +91,16 @@ def _tidied(findings: list[Finding], recipe: Recipe | None) -> list[Finding]:
     return sorted(kept.values(), key=lambda f: (f.severity != "error", f.at.file, f.at.line))
 
 
+@few_suggestions()
 def review(
     file: str, load: Callable[[list[Finding]], Recipe], place: Callable[[Recipe], Destination]
 ) -> Review:
     findings: list[Finding] = []
     try:
         recipe = load(findings)
+        plan = Plan.of(recipe, place(recipe))
     except RecipeError as error:
         return Review(file, None, _tidied(findings + error.findings, None))
-    plan = Plan.of(recipe, place(recipe))
     found = Review(file, plan)
     for task, result in run_checks(plan):
         if isinstance(result, Unchecked):

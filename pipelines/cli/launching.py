@@ -3,7 +3,10 @@
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+
+from slurm_factory.jobs import Job
 
 from ..checks.review import Review, destination_of, obstacles, review_file
 from ..findings import CommandError
@@ -11,26 +14,30 @@ from ..plan.destination import Destination
 from ..plan.plan import Plan
 from ..recipe.recipe import Recipe
 from ..runs.reuse import Reuse
-from ..runs.run import find_run
+from ..runs.run import Run, find_run
 from ..runs.start import (
     NewRun,
     RunRequest,
     choose_executor,
     create_run,
+    launch,
     prepare_rehearsal,
     prepare_run,
     review_request,
 )
-from ..runs.submit import new_run_id, submit
+from ..runs.submit import accepted_jobs, new_run_id
+from .agreeing import agreed_content
 from .output import Output
 from .render.follow import see_through, stopping_on_interrupt
 from .render.review import show_chain, show_findings, show_review
 
 
-def request_of(file: str | None, arguments: Namespace) -> RunRequest:
+def request_of(file: str | None, arguments: Namespace, output: Output) -> RunRequest:
     source = None
     if arguments.source:
         source = find_run(arguments.source)
+        if not file:
+            agreed_content(source, arguments, output, with_code=False)
     return RunRequest(file, arguments.overrides, arguments.cluster, source, arguments.executor)
 
 
@@ -61,19 +68,30 @@ def launchable(review: Review, output: Output, force: bool = False) -> Plan | No
     return review.plan
 
 
+def accepted_aloud(run: Run, jobs: list[Job], output: Output) -> list[Job]:
+    """The jobs in the form in which the cluster takes them. It raises if there is none."""
+    accepted = accepted_jobs(run, jobs)
+    for job, asked in zip(accepted, jobs, strict=True):
+        if job != asked:
+            output.say(
+                f"Slurm refuses {job.name} as a small job with no GPU, so it asks for what its "
+                "task does, on one GPU. A profile's cpu_partition avoids that",
+                "yellow",
+            )
+    return accepted
+
+
 def _submit_and_follow(new: NewRun, output: Output, detach: bool) -> int:
     run = new.run
-    for folder in create_run(new):
-        output.say(f"warning: `clean` may not know that this run reads {folder}", "yellow")
+    written = create_run(new, lambda text: output.say(f"warning: {text}", "yellow"))
     with run.locked(), stopping_on_interrupt(run, output):
-        with run.submitting():
-            submit(run, new.plan, new.jobs)
+        launch(new, written)
         output.say(f"run: {run.home}")
         return see_through(run, output, detach)
 
 
 def start(file: str | None, arguments: Namespace, output: Output) -> int:
-    request = request_of(file, arguments)
+    request = request_of(file, arguments, output)
 
     def place(recipe: Recipe) -> Destination:
         executor, reason = choose_executor(request, recipe)
@@ -89,7 +107,7 @@ def start(file: str | None, arguments: Namespace, output: Output) -> int:
     asks = plan.destination.executor == "slurm" and new.jobs and not arguments.yes
     if asks or arguments.verbose:
         show_chain(new.plan, new.jobs, output, arguments.verbose)
-    new.run.executor.verify(new.jobs)
+    new = replace(new, jobs=accepted_aloud(new.run, new.jobs, output))
     if asks:
         output.confirm(f"Submit {len(new.jobs)} jobs?")
     return _submit_and_follow(new, output, plan.recipe.top.detach)

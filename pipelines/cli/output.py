@@ -77,12 +77,17 @@ class Output:
         print(f"error: {printable(self.masked(message))}", file=sys.stderr)
         self.data({"error": message})
 
-    def confirm(self, question: str, undone: str = "submitted") -> None:
-        """Return only if the user agrees."""
+    def asks(self, question: str) -> bool:
+        """Whether the user agrees."""
         print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
         answer = ""
         if sys.stdin:
             answer = sys.stdin.readline()
-        if answer.strip().lower() not in ("y", "yes"):
-            print(file=sys.stderr, end="" if answer else "\n")
+        if not answer:
+            print(file=sys.stderr)
+        return answer.strip().lower() in ("y", "yes")
+
+    def confirm(self, question: str, undone: str = "submitted") -> None:
+        """Return only if the user agrees."""
+        if not self.asks(question):
             raise CommandError(f"nothing was {undone}. Pass --yes to go ahead without the question")

@@ -60,6 +60,12 @@ def _add_yes(parser: _Parser) -> None:
     parser.flag("-y", "--yes", help="ask nothing")
 
 
+def _add_trust(parser: _Parser) -> None:
+    parser.add_argument(
+        "--trust", metavar="DIGEST", help="agree to the changes in a shared run that it has shown"
+    )
+
+
 def _status(parser: _Parser) -> None:
     _add_run(parser)
     parser.flag("--watch", help="follow the run to its end")
@@ -68,6 +74,7 @@ def _status(parser: _Parser) -> None:
 def _chat(parser: _Parser) -> None:
     _add_run(parser)
     parser.add_argument("--prompt", metavar="TEXT", help="answer this and end; default: ask")
+    _add_trust(parser)
     parser.flag("--plain", help="decode without the draft, to compare")
     for flag, text in (
         ("--draft-length", "tokens drafted in a row"),
@@ -90,6 +97,8 @@ def _resume(parser: _Parser) -> None:
     parser.flag("--update-code", help="replace the run's code with this draftline's")
     parser.flag("--force", help="submit in spite of errors in the recipe")
     parser.flag("--complete", help="finish a partial task, and redo what used it")
+    parser.flag("--take-over", help="go on here, since the jobs on another cluster have ended")
+    _add_trust(parser)
     _add_yes(parser)
 
 
@@ -172,6 +181,7 @@ _COMMANDS = {
     "resume": _Command("submit what a run has not finished", _resume, takes_overrides=True),
     "cancel": _Command("end all of a run's jobs", _cancel),
     "triage": _Command("name the cause of a failed run, or of any log, and its fix", _triage),
+    "verify": _Command("read every stored file of a run against its checksum", _add_run),
     "runs": _Command("list runs, with their owner, state and GPU hours", _runs),
     "compare": _Command("rank runs, beside the settings in which they differ", _compare, math.inf),
     "clean": _Command("free a run's bulky output", _clean),
@@ -220,6 +230,7 @@ def _launch_parser() -> _Parser:
         "--executor", choices=("local", "slurm"), help="default: Slurm if there is one"
     )
     _add_cluster(parser)
+    _add_trust(parser)
     parser.add_argument("--to-yaml", metavar="FILE", help="write the merged recipe; run nothing")
     parser.add_argument("--version", action="version", version=f"draftline {__version__}")
     return parser

@@ -1,4 +1,4 @@
-"""Download weights, prompts and container images."""
+"""Download weights, adapters, prompts and container images."""
 
 import itertools
 import json
@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 from common.formats.atomic import publishing, remove_leftovers
 from common.prompts.prompt_set import Prompt, PromptSet, Rejects
@@ -17,21 +18,33 @@ from ..findings import CommandError
 _REPORTED_ROWS = 20_000
 
 
-def fetch_weights(hub_id: str, revision: str | None, **place: Path | None) -> Path:
-    """`place` is a `cache_dir` or a `local_dir`. The Hub's client shows progress, and resumes."""
+def _hub_downloads() -> ModuleType:
     try:
-        from common.targets.download import download
+        from common.targets import download
     except ImportError:
         raise CommandError("fetch needs the whole install: run it without --only-group") from None
+    return download
+
+
+def fetch_weights(hub_id: str, revision: str | None, **place: Path | None) -> Path:
+    """`place` is a `cache_dir` or a `local_dir`. The Hub's client shows progress, and resumes."""
+    downloads = _hub_downloads()
     try:
-        return download(hub_id, revision, **place)
+        return Path(downloads.download(hub_id, revision, **place))
     # Its network errors have no common base, and differ between releases.
     except Exception as error:
         raise OSError(f"cannot fetch {hub_id}: {error}") from None
 
 
-def _row(prompt: Prompt) -> bytes:
-    row = {"messages": prompt.messages, "category": prompt.category}
+def fetch_adapter(hub_id: str, cache_dir: Path | None) -> Path:
+    return Path(_hub_downloads().download_adapter(hub_id, cache_dir))
+
+
+def _row(prompt: Prompt, column: str | None) -> bytes:
+    """A row from which a job, which asks for the same `column`, reads the same prompt."""
+    row = {"messages": prompt.messages, "category": prompt.category, **prompt.request}
+    if column:
+        row = {column: row}
     return json.dumps(row).encode() + b"\n"
 
 
@@ -46,11 +59,11 @@ def fetch_prompts(
         stream.truncate(sum(whole))
         rows = len(whole)
         for prompt in itertools.islice(prompts.read(rejects), rows, None):
-            stream.write(_row(prompt))
+            stream.write(_row(prompt, prompts.column))
             rows += 1
             if rows % _REPORTED_ROWS == 0:
                 report(f"  {rows:,} rows")
-    rejects.enforce(rows, max_broken_share)
+    rejects.require_usable(str(prompts.source), rows, max_broken_share)
     partial.replace(file)
     report(f"  {rows:,} rows in all")
 

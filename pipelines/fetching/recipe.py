@@ -14,7 +14,9 @@ from ..plan.destination import MIRROR, is_under
 from ..plan.plan import HUB_CACHE, Plan
 from ..plan.staging import HUB_VARIABLES, Need, asked_revision, needs_of
 from ..runs.teams import share_folder, sharing
-from .downloads import fetch_image, fetch_prompts, fetch_weights
+from .downloads import fetch_adapter, fetch_image, fetch_prompts, fetch_weights
+
+_IN_HUB_CACHE = ("weights", "adapter")
 
 
 @contextmanager
@@ -30,15 +32,22 @@ def _alone(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
+def _into_hub_cache(need: Need, cache: Path | None) -> Path:
+    if need.kind == "adapter":
+        return fetch_adapter(need.name, cache)
+    return fetch_weights(need.name, need.detail, cache_dir=cache)
+
+
 def _fetch(need: Need, folder: Path, say: Callable[[str], None]) -> None:
     mark = folder / need.mark
     mark.parent.mkdir(exist_ok=True)
-    if need.kind == "weights":
-        commit = fetch_weights(need.name, need.detail, cache_dir=folder / HUB_CACHE).name
+    if need.kind in _IN_HUB_CACHE:
+        commit = _into_hub_cache(need, folder / HUB_CACHE).name
         with publishing(mark) as temporary:
             temporary.write_text(commit + "\n")
     elif need.kind == "prompts":
-        fetch_prompts(PromptSet(need.name, need.detail), mark, need.max_broken_share, say)
+        prompts = PromptSet(need.name, need.detail, column=need.column)
+        fetch_prompts(prompts, mark, need.max_broken_share, say)
     else:
         fetch_image(need.name, need.detail, mark)
 
@@ -72,10 +81,11 @@ def _fetch_all(plan: Plan, folder: Path, say: Callable[[str], None]) -> Iterator
         yield {"kind": "weights", "name": hub_id, "path": str(home)}
     for need in dict.fromkeys(need for task in plan.active for need, _ in needs_of(plan, task)):
         path = folder / need.mark
-        if need.kind == "weights" and not plan.recipe.profile.offline:
+        if need.kind in _IN_HUB_CACHE and not plan.recipe.profile.offline:
             cache = _online_hub_cache(plan)
-            say(f"fetching the weights {need.name}, into {cache or 'the usual cache of the Hub'}")
-            path = fetch_weights(need.name, need.detail, cache_dir=cache)
+            place = cache or "the usual cache of the Hub"
+            say(f"fetching the {need.kind} {need.name}, into {place}")
+            path = _into_hub_cache(need, cache)
         elif path.exists():
             say(f"already staged: the {need.kind} {need.name}")
         else:

@@ -1,7 +1,8 @@
 """The chain of jobs: the recipe's tasks, the launcher's helpers, and the edges between them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from common.options.declaration import Reads, Writes
 from slurm_factory.arrays import Array
@@ -12,6 +13,7 @@ from .helpers import HELPERS_AFTER, HELPERS_BEFORE
 from .jobs import ChainTask, job_of
 from .plan import Plan
 from .preflight import CONTAINERS_CHECKED
+from .preparing import preparing_jobs
 from .tasks import PlannedTask
 
 
@@ -23,6 +25,26 @@ def _chain_task(plan: Plan, task: PlannedTask, is_helper: bool = False) -> Chain
         is_helper=is_helper,
         accepts_partial_input=bool(task.declaration and task.declaration.accepts_partial_input),
     )
+
+
+def _with_their_prompts(plan: Plan, chosen: Sequence[PlannedTask]) -> Iterator[ChainTask]:
+    """The recipe's tasks, with the jobs that prepare prompts as early as they can be.
+
+    That is before all of our steps, so that bad data shows before any of them holds a GPU. But it
+    is after a user's own script, which may write the data.
+    """
+    for is_ours, group in groupby(chosen, lambda task: task.step is not None):
+        tasks, helpers = list(group), list[ChainTask]()
+        if is_ours:
+            helpers = list(preparing_jobs(plan, tasks))
+        yield from helpers
+        prepared = tuple(path for helper in helpers for path in helper.writes)
+        for task in tasks:
+            own = _chain_task(plan, task)
+            # A task that starts only after another has succeeded need not wait for them too.
+            if task is tasks[0] or own.accepts_partial_input or plan.recipe.pipeline.allow_to_fail:
+                own = replace(own, reads=own.reads + prepared)
+            yield own
 
 
 def _feeds(earlier: ChainTask, task: ChainTask) -> bool:
@@ -56,7 +78,7 @@ def chain_of(plan: Plan, elements: Mapping[str, Array] | None = None) -> list[Jo
         return []
     tasks = [helper for make in HELPERS_BEFORE for helper in make(plan, chosen)]
     tasks += [_chain_task(plan, task, is_helper=True) for task in plan.helpers]
-    tasks += [_chain_task(plan, task) for task in chosen]
+    tasks += _with_their_prompts(plan, chosen)
     tasks += [helper for make in HELPERS_AFTER for helper in make(plan, chosen)]
     jobs = []
     for number, task in enumerate(tasks):

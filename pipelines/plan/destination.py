@@ -35,6 +35,8 @@ class Destination:
     attempt: int = 1
     kept: Collection[str] = ()
     """The users' files that the run's snapshot already holds."""
+    has_old_code: bool = False
+    """Whether the run's own code is too old to prepare prompts, and to fill in secrets."""
 
     @property
     def scratch(self) -> str:

@@ -1,7 +1,8 @@
 """Helper tasks, which the launcher adds to a recipe's: the preflight, and `on_end`.
 
 To add one, write a function from the plan and the tasks that will run to `ChainTask`s, and list it
-at the end of this file. A helper that is one of our steps goes into `Plan.helpers` instead.
+at the end of this file. A helper that is one of our steps goes into `Plan.helpers` instead. Those
+that prepare prompts may stand between the recipe's tasks, and are in `preparing.py`.
 """
 
 import sys

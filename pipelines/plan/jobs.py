@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 
 from common.engines.table import ENGINES
+from common.formats import prepared
 from common.options.declaration import SCRATCH, SCRATCH_VARIABLE
 from slurm_factory import paths
 from slurm_factory.arrays import Array
@@ -16,6 +17,7 @@ from ..recipe.image import Image
 from ..recipe.inline import inline_command
 from .destination import MIRROR
 from .plan import Plan
+from .prompts import prompts_folder, prompts_owner
 from .staging import HUB_VARIABLES, image_need, needs_of, offline_environment, requirements_of
 from .tasks import PlannedTask
 
@@ -123,6 +125,9 @@ def job_of(plan: Plan, task: PlannedTask) -> Job:
         workdir = place.scratch
     command, values = _command(plan, task, python)
     environment = {SCRATCH_VARIABLE: place.real(SCRATCH, container is not None)}
+    owner = prompts_owner(plan, task)
+    if owner:
+        environment[prepared.VARIABLE] = place.real(prompts_folder(owner), container is not None)
     environment |= offline_environment(plan, task) | plan.environment(task) | values
     requirements = requirements_of(plan, task)
     if task.source.settings.reqs_file:
@@ -140,6 +145,7 @@ def job_of(plan: Plan, task: PlannedTask) -> Job:
         python=python,
         elements=Array.parse(task.source.slurm.array),
         secrets=frozenset(recipe.variables.kept),
+        fills_in_secrets=bool(task.step) and not place.has_old_code,
         container=container,
         requirements=requirements,
         group_writable=recipe.profile.group_writable,

@@ -8,6 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from common.options.declaration import SCRATCH, Reads, Writes
+from common.prompts.mix import is_mix, paths_in, with_path
 from common.targets.facts import cached_snapshot
 from slurm_factory import paths
 from slurm_factory.jobs import Container
@@ -16,6 +17,7 @@ from ..bundled import find_file
 from ..recipe.image import Image
 from ..recipe.recipe import Recipe
 from .destination import MIRROR, Destination, is_under
+from .logged import name_the_defaults
 from .targets import PlannedTarget, describe_targets
 from .tasks import MODEL, PlannedTask, follow_the_query, plan_task
 
@@ -41,6 +43,7 @@ class Plan:
         remote = destination.ssh is not None
         tasks = [plan_task(task, recipe, remote) for task in recipe.tasks]
         follow_the_query(tasks)
+        name_the_defaults(tasks, recipe.layers.root)
         return cls(recipe, destination, tasks)
 
     @cached_property
@@ -64,6 +67,8 @@ class Plan:
         for path, name in self.sent_inputs.items():
             if text == path or text.endswith(f"={path}"):
                 return f"{text.removesuffix(path)}{self.destination.folder}/{name}"
+            if is_mix(text) and path in paths_in(text):
+                text = with_path(text, path, f"{self.destination.folder}/{name}")
         return self.destination.real(text, in_container)
 
     def script_copy(self, task: PlannedTask) -> str:
@@ -240,5 +245,4 @@ class Relocation:
 
     def of(self, task: PlannedTask) -> dict[str, str]:
         """By option, the new paths of what the task writes, or reads from another task."""
-        paths = ((o.name, os.path.normpath(p)) for o, p in task.paths(Reads) + task.paths(Writes))
-        return {name: self._moved[path] for name, path in paths if path in self._moved}
+        return task.repointed(lambda path: self._moved.get(os.path.normpath(path)))

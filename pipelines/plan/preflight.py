@@ -7,10 +7,12 @@ cannot see: mounts, writable caches, packages and their versions, the GPU, and t
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from common.engines.table import ENGINES
 from common.options.declaration import SCRATCH, Reads, Writes
 from common.options.step import HubSource
+from common.prompts.rows import needs_pyarrow
 from common.prompts.sources import is_hub_name
 from slurm_factory import paths
 from slurm_factory.arrays import Array
@@ -42,7 +44,7 @@ def _modules(plan: Plan, task: PlannedTask) -> Iterator[str]:
         yield from task.declaration.packages
     for option, path in task.paths(Reads):
         is_hub_set = is_hub_name(path) and path.count("/") == 1
-        if "prompts" in option.kinds and path.lower().endswith(".parquet"):
+        if "prompts" in option.kinds and needs_pyarrow(Path(path)):
             yield "pyarrow"
         elif "prompts" in option.kinds and is_hub_set and not plan.recipe.profile.offline:
             yield "datasets"
@@ -83,16 +85,14 @@ def _hub_settings(plan: Plan, task: PlannedTask) -> dict[str, str]:
 
 
 def _hub_arguments(plan: Plan, tasks: Sequence[PlannedTask], leader: PlannedTask) -> list[str]:
-    """The models and prompts to try now, so that the last task does not find one gated or gone."""
+    """The models and adapters to try now, so that the last task does not find one gated or gone."""
     sources: list[HubSource] = []
     for task in tasks:
         is_alike = _hub_settings(plan, task) == _hub_settings(plan, leader)
         # A user's own script may upload what a later task reads.
         if task.declaration and is_alike and all(other.step for other in plan.before(task)):
             values = {option.name: plan.as_given(path, True) for option, path in task.needs}
-            sources += task.declaration.hub_sources(
-                values | {"data_split": task.value("data_split")}
-            )
+            sources += task.declaration.hub_sources(values)
     return [word for source in dict.fromkeys(sources) for word in source.arguments]
 
 
@@ -103,7 +103,7 @@ def _uses_gpu(plan: Plan, task: PlannedTask) -> bool:
     return bool(gpus and task.step and not task.value("server_url"))
 
 
-def _small(plan: Plan, config: SlurmConfig) -> SlurmConfig:
+def on_one_gpu(plan: Plan, config: SlurmConfig) -> SlurmConfig:
     """A task's request, cut down to one node and one GPU."""
     limit = min(_MINUTES * 60, seconds_of(config.time) or _MINUTES * 60)
     small = {
@@ -134,7 +134,7 @@ def _preflight(plan: Plan, name: str, group: list[tuple[PlannedTask, Job]]) -> J
         name=name,
         title=f"{plan.recipe.name}.{name}",
         command=command,
-        config=_small(plan, leader.source.slurm),
+        config=on_one_gpu(plan, leader.source.slurm),
         layout="one",
         elements=Array(),
         container=replace(job.container, mounts=tuple(dict.fromkeys(mounts)), imports_image=True),

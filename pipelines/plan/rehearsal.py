@@ -28,8 +28,8 @@ def _inputs(task: PlannedTask, made: dict[str, str], twin: str) -> dict[str, obj
             replaced[option.name] = f"{twin}/{MODEL}"
         elif "prompts" in kinds:
             replaced[option.name] = f"{twin}/{PROMPTS}"
-        elif "media" in kinds or (is_baseline and option.name not in made):
-            # A draft from elsewhere would not fit the twin.
+        elif {"media", "adapter"} & set(kinds) or (is_baseline and option.name not in made):
+            # An adapter, or a draft from elsewhere, would not fit the twin.
             replaced[option.name] = None
         elif "file" in kinds:
             replaced[option.name] = path if os.path.isfile(path) else None
@@ -82,9 +82,9 @@ def _twin_arguments(plan: Plan, folder: str) -> dict[str, object]:
     trainer = next((task for task in steps if task.makes("draft")), steps[0])
     target = plan.targets[trainer.name]
     readers = (
-        (task, path)
+        (task, task.parsed.values[option.name])
         for task in steps
-        for option, path in task.paths(Reads)
+        for option, _ in task.paths(Reads)
         if "prompts" in option.kinds
     )
     reader, data = next(readers, (steps[0], None))
@@ -95,6 +95,7 @@ def _twin_arguments(plan: Plan, folder: str) -> dict[str, object]:
         "trust_remote_code": any(task.value(task.option_with(REMOTE_CODE)) for task in steps),
         "data": data and plan.host_path(data),
         "data_split": reader.value("data_split"),
+        "column": reader.value("column"),
         "spare_data": CODE_ROOT / "examples/prompts",
         "media": ",".join(block.media) if block and block.media else None,
         "media_root": media_root and plan.host_path(media_root),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from common.prompts.mix import sources_of
 from common.prompts.sources import STAGING_VARIABLE, is_hub_name, prompts_name, staged_name
 from slurm_factory import paths
 from slurm_factory.containers import is_file
@@ -17,7 +18,7 @@ HUB_VARIABLES = {"HF_HOME", "HF_HUB_CACHE"}
 """A task that sets one of these keeps its own cache of the Hub's files."""
 _IMAGE_SUFFIXES = {"pyxis": ".sqsh", "apptainer": ".sif"}
 
-Kind = Literal["weights", "prompts", "image"]
+Kind = Literal["weights", "adapter", "prompts", "image"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Need:
     """The file in the staging folder whose presence says that it is whole."""
     detail: str | None = None
     """A revision, a split, or a container runtime."""
+    column: str | None = None
     max_broken_share: float = field(default=0, compare=False)
 
 
@@ -53,15 +55,26 @@ def image_need(plan: Plan, task: PlannedTask) -> Need | None:
     return Need("image", container.image, mark, container.runtime)
 
 
+def _prompts_needs(task: PlannedTask, data: str, source: str) -> Iterator[Need]:
+    """A mix may name one data set several times, with other splits or columns."""
+    share = task.value("max_broken_share") or 0
+    for entry in sources_of(data, task.value("data_split"), task.value("column")):
+        if entry.source == source:
+            mark = prompts_name(source, entry.split, entry.column)
+            yield Need("prompts", source, mark, entry.split, entry.column, share)
+
+
 def needs_of(plan: Plan, task: PlannedTask) -> Iterator[tuple[Need, Place]]:
     """Each with the line that asks for it."""
     has_own_cache = HUB_VARIABLES & set(task.environment)
-    for option, written in task.needs:
+    for option, written in dict.fromkeys(task.needs):
         path, kinds = plan.host_path(written), option.kinds
         at = task.source_of(option.name)
         if "prompts" in kinds and is_hub_name(path):
-            split, share = task.value("data_split"), task.value("max_broken_share")
-            yield Need("prompts", path, prompts_name(path, split), split, share or 0), at
+            for need in _prompts_needs(task, task.value(option.name), written):
+                yield need, at
+        elif "adapter" in kinds and is_hub_name(path) and not has_own_cache:
+            yield Need("adapter", path, staged_name("adapters", path)), at
         elif {"model", "draft"} & set(kinds) and path[:1] not in "/.~" and not has_own_cache:
             yield weights_need(plan, path), at
     image = image_need(plan, task)

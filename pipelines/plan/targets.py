@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import StepError
+from common.options.declaration import Reads
 from common.targets.facts import Facts, read_facts
 from common.targets.families import Family, base_name, family_of, short_name
 from common.targets.published import SHAPE, published_facts
 from common.targets.recurrent import RecurrentState
 
 from ..recipe.schema import ModelFacts
+
+ADAPTER = Reads(("adapter",))
+"""The mark of the option that names a target's LoRA adapter."""
 
 
 @dataclass(frozen=True)

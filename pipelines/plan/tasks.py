@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ from common.options.declaration import (
 )
 from common.options.parser import Parsed, Problem, is_flag, parse
 from common.options.step import StepOptions
+from common.prompts.mix import is_mix, paths_in, with_path
 from common.steps.table import SCRIPTS, Script
 
 from ..bundled import find_file
@@ -216,12 +218,32 @@ class PlannedTask:
         return self.place_of(self.parsed.sources.get(option))
 
     def paths(self, mark: type) -> list[tuple[Option, str]]:
-        """What the step `Reads` or `Writes`. Known even where other arguments are at fault."""
+        """What the step `Reads` or `Writes`. Known even where other arguments are at fault.
+
+        An option that holds a mix stands here once for each of its sources.
+        """
         declared = {}
         if self.step:
             declared = options_marked(self.step.options, mark)
-        values: dict[str, Any] = self.parsed.values
-        return [(option, values[name]) for name, option in declared.items() if values.get(name)]
+        found = []
+        for name, option in declared.items():
+            value = self.parsed.values.get(name)
+            if value and "prompts" in option.kinds:
+                found += [(option, path) for path in paths_in(value)]
+            elif value:
+                found.append((option, value))
+        return found
+
+    def repointed(self, new_path: Callable[[str], str | None]) -> dict[str, str]:
+        """By option, its new value, for those with a path for which `new_path` gives another."""
+        values: dict[str, str] = {}
+        for option, path in self.paths(Reads) + self.paths(Writes):
+            new, value = new_path(path), values.get(option.name, self.parsed.values[option.name])
+            if new and is_mix(value):
+                values[option.name] = with_path(value, path, new)
+            elif new:
+                values[option.name] = new
+        return values
 
     @property
     def caches(self) -> list[str]:
@@ -252,7 +274,12 @@ class PlannedTask:
         else:
             at = source + 1
         word = self.words[at]
-        self.words[at] = Word(word.text.removesuffix(old) + new, word.at)
+        start = word.text.find("[")
+        if is_mix(self.parsed.values[option.name]):
+            text = word.text[:start] + with_path(word.text[start:], old, new)
+        else:
+            text = word.text.removesuffix(old) + new
+        self.words[at] = Word(text, word.at)
 
     def anchor_paths(self, bases: list[str], remote: bool) -> None:
         """Make relative paths absolute: a job may start in another folder, days later."""
@@ -305,12 +332,19 @@ def plan_task(task: RecipeTask, recipe: Recipe, remote: bool) -> PlannedTask:
     return planned
 
 
-def _inherit(task: PlannedTask, query: PlannedTask) -> None:
+def _inheritable(task: PlannedTask, query: PlannedTask) -> Iterator[tuple[Option, str]]:
+    """The options that follow the query, each with its name there."""
     assert task.options
-    for option in options_marked(type(task.options), Inherits).values():
+    for option in options_of(type(task.options)):
         mark = option.mark(Inherits)
-        assert mark
-        name = mark.name or option.name
+        if mark:
+            yield option, mark.name or option.name
+        elif option.name == "column" and task.value("data") == query.value("data"):
+            yield option, option.name
+
+
+def _inherit(task: PlannedTask, query: PlannedTask) -> None:
+    for option, name in list(_inheritable(task, query)):
         value = query.value(name)
         if task.gives(option.name) or not query.gives(name) or value is None:
             continue

@@ -17,6 +17,7 @@ from common.options.parser import SWITCH_VALUES, is_flag
 from ..findings import Place
 from .merge import merge_arguments
 from .nodes import Node
+from .reader import MAX_OPTIONS, require_short_argument, too_large
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,10 @@ class _Arguments:
         return [flag, value]
 
     def edit(self, mapping: Node, engine: bool) -> None:
-        for name, node in self._settings(merge_arguments({}, mapping.entries), engine):
+        settings = list(self._settings(merge_arguments(mapping.entries), engine))
+        if len(settings) > MAX_OPTIONS:
+            raise too_large(f"a mapping of arguments may have {MAX_OPTIONS} options", mapping.at)
+        for name, node in settings:
             option = self._option(name)
             before = engine or bool(option and option.mark(EngineFlag) and self._takes_engine_flags)
             # In a query's list, `args.max-num-seqs=…` means the flag that is there.
@@ -170,4 +174,7 @@ def build_words(
                 arguments.engine.append(Word(item.text, item.at))
     for item in items:
         arguments.edit(item, engine=False)
-    return arguments.words(at)
+    words = arguments.words(at)
+    for word in words:
+        require_short_argument(word.text, word.at)
+    return words

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from common.options.declaration import Options, options_of
 from common.steps.table import SCRIPTS
-from slurm_factory.settings import SlurmConfig
+from slurm_factory.settings import HelperSettings, SlurmConfig
 
 from ..bundled import TEMPLATES
 from .schema import TASK_KEY, ModelFacts, Pipeline, Recurrent, Task, Top, Weights
@@ -24,6 +24,7 @@ def _ref(name: str) -> Schema:
 
 _STRUCTURES = {
     "model": _ref("model"),
+    "prepare": _ref("prepare"),
     "weights": _ref("weights"),
     "recurrent": _ref("recurrent"),
     "pipeline": _ref("pipeline"),
@@ -90,6 +91,7 @@ def json_schema() -> Schema:
         "definitions": {
             "open": {"anyOf": [_VARIABLE, {"type": "null"}]},
             "model": _mapping(ModelFacts),
+            "prepare": _mapping(HelperSettings),
             "weights": _mapping(Weights),
             "recurrent": _mapping(Recurrent),
             "pipeline": _mapping(Pipeline) | {"patternProperties": tasks},

@@ -4,6 +4,7 @@ from common.options.declaration import canonical
 from slurm_factory.settings import SlurmConfig
 
 from .nodes import Node
+from .reader import MAX_DEPTH, too_large
 
 ARGUMENTS = ("args", "engine_args")
 _SETTING_LISTS = (*ARGUMENTS, "environment")
@@ -13,20 +14,30 @@ def _nested(entries: dict[str, Node]) -> list[tuple[str, Node]]:
     """`training.lr: x` is `training: {lr: x}`, so that either spelling overrides the other."""
     pairs = []
     for key, node in entries.items():
+        if key.count(".") >= MAX_DEPTH:
+            raise too_large(f"a key's dots nest it more than {MAX_DEPTH} deep", node.at)
         head, dot, rest = key.partition(".")
         pairs.append((head, Node({rest: node}, node.at)) if head and dot and rest else (key, node))
     return pairs
 
 
-def merge_arguments(base: dict[str, Node], over: dict[str, Node]) -> dict[str, Node]:
+def merge_arguments(*layers: dict[str, Node]) -> dict[str, Node]:
     """Null stays, since it may have to remove a flag that a list or a wider scope gave."""
-    merged: dict[str, tuple[str, Node]] = {}
-    for key, node in (*_nested(base), *_nested(over)):
-        _, earlier = merged.pop(canonical(key), (key, Node(None, node.at)))
+    # By option: its last spelling and value, and the mappings since it last had another value.
+    found: dict[str, tuple[str, Node, list[dict[str, Node]]]] = {}
+    for key, node in (pair for layer in layers for pair in _nested(layer)):
+        _, _, mappings = found.pop(canonical(key), (key, node, []))
         if isinstance(node.value, dict):
-            node = Node(merge_arguments(earlier.entries, node.value), node.at)
-        merged[canonical(key)] = (key, node)
-    return dict(merged.values())
+            mappings.append(node.value)
+        else:
+            mappings.clear()
+        found[canonical(key)] = (key, node, mappings)
+    merged = {}
+    for key, node, mappings in found.values():
+        merged[key] = node
+        if mappings:
+            merged[key] = Node(merge_arguments(*mappings), node.at)
+    return merged
 
 
 def _edit_list(items: list[Node], edits: Node, path: tuple[str, ...]) -> Node | None:

@@ -14,6 +14,9 @@ from .nodes import Node, typed
 MAX_CHARACTERS = 2**20
 MAX_DEPTH = 32
 MAX_NODES = 20_000
+MAX_OPTIONS = 300
+MAX_ARGUMENT_BYTES = 2**17 - 1
+"""Linux starts no program with a longer argument."""
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE_TAGS = re.compile(r"tag:yaml.org,2002:(str|int|float|bool|null|map|seq)|!")
@@ -24,6 +27,11 @@ _LINE_END = re.compile("[\n\x85\u2028\u2029]")
 def too_large(what: str, at: Place) -> RecipeError:
     fix = "a recipe is a few dozen lines; keep data in files of its own"
     return RecipeError(Finding.error("too-large", what, at, fix))
+
+
+def require_short_argument(text: str, at: Place) -> None:
+    if len(text.encode(errors="replace")) > MAX_ARGUMENT_BYTES:
+        raise too_large(f"an argument may have {MAX_ARGUMENT_BYTES:,} bytes, as Linux allows", at)
 
 
 class _Builder:

@@ -98,7 +98,8 @@ def _task(
     own: list[Finding] = []
     slurm = validate(SlurmConfig, slurm_node, f"pipeline.{name}.slurm_config", own)
     # A fault in shared settings is one fault, not one per task.
-    findings += [f for f in own if not any((f.at, f.fix) == (g.at, g.fix) for g in findings)]
+    known = {(finding.at, finding.fix) for finding in findings}
+    findings += [finding for finding in own if (finding.at, finding.fix) not in known]
     return RecipeTask(
         name,
         node,
@@ -112,12 +113,13 @@ def _task(
 
 
 def _unused_variables(variables: Variables) -> list[Finding]:
+    used = sorted(variables.used)
     return [
         Finding.warning(
             "unused-variable",
             f"nothing uses the variable {name}",
             node.at,
-            did_you_mean(name, sorted(variables.used), "remove it"),
+            did_you_mean(name, used, "remove it"),
         )
         for name, node in variables.unused().items()
         if not node.at.built_in

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from slurm_factory.settings import Directive, Name, Settings, Words
+from slurm_factory.settings import Directive, HelperSettings, Name, Settings, Words
 
 TASK_KEY = re.compile(r"task_(0|[1-9][0-9]{0,3})")
 _LARGEST = 2**31
@@ -92,5 +92,8 @@ class Top(Settings):
     silence: Words = Field([], description="Codes of findings to leave out.")
     on_end: str | None = Field(
         None, description="A shell command to run when the chain ends, with triage's verdict."
+    )
+    prepare: HelperSettings | None = Field(
+        None, description="What the jobs that [prepare prompts](mixes.md) ask of Slurm."
     )
     detach: bool = Field(False, description="Return once the run has started.")

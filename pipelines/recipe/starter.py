@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from common.engines.concurrency import DEFAULT_CONCURRENCY
@@ -81,9 +82,18 @@ def _engine_args(family: Family, pipeline: int) -> list[str]:
 
 
 def starter_recipe(
-    name: str, model: str, hub_id: str | None, facts: Facts, node: NodeSize, is_doubted: bool
+    name: str,
+    model: str,
+    hub_id: str | None,
+    facts: Facts,
+    node: NodeSize,
+    is_doubted: bool,
+    of_adapter: Mapping[str, str] | None = None,
 ) -> str:
-    """The recipe's text. With `is_doubted`, the dry run would take its true block for a copy."""
+    """The recipe's text. With `is_doubted`, the dry run would take its true block for a copy.
+
+    `of_adapter` has the variables that a LoRA adapter brings.
+    """
     family = family_of(facts.type, model)
     tensor, pipeline = parallel_sizes(facts, node.gpu_gb)
     gpus = tensor * pipeline
@@ -95,6 +105,7 @@ def starter_recipe(
         confirmed_for = hub_id or model
     variables: dict[str, object] = {
         "hf_model": model,
+        **(of_adapter or {}),
         "engine": "vllm",
         "dump_engine": states_engine,
         "bench_engine": states_engine,
@@ -121,6 +132,8 @@ def starter_recipe(
         )
     elif facts.ships_code and family.remote_code is None:
         lines.append("    # trust_remote_code: true # If transformers has no class for it.")
-    if facts.has_chat_template is False and not family.tokenizer_mode:
+    if facts.has_chat_template is False and not (
+        family.tokenizer_mode or "chat_template" in variables
+    ):
         lines.append("    # chat_template: template.jinja # The checkpoint has none.")
     return "\n".join([*lines, *_engine_args(family, pipeline)]) + "\n"

@@ -6,12 +6,13 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
+from common.credentials import is_secret_name
 from common.errors import did_you_mean
 
 from ..findings import Finding, Place, RecipeError
 from .merge import ARGUMENTS
 from .nodes import Node
-from .reader import MAX_CHARACTERS, MAX_DEPTH, MAX_NODES, too_large
+from .reader import MAX_CHARACTERS, MAX_DEPTH, MAX_NODES, require_short_argument, too_large
 
 REFERENCE = re.compile(r"<<(global_vars\.[^<>\s]+|env\.[A-Za-z_][A-Za-z0-9_]*)>>")
 # A reference, or something that was meant as one. A shell's `<<EOF` is neither.
@@ -19,15 +20,6 @@ _ATTEMPT = re.compile(
     r"<< ?[A-Za-z_]\w*\.[^<>\s]* ?>>|<<\w+>>"
     r"|(<<?|\$\{|\{\{) ?(global_vars|env)\.[\w.-]*( ?(>>?|\}\}?))?"
 )
-_SECRET = re.compile(
-    r"(^|_)(TOKEN|SECRETS?|PASSWORD|PASSWD|PASS|(API)?KEY|CREDENTIALS?|PAT|AUTH)($|_)", re.I
-)
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET.search(name)) and not name.upper().endswith(
-        ("_PATH", "_FILE", "_DIR", "_ID")
-    )
 
 
 class Variables:
@@ -154,6 +146,7 @@ class Variables:
             else:
                 words = [filled]
             return [word.moved(item.at) for word in words if word.value is not None]
+        require_short_argument(item.text, item.at)
         hidden: list[str] = []
 
         def hide(match: re.Match[str]) -> str:
@@ -171,6 +164,7 @@ class Variables:
 
     def _inline(self, node: Node) -> Node:
         """Shell code, and the values that belong in it: code, value, code, and so on."""
+        require_short_argument(node.text, node.at)
         pieces, start = [], 0
         for match in _ATTEMPT.finditer(node.text):
             pieces += [

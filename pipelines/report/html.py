@@ -13,8 +13,10 @@ from .wording import METHOD_NAMES, drafted_in_words, headline, speed_in_words
 
 
 def _charts(outcome: Outcome) -> Iterator[Chart | None]:
+    history = outcome.history()
+
     def curve(name: str) -> list[Point]:
-        return [(line["step"], line[name]) for line in outcome.history if name in line]
+        return [(line["step"], line[name]) for line in history if name in line]
 
     methods = {}
     if outcome.results:
@@ -31,7 +33,7 @@ def _charts(outcome: Outcome) -> Iterator[Chart | None]:
         "Loss", "step", {"training": curve("loss"), "held out": curve("held_out_loss")}
     )
     held_out: dict[str, list[Point]] = {}
-    for line in outcome.history:
+    for line in history:
         for position, rate in enumerate(line.get("acceptance_by_position", ()), 1):
             held_out.setdefault(f"position {position}", []).append((line["step"], rate))
     yield line_chart("Held-out acceptance during training", "step", held_out, percent=True)
@@ -53,7 +55,7 @@ def render_report(
         results=outcome.results,
         headline=headline,
         drafted_in_words=drafted_in_words,
-        serve=command_to_offer(outcome, has_failed=bool(status.exit_status)),
+        serve=command_to_offer(outcome, has_failed=not status.has_sound_draft),
         plots=list(filter(None, _charts(outcome))),
         frame=charts,
         names=METHOD_NAMES,

@@ -1,18 +1,24 @@
-"""What a rehearsal proved, and what a trial forecasts, in words for the terminal and the report."""
+"""Notes on a run, for the terminal and the report.
+
+They say what a rehearsal proved, what a trial forecasts, and what became of the data.
+"""
 
 import json
 from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
+from common.errors import counted
 from common.targets.twin.options import NOTES
 from slurm_factory import paths
 
-from ..runs.outcome import Outcome, revisions_of
+from ..plan.preparing import preparing_name
+from ..runs.outcome import Outcome, read_outcome, revisions_of
 from ..runs.status import RunStatus
 from .forecast import Forecast, forecasts
 from .wording import sameness_in_words
 
+_MOST_WARNINGS = 30
 _UNPROVED = [
     "memory, and the parallel sizes",
     "GPU kernels and quantised weights",
@@ -92,18 +98,64 @@ def _trial(status: RunStatus) -> dict[str, list[str]]:
     }
 
 
+def _warnings(status: RunStatus, outcome: Outcome) -> list[dict[str, str]]:
+    """Every step's, in the order of the tasks. Those of prepared prompts count as their task's."""
+    found: dict[tuple[str, str], None] = {}
+    for task in status.tasks:
+        name, texts = task.record.name, []
+        if name in outcome.prompts:
+            texts += outcome.prompts[name].warnings
+        for helper in status.preflight:
+            if helper.record.name == preparing_name(name):
+                texts += helper.warnings
+        found |= dict.fromkeys((name, text) for text in texts + task.warnings)
+    return [{"task": task, "message": text} for task, text in found]
+
+
+def _data(status: RunStatus, outcome: Outcome) -> dict[str, list[str]]:
+    notes = {
+        f"Prompts of {task}": [source.in_words for source in summary.sources]
+        for task, summary in outcome.prompts.items()
+    }
+    notes["Held-out acceptance length"] = [
+        f"{name}: {each['acceptance_length']:.2f}, "
+        f"on {counted(each['conversations'], 'conversation')}"
+        for name, each in outcome.held_out_by_source.items()
+    ]
+    # Those of the benchmark stand beside its figures.
+    shown = []
+    if outcome.results and status.run.record.mode == "run":
+        shown = outcome.results.warnings
+    lines = [
+        f"{each['task']}: {each['message']}"
+        for each in _warnings(status, outcome)
+        if each["message"] not in shown
+    ]
+    notes["Warnings"] = lines[:_MOST_WARNINGS]
+    if len(lines) > _MOST_WARNINGS:
+        notes["Warnings"].append(f"and {len(lines) - _MOST_WARNINGS} more, which --json lists")
+    return {title: lines for title, lines in notes.items() if lines}
+
+
 def notes_on(status: RunStatus, outcome: Outcome) -> dict[str, list[str]]:
-    """Lists under their headings. A full run has none."""
+    """Lists under their headings."""
     mode = status.run.record.mode
     if mode == "rehearsal":
         return _rehearsal(status, outcome)
     if mode == "trial":
-        return _trial(status)
-    return {}
+        return _data(status, outcome) | _trial(status)
+    return _data(status, outcome)
 
 
 def status_json(status: RunStatus) -> dict[str, Any]:
     said = status.to_json() | {"rehearsal": status.run.record.mode == "rehearsal"}
+    outcome = read_outcome(status.run)
+    said["warnings"] = _warnings(status, outcome)
+    said["prompts"] = {
+        task: [source.model_dump() for source in summary.sources]
+        for task, summary in outcome.prompts.items()
+    }
+    said["held_out_by_source"] = outcome.held_out_by_source
     said["revisions"] = revisions_of(status.run)
     said["reused"] = {name: each.run for name, each in status.run.record.reused.items()}
     if status.run.record.mode == "trial":

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +19,7 @@ from ..findings import CommandError
 from .outcome import Serving
 
 _SHARED_SETTINGS = (
+    "lora",
     "temperature",
     "top_p",
     "top_k",
@@ -72,14 +73,15 @@ def worker_options(serving: Serving) -> dict[str, object]:
 
 
 @contextmanager
-def chat_worker(options: dict[str, object], revision: str | None) -> Iterator[Worker]:
+def chat_worker(options: dict[str, object], commits: Mapping[str, str]) -> Iterator[Worker]:
+    """`commits` are those that the run keeps to, by Hub id."""
     if not (find_spec("torch") and find_spec("transformers")):
         raise CommandError("chat needs torch and transformers, which the launcher's group lacks")
     with tempfile.TemporaryDirectory() as scratch:
-        if revision:
-            pin = Path(scratch, revisions.file_name(str(options["model"])))
-            pin.parent.mkdir()
-            pin.write_text(revision)
+        for hub_id, commit in commits.items():
+            pin = Path(scratch, revisions.file_name(hub_id))
+            pin.parent.mkdir(exist_ok=True)
+            pin.write_text(commit)
         paths = [str(CODE_ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **os.environ}
         environment |= {"PYTHONPATH": os.pathsep.join(paths), SCRATCH_VARIABLE: scratch}

@@ -1,23 +1,26 @@
 """What of a run can be freed: all but its export, its reports and what another run reads."""
 
 import os
+import re
 from dataclasses import dataclass
 
-from common.formats.manifest import FILE
-from common.generation import hub_copy
+from common.formats import prepared
+from common.formats.manifest import ADDITION_FILES, FILE
 from slurm_factory import paths
 from slurm_factory.errors import SiteError
 
 from ..plan.destination import is_under
 from .run import Run
+from .status import RunStatus
 
 _BULKY = {
     "conversations": "conversations",
     "hidden-states": "hidden states",
     "training": "checkpoints",
 }
+_PROMPTS = "prepared prompts"
 # What stays of such a folder: it says what was there, and feeds the report.
-_SMALL = (FILE, "metrics.jsonl", "held_out.json", "draftline", "mlruns", "wandb")
+_SMALL = (FILE, ADDITION_FILES, "metrics.jsonl", "held_out.json", "draftline", "mlruns", "wandb")
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ def _folders(run: Run) -> dict[str, str]:
     found = {
         f"{run.folder}/{paths.PACKAGES}": "packages",
         f"{run.folder}/{paths.IMAGES}": "container images",
-        f"{run.folder}/{paths.SCRATCH}/{hub_copy.FOLDER}": "the copy of the Hub's prompts",
+        f"{run.folder}/{paths.SCRATCH}/{prepared.FOLDER}": _PROMPTS,
         f"{run.folder}/{paths.TWIN}/model": "the twin",
     }
     for task in (task for task in run.record.tasks if task.name not in run.record.reused):
@@ -59,45 +62,69 @@ def _gb(run: Run, folder: str) -> float | None:
     return None
 
 
+def reader_of(folder: str, read: dict[str, str]) -> str | None:
+    """The run that reads `folder`, a part of it or all around it. No path has links."""
+    return next(
+        (run for at, run in read.items() if is_under(at, folder) or is_under(folder, at)), None
+    )
+
+
 def _reason_to_spare(run: Run, folder: str, read: dict[str, str]) -> str:
-    if not is_under(folder, run.folder):
+    real, home = run.site.real([folder, run.folder])
+    if not (is_under(folder, run.folder) and is_under(real, home)):
         return "it lies outside the run's folder"
-    for path, reader in read.items():
-        if is_under(path, folder) or is_under(folder, path):
-            return f"the run {reader} reads it"
+    reader = reader_of(real, read)
+    if reader:
+        return f"the run {reader} reads it"
     outputs = (output for task in run.record.tasks for output in task.writes)
     inside = (o for o in outputs if o.kind not in _BULKY and is_under(o.path, folder))
     return next((f"it holds the {output.kind}" for output in inside), "")
 
 
-def plan_cleaning(run: Run, keep_conversations: bool) -> list[Item]:
+def plan_cleaning(status: RunStatus, keep_conversations: bool) -> list[Item]:
+    """A folder that a purge has emptied is among them, so that the run stops counting on it."""
+    run = status.run
+    purged = {file.output.path for task in status.tasks for file in task.faults}
     read, items = read_by_others(run), []
     for folder, what in _folders(run).items():
         gb = _gb(run, folder)
+        if gb is None and folder in purged:
+            gb = 0
         if gb is not None:
-            if keep_conversations and what == "conversations":
+            if keep_conversations and what in ("conversations", _PROMPTS):
                 items.append(Item(folder, what, gb, "as asked"))
             else:
                 items.append(Item(folder, what, gb, _reason_to_spare(run, folder, read)))
     return items
 
 
-def free(run: Run, items: list[Item]) -> None:
-    """The record first, so that no one takes what is half gone. A full disk may refuse that."""
-    run.record.cleaned = sorted({*run.record.cleaned, *(item.folder for item in items)})
-    run.record.is_cleaned = True
+def _saves(run: Run) -> bool:
     try:
         run.save()
     except (OSError, SiteError) as error:
         if "Permission" in str(error):
             raise
+        return False
+    return True
+
+
+def free(run: Run, items: list[Item]) -> None:
+    """The record first, so that no one takes what is half gone. A full disk may refuse that."""
+    run.record.cleaned = sorted({*run.record.cleaned, *(item.folder for item in items)})
+    run.record.is_cleaned = True
+    is_saved = _saves(run)
+    failures = []
     for item in items:
-        result = run.site.run(
-            [*_content(os.path.normpath(item.folder)), "-exec", "rm", "-rf", "{}", "+"]
-        )
-        if result.status:
-            raise SiteError(f"cannot free {item.folder}: {result.errors}")
-    run.save()
+        folder = os.path.normpath(item.folder)
+        result = run.site.run([*_content(folder), "-exec", "rm", "-rf", "{}", "+"])
+        if result.status and run.site.walk([folder], depth=3):
+            failures.append(f"cannot free {item.folder}: {result.errors[:500]}")
+        if not is_saved:
+            is_saved = _saves(run)
+    if not is_saved:
+        run.save()
+    if failures:
+        raise SiteError("\n".join(failures))
 
 
 _NOTES = ".readers"
@@ -129,16 +156,31 @@ def run_folders(run: Run) -> list[str]:
     return [os.path.normpath(os.path.dirname(name)) for name in listed.split("\0") if name]
 
 
+def _may_read(run: Run, folder: str) -> bool:
+    """Whether a run whose record is damaged may read this one: its recipe names a path in it."""
+    recipe = b"".join(run.site.read("/", [f"{folder}/{paths.RECIPE}"]).values())
+    named = run.site.real(re.findall(r"/[^\s'\",]+", os.fsdecode(recipe.replace(b"\0", b""))))
+    [home] = run.site.real([run.folder])
+    return os.fsencode(os.path.basename(home)) in recipe or any(is_under(p, home) for p in named)
+
+
 def read_by_others(run: Run) -> dict[str, str]:
-    """Each path that another run reads, with that run. One that was cleaned reads no more."""
-    noted = map(os.fsdecode, run.site.read("/", [f"{_note(run.folder)}.*"]).values())
-    others = (run.other(folder) for folder in {*run_folders(run), *noted} - {run.folder})
+    """Each path that another run reads, without its links, and that run.
+
+    One that was cleaned reads no more.
+    """
+    notes = run.site.read("/", [f"{_note(run.folder)}.*"]).values()
+    noted = [run.relocated(os.fsdecode(note)) for note in notes]
+    home, *folders = run.site.real([run.folder, *run_folders(run), *noted])
     read: dict[str, str] = {}
-    for other in others:
+    for folder in set(folders) - {home}:
+        other = run.other(folder)
+        if other is None and _may_read(run, folder):
+            read[run.folder] = folder
         if other is None or other.record.is_cleaned:
             continue
         inputs = [path for task in other.record.tasks if not task.skipped for path in task.reads]
         if other.record.has_own_steps:
             inputs += [out.path for each in other.record.reused.values() for out in each.writes]
-        read |= dict.fromkeys(inputs, other.folder)
-    return read
+        read |= dict.fromkeys(filter(os.path.isabs, inputs), other.folder)
+    return dict(zip(run.site.real(list(read)), read.values(), strict=True))

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from slurm_factory.executors import ALIVE, Seen, State, Submitted
+from slurm_factory.executors import ALIVE, Seen, State
+from slurm_factory.paths import JobPaths
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ def _ending(exit_file: bytes | None, started: bool, seen: Seen | None) -> Seen:
     status, _, reason = (exit_file or b"").decode(errors="replace").strip().partition(" ")
     if status == "0":
         return Seen("succeeded")
+    if reason == "withdrawn":
+        return Seen("cancelled")
     if seen and (seen.state != "failed" or seen.reason or not status):
         return seen
     # The batch shell cannot tell a cancel from a kill for memory. The scheduler can.
@@ -39,18 +42,16 @@ def _ending(exit_file: bytes | None, started: bool, seen: Seen | None) -> Seen:
     return Seen("cancelled")
 
 
-def element_of(
-    job: Submitted, index: int, seen: Seen | None, files: Mapping[str, bytes]
-) -> Element:
+def element_of(job: JobPaths, index: int, seen: Seen | None, files: Mapping[str, bytes]) -> Element:
     """A live scheduler wins over an old exit file, since it may have requeued the element."""
-    exit_file = files.get(job.paths.state(index, "exit"))
-    started = job.paths.state(index, "started") in files
+    exit_file = files.get(job.state(index, "exit"))
+    started = job.state(index, "started") in files
     ending = _ending(exit_file, started, seen)
     try:
-        progress = json.loads(files.get(job.paths.state(index, "progress"), b"{}"))
+        progress = json.loads(files.get(job.state(index, "progress"), b"{}"))
     except ValueError:
         progress = {}
-    log, slurm_state = job.paths.log(index), seen.slurm_state if seen else ""
+    log, slurm_state = job.log(index), seen.slurm_state if seen else ""
     return Element(
         index, ending.state, log, ending.reason, ending.time_left, progress, slurm_state, started
     )
@@ -58,6 +59,8 @@ def element_of(
 
 def state_of(elements: list[Element]) -> State:
     states = {element.state for element in elements}
+    if "elsewhere" in states:
+        return "elsewhere"
     if states & set(ALIVE):
         if states == {"pending"}:
             return "pending"

@@ -1,18 +1,24 @@
 """What a run has produced: its figures, and the command that serves its draft."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from common.engines.flags import Flags
 from common.engines.vllm.hint import ServedDraft, measured_flags, serve_command
-from common.formats.export import Export
+from common.errors import StepError
+from common.formats import prepared
+from common.formats.export import Export, SourceAcceptance
 from common.formats.manifest import FILE, manifest_of
 from common.formats.results import FILE as RESULTS
 from common.formats.results import Results, parse_results
 from common.targets import revisions
 from slurm_factory import paths
 
+from .history import thinned_history
 from .run import Run
 
 _USUAL_DRAFT_LENGTH = 3
@@ -38,10 +44,14 @@ class Serving:
 @dataclass(frozen=True)
 class Outcome:
     results: Results | None
-    history: list[dict[str, Any]]
+    history: Callable[[], list[dict[str, Any]]]
+    """Reads the lines of training's metrics, as many as a chart can show."""
     training: dict[str, Any]
     """The facts of training's manifest."""
     serving: Serving | None
+    prompts: dict[str, prepared.Summary]
+    """By task: what became of the rows that were prepared for it."""
+    held_out_by_source: dict[str, SourceAcceptance]
 
     @property
     def serve_title(self) -> str:
@@ -87,6 +97,29 @@ def _serving(run: Run, folder: str, export: Export, results: Results | None) -> 
     )
 
 
+@contextmanager
+def _unless_damaged() -> Iterator[None]:
+    try:
+        yield
+    except StepError as error:
+        if error.code != "damaged-output":
+            raise
+    except (ValueError, KeyError, TypeError):
+        pass
+
+
+def _prepared_prompts(run: Run) -> dict[str, prepared.Summary]:
+    folders = (f"{paths.SCRATCH}/{prepared.FOLDER}/{task.name}" for task in run.record.tasks)
+    found = run.site.read(run.folder, [f"{each}/{prepared.SUMMARY_FILES}" for each in folders])
+    # A task's last summary covers all of its batches.
+    latest = {name.split("/")[-2]: name for name in sorted(found)}
+    summaries = {}
+    for task, name in latest.items():
+        with _unless_damaged():
+            summaries[task] = prepared.parse_summary(found[name], name)
+    return summaries
+
+
 def read_outcome(run: Run) -> Outcome:
     def folder_of(kind: str) -> str:
         reused = run.record.reused
@@ -95,7 +128,6 @@ def read_outcome(run: Run) -> Outcome:
 
     wanted = {
         "results": ("benchmark", RESULTS),
-        "history": ("training", "metrics.jsonl"),
         "training": ("training", FILE),
         "draft": ("draft", FILE),
     }
@@ -104,19 +136,20 @@ def read_outcome(run: Run) -> Outcome:
     }
     files = run.site.read("/", names.values())
     found = {key: files[name] for key, name in names.items() if name in files}
-    results = None
-    if "results" in found:
+    # `status` and `verify` tell of a damaged file. Here it only has nothing to say.
+    results, serving, by_source, facts = None, None, {}, {}
+    with _unless_damaged():
         results = parse_results(found["results"], names["results"])
-    serving = None
-    if "draft" in found and run.record.mode == "run":
+    with _unless_damaged():
+        facts = json.loads(found["training"])["facts"]
+    export = None
+    with _unless_damaged():
         export = Export.of(manifest_of(json.loads(found["draft"])))
+    if export and run.record.mode == "run":
+        by_source = export.held_out_by_source
         serving = _serving(run, folder_of("draft"), export, results)
-    return Outcome(
-        results,
-        [json.loads(line) for line in found.get("history", b"").splitlines()],
-        json.loads(found.get("training", "{}")).get("facts", {}),
-        serving,
-    )
+    history = partial(thinned_history, run, folder_of("training"))
+    return Outcome(results, history, facts, serving, _prepared_prompts(run), by_source)
 
 
 def command_to_offer(outcome: Outcome, has_failed: bool) -> str | None:

@@ -1,15 +1,16 @@
 """`run.json`: what was planned, and each attempt's job ids."""
 
 import json
+import os
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, model_validator
 
 from common.options.step import StepOptions
 from common.steps.table import SCRIPTS
 from slurm_factory.arrays import Array
 from slurm_factory.executors import Submitted
-from slurm_factory.paths import JobPaths
+from slurm_factory.paths import RECORD_COPY, JobPaths
 
 from ..findings import CommandError
 from ..plan.destination import ExecutorName
@@ -20,6 +21,7 @@ VERSION = 1
 class Attempt(BaseModel):
     number: int
     job_id: str
+    """Empty from just before the job is submitted, until the scheduler has answered."""
     array: str
     """The task's whole array at the time."""
     elements: str
@@ -28,6 +30,8 @@ class Attempt(BaseModel):
     user: str = ""
     gpus: int = 0
     """Of each element."""
+    cluster: str = ""
+    """The one that it was submitted to. Empty for a local run, and where that is not known."""
 
 
 class OutputFolder(BaseModel):
@@ -65,6 +69,10 @@ class TaskRecord(BaseModel):
     attempts: list[Attempt] = []
     redo_from: int = 0
     """Attempts before this number were made with other settings, or on other input."""
+    has_grown: bool = False
+    """Whether a resume has asked it for more than it first made."""
+    is_repair: bool = False
+    """Whether it had succeeded, and its latest attempt only replaces files that were lost."""
 
     @model_validator(mode="before")
     @classmethod
@@ -135,6 +143,10 @@ class RunRecord(BaseModel):
     is_cleaned: bool = False
     cleaned: list[str] = []
     """The folders that `clean` emptied."""
+    code_files: int = 0
+    """How many files its copy of the steps has."""
+    set_aside: list[str] = []
+    """The folders that this attempt renames before it starts, since their content is obsolete."""
 
     @property
     def has_own_steps(self) -> bool:
@@ -160,5 +172,9 @@ class RunRecord(BaseModel):
                     f"{VERSION}. Upgrade draftline; the run is untouched."
                 )
             return cls.model_validate(stored)
-        except (ValueError, KeyError, TypeError, ValidationError) as error:
-            raise CommandError(f"{path} is damaged: {error}") from None
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            copy = os.path.join(os.path.dirname(path), RECORD_COPY)
+            reason = str(error).partition("\n")[0]
+            raise CommandError(
+                f"{path} is damaged: {reason}. If {copy} is whole, copy it over that file"
+            ) from None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from common.formats.manifest import FILE, VERSIONS
+from common.formats.manifest import FILE, OLDEST_VERSIONS
 from common.options.declaration import Reads, Writes
 from slurm_factory.errors import SiteError
 from slurm_factory.executors import ALIVE
@@ -64,10 +64,12 @@ def _difference(
 
 
 def _is_outdated(run: Run, task: TaskRecord) -> bool:
-    """Whether it wrote an earlier version of a format than its step writes now."""
-    versions = {f"{output.path}/{FILE}": VERSIONS.get(output.kind) for output in task.writes}
-    found = run.site.read("/", versions)
-    return any(json.loads(found[name]).get("version") != versions[name] for name in found)
+    """Whether it wrote a version of a format that its step no longer continues."""
+    oldest = {
+        f"{output.path}/{FILE}": OLDEST_VERSIONS.get(output.kind, 1) for output in task.writes
+    }
+    found = run.site.read("/", oldest)
+    return any(json.loads(found[name]).get("version", 0) < oldest[name] for name in found)
 
 
 def _obstacle(run: Run, task: TaskStatus) -> str:
@@ -123,12 +125,16 @@ def _mounting(plan: Plan, task: PlannedTask, folders: Iterable[str]) -> dict[str
 def _reading(plan: Plan, task: PlannedTask, reuse: Reuse, own: dict[str, str]) -> dict[str, object]:
     """The keys that point one of our steps at the other run's output."""
     assert task.options
-    arguments: dict[str, object] = dict(own)
-    folders = []
+
+    def new_path(path: str) -> str | None:
+        return reuse.moved.get(os.path.normpath(plan.host_path(path)))
+
+    arguments: dict[str, object] = {**own}
+    folders, repointed = [], task.repointed(new_path)
     for option, path in task.paths(Reads):
-        there = reuse.moved.get(os.path.normpath(plan.host_path(path)))
+        there = new_path(path)
         if there:
-            arguments[option.name] = there
+            arguments[option.name] = repointed[option.name]
             folders.append(there)
         if there and path in task.caches:
             arguments |= task.options.read_only_values(option.name)

@@ -4,9 +4,10 @@ import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TextIO
 
@@ -20,12 +21,12 @@ from slurm_factory.ssh import SshSite
 
 from ..findings import CommandError
 from ..plan.destination import DEFAULT_JOB_DIR
+from .moving import relocation, with_texts_changed
 from .record import RunRecord
-from .teams import sharing
+from .teams import is_open_to_others, sharing
 
 _REMOTE = "remote.json"
 _REMOTE_VERSION = 1
-_STALE_MINUTES = 15
 
 
 @dataclass
@@ -35,7 +36,8 @@ class Run:
     home: Path
     record: RunRecord
     ssh: SshSite | None = None
-    moved_from: str | None = None
+    relocated: Callable[[str], str] = str
+    """Gives a text with today's paths, if the run or its project has moved."""
 
     @property
     def folder(self) -> str:
@@ -43,9 +45,21 @@ class Run:
 
     @property
     def site(self) -> Site:
-        if self.ssh and self.record.group_writable:
-            return replace(self.ssh, setup=f"{self.ssh.setup}\numask g+rwx")
-        return self.ssh or LocalSite()
+        if not self.ssh:
+            return LocalSite()
+        umask = "go-w"
+        if self.record.group_writable:
+            umask = "g+rwx,o-w"
+        return replace(self.ssh, setup=f"{self.ssh.setup}\numask {umask}")
+
+    @cached_property
+    def recipes(self) -> dict[str, str]:
+        """Its recipe files by name. They are read once, so that what is run is what was shown."""
+        names, staged = (paths.RECIPE, paths.RECIPE_BEFORE_REUSE), paths.staged(self.record.attempt)
+        found = self.site.read(self.folder, [f"{staged}/{paths.RECIPE}", *names])
+        if f"{staged}/{paths.RECIPE}" in found:
+            found[paths.RECIPE] = found[f"{staged}/{paths.RECIPE}"]
+        return {name: found[name].decode(errors="replace") for name in names if name in found}
 
     @property
     def executor(self) -> Executor:
@@ -59,13 +73,21 @@ class Run:
             self.site.write(self.folder, files)
         if self.ssh:
             pointer = {"version": _REMOTE_VERSION, "folder": self.folder, "ssh": asdict(self.ssh)}
-            LocalSite().write(str(self.home), files | {_REMOTE: json.dumps(pointer).encode()})
+            with sharing(False):
+                LocalSite().write(str(self.home), {_REMOTE: json.dumps(pointer).encode()} | files)
+
+    def mark(self, name: str, content: bytes = b"") -> None:
+        """Leave a note in the run's folder, unless that is full or someone else's."""
+        with suppress(OSError, SiteError), sharing(self.record.group_writable):
+            self.site.write(self.folder, {name: content})
 
     def save(self) -> None:
         self.write({paths.RECORD: self.record.to_bytes()})
+        self.mark(paths.RECORD_COPY, self.record.to_bytes())
 
     def reload(self) -> None:
         self.record = open_run(self.home).record
+        vars(self).pop("recipes", None)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -81,6 +103,7 @@ class Run:
 
     def _lock_file(self) -> TextIO:
         try:
+            self.home.mkdir(parents=True, exist_ok=True)
             return (self.home / ".launcher.lock").open("a")
         except PermissionError:
             raise CommandError(
@@ -88,61 +111,65 @@ class Run:
                 "`group_writable: true` in the profile at its launch, or else use --from"
             ) from None
 
-    @contextmanager
-    def submitting(self) -> Iterator[None]:
-        """Shut out launchers on all machines, and any that has acted since this one looked."""
-        mark, site = f"{self.folder}/{paths.STATE}/.submitting", self.site
-        site.run(["find", mark, "-maxdepth", "0", "-mmin", f"+{_STALE_MINUTES}", "-delete"])
-        # On a full disk it cannot be made, and `clean` must still work.
-        if site.run(["mkdir", mark]).status and not site.run(["test", "-d", mark]).status:
-            raise CommandError(
-                f"another launcher is submitting {self.home}. If it has died, remove {mark}"
-            )
-        try:
-            if open_run(self.home).record.to_bytes() != self.record.to_bytes():
-                raise CommandError(f"another launcher has just changed {self.home}")
-            yield
-        finally:
-            site.run(["rmdir", mark])
-
     def other(self, folder: str) -> "Run | None":
-        """Another run on the same site, to read. None if it is gone or out of reach."""
-        with suppress(OSError, SiteError):
+        """Another run on the same site, to read. None if it is gone, damaged or out of reach."""
+        with suppress(OSError, SiteError, CommandError):
             if not self.ssh:
-                return open_run(Path(folder))
+                return _open_here(Path(folder))
             content = self.ssh.read(folder, [paths.RECORD]).get(paths.RECORD)
             if content:
                 return Run(Path(folder), RunRecord.from_bytes(content, folder), self.ssh)
         return None
 
 
-def _moved(record: RunRecord, folder: str) -> RunRecord:
+def _open_here(home: Path) -> Run:
     """A run folder that was moved or copied stands for itself, not for where it came from."""
-    old, new = (json.dumps(path)[1:-1] for path in (record.folder, folder))
-    text = record.to_bytes().decode().replace(f'"{old}/', f'"{new}/')
-    return RunRecord.from_bytes(text.encode(), folder).model_copy(update={"folder": folder})
+    file = home / paths.RECORD
+    record = RunRecord.from_bytes(file.read_bytes(), str(file))
+    if os.path.exists(record.folder) and os.path.samefile(record.folder, home):
+        return Run(home, record)
+    relocated = relocation(record.folder, str(home))
+    moved = RunRecord.model_validate(with_texts_changed(record.model_dump(), relocated))
+    return Run(home, moved.model_copy(update={"folder": str(home)}), None, relocated)
 
 
-def open_run(home: Path) -> Run:
-    home = Path(os.path.abspath(home))
-    if not (home / _REMOTE).exists():
-        record = RunRecord.from_bytes((home / paths.RECORD).read_bytes(), str(home / paths.RECORD))
-        same = os.path.exists(record.folder) and os.path.samefile(record.folder, home)
-        if same:
-            return Run(home, record)
-        return Run(home, _moved(record, str(home)), None, record.folder)
-    pointer = json.loads((home / _REMOTE).read_bytes())
-    if pointer["version"] != _REMOTE_VERSION:
-        raise CommandError(f"{home / _REMOTE} is from a newer draftline; upgrade to open it")
-    ssh, folder = SshSite(**pointer["ssh"]), pointer["folder"]
+def _open_remote(home: Path) -> Run:
+    """The pointer holds shell code for ssh, so it counts only if no one else can write it."""
+    file = home / _REMOTE
+    if is_open_to_others(None, [str(file)], 0):
+        raise CommandError(
+            f"{file} says what to run over ssh, and another user owns it or may write it. If it is "
+            "yours and as you left it, run `chmod go-w` on it"
+        )
+    try:
+        pointer = json.loads(file.read_bytes())
+        if pointer["version"] != _REMOTE_VERSION:
+            raise CommandError(f"{file} is from a newer draftline; upgrade to open it")
+        ssh, folder = SshSite(**pointer["ssh"]), pointer["folder"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise CommandError(f"{file} is damaged: {error}") from None
     content = ssh.read(folder, [paths.RECORD]).get(paths.RECORD, b"")
     return Run(home, RunRecord.from_bytes(content, f"{ssh.host}:{folder}/{paths.RECORD}"), ssh)
 
 
+def open_run(home: Path) -> Run:
+    home = Path(os.path.abspath(home))
+    # A folder with jobs is a real run, whatever has been put into it.
+    if (home / _REMOTE).exists() and not (home / paths.JOBS).exists():
+        return _open_remote(home)
+    return _open_here(home)
+
+
+def state_folder() -> Path:
+    """Where the launcher keeps its user's own notes."""
+    return Path(
+        os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "draftline"
+    )
+
+
 def _latest_pointer() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     here = hashlib.sha256(os.fsencode(os.getcwd())).hexdigest()[:16]
-    return Path(state, "draftline", "latest", here)
+    return state_folder() / "latest" / here
 
 
 def remember_as_latest(run: Run) -> None:

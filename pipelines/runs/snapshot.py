@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from slurm_factory import paths
@@ -48,11 +48,18 @@ def _with_siblings(script: Path) -> dict[str, bytes]:
     return files
 
 
+def own_code() -> dict[str, bytes]:
+    """This draftline's steps, by their names in a run's folder."""
+    files = _files_under(CODE_ROOT / "common")
+    return {f"{paths.CODE}/common/{name}": path.read_bytes() for name, path in files}
+
+
+def count_of_steps_files(names: Iterable[str]) -> int:
+    return sum(name.startswith(f"{paths.CODE}/common/") for name in names)
+
+
 def code_files(plan: Plan) -> dict[str, bytes]:
-    files = {
-        f"common/{name}": path.read_bytes() for name, path in _files_under(CODE_ROOT / "common")
-    }
-    return {f"{paths.CODE}/{name}": content for name, content in files.items()} | task_files(plan)
+    return own_code() | task_files(plan)
 
 
 def task_files(plan: Plan) -> dict[str, bytes]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from slurm_factory.jobs import Job
 from slurm_factory.sites import LocalSite
-from slurm_factory.slurm import controller_answers
+from slurm_factory.slurm import is_on_a_cluster
 
 from ..checks.codes import READING
 from ..checks.review import Review, review, review_file
@@ -22,8 +22,10 @@ from .cleaning import announce
 from .reuse import Reuse, find_reuse, layers_with, link_reused
 from .run import Run, remember_as_latest
 from .stored_recipe import recipe_of
-from .submit import create_folder, new_run, new_run_id
+from .submit import commit, create_folder, new_run, new_run_id, settle, submit
+from .submitting import submitting
 from .teams import sharing
+from .trust import Agreement
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def choose_executor(request: RunRequest, recipe: Recipe) -> tuple[ExecutorName, 
     ssh = ssh_site(recipe)
     if ssh:
         return "slurm", f"host {ssh.host}"
-    if controller_answers():
+    if is_on_a_cluster():
         return "slurm", "its controller answers"
     return "local", "no Slurm found"
 
@@ -127,11 +129,21 @@ def prepare_rehearsal(plan: Plan) -> NewRun:
     return NewRun(run, small, chain_of(small))
 
 
-def create_run(new: NewRun) -> list[str]:
-    """Write the run's folder. Gives the runs that it reuses, but could not tell so."""
+def create_run(new: NewRun, warn: Callable[[str], None]) -> Agreement:
+    """Write the run's folder. Gives what it would run."""
     with sharing(new.run.record.group_writable):
-        create_folder(new.run, new.plan)
+        written = create_folder(new.run, new.plan)
         link_reused(new.run)
-        untold = announce(new.run)
-    remember_as_latest(new.run)
-    return untold
+        for folder in announce(new.run):
+            warn(f"`clean` may not know that this run reads {folder}")
+    return written
+
+
+def launch(new: NewRun, written: Agreement) -> None:
+    """Make the folder a run, and submit its jobs."""
+    run = new.run
+    with submitting(run, is_new=True):
+        jobs = commit(run, new.plan, new.jobs, written, {})
+        remember_as_latest(run)
+        settle(run)
+        submit(run, new.plan, jobs)

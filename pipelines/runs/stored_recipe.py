@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from common.steps.table import PREPARE_SCRIPT
 from slurm_factory import paths
 
 from ..checks.review import Review, review
-from ..findings import COMMAND_LINE, Finding, Place
+from ..findings import COMMAND_LINE, Finding, Place, RecipeError
 from ..plan.destination import Destination, mirror_of
 from ..plan.plan import Plan
 from ..recipe.layers import Layers, with_overrides
@@ -32,9 +33,10 @@ def recipe_of(
         name = paths.RECIPE_BEFORE_REUSE
     else:
         name = paths.RECIPE
-    file, text = f"{run.folder}/{name}", run.site.read(run.folder, [name]).get(name, b"").decode()
-    if run.moved_from:
-        text = text.replace(f"{run.moved_from}/", f"{run.folder}/")
+    file, text = f"{run.folder}/{name}", run.relocated(run.recipes.get(name, ""))
+    if not text:
+        fix = "launch its recipe anew, with --from and this run, which keeps the finished work"
+        raise RecipeError(Finding.error("missing-file", "it is missing or empty", Place(file), fix))
     stored = parse_yaml(text, Place(file), findings)
     # Detaching was a wish for that launch alone.
     root = Node({k: v for k, v in stored.entries.items() if k != "detach"}, stored.at)
@@ -53,7 +55,9 @@ def _destination(run: Run, recipe: Recipe) -> Destination:
     """Where the run's next attempt goes."""
     record, mirror = run.record, mirror_of(recipe, remote=run.ssh is not None)
     kept = run.site.sizes(run.folder, [f"{paths.CODE}/{task.name}/*" for task in recipe.tasks])
-    return Destination(record.executor, run.folder, mirror, run.ssh, record.attempt + 1, set(kept))
+    is_old = not (run.site.sizes(run.folder, [f"{paths.CODE}/{PREPARE_SCRIPT}"]))
+    attempt = record.attempt + 1
+    return Destination(record.executor, run.folder, mirror, run.ssh, attempt, set(kept), is_old)
 
 
 def stored_plan(run: Run) -> Plan:

@@ -2,11 +2,11 @@
 
 import getpass
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from slurm_factory.errors import SiteError
-from slurm_factory.sites import Site
+from slurm_factory.sites import LocalSite, Site
 from slurm_factory.ssh import SshSite
 
 from ..recipe.nodes import Node
@@ -14,9 +14,15 @@ from ..recipe.nodes import Node
 
 @contextmanager
 def sharing(group_writable: bool) -> Iterator[None]:
-    """For what this process, and any job that it starts, creates on this machine."""
+    """For what this process, and any job that it starts, creates on this machine.
+
+    Whoever can write a run can run code as its user, so a loose umask does not share one.
+    """
     before = os.umask(0o022)
-    os.umask(before & ~0o070 if group_writable else before)
+    if group_writable:
+        os.umask(before & ~0o070 | 0o002)
+    else:
+        os.umask(before | 0o022)
     try:
         yield
     finally:
@@ -47,6 +53,19 @@ def caller(ssh: SshSite | None) -> str:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         return getpass.getuser()
+
+
+def is_open_to_others(ssh: SshSite | None, paths: Sequence[str], depth: int) -> bool:
+    """Whether another user owns or may write one of the paths, or anything `depth` below them."""
+    site: Site = ssh or LocalSite()
+    # A group of the user's own name has nobody else in it.
+    code = """
+        group=(-perm -020)
+        if [[ $(id -gn) == "$(id -un)" ]]; then group+=(! -group "$(id -g)"); fi
+        find "${@:2}" -maxdepth "$1" \\( ! -user "$UID" -o \\
+            ! -type l \\( -perm -002 -o "${group[@]}" \\) \\) -print
+    """
+    return bool(site.run(["bash", "-c", code, "find", str(depth), *paths]).output)
 
 
 def _impersonal(node: Node) -> Node:

@@ -1,5 +1,6 @@
 """What a run records about the work of each task, and how that compares with a new plan."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -10,9 +11,10 @@ from common.engines.table import ENGINES
 from common.engines.vllm.hint import SECRETS
 from common.formats import fingerprints
 from common.formats.work import Difference, Work, as_stored, differences
-from common.options.declaration import Content, Elastic, Gate, Options, Reads, Writes
+from common.options.declaration import Content, Elastic, Gate, Grows, Options, Reads, Writes
 from common.options.step import EngineStepOptions
-from common.prompts.rows import READERS
+from common.prompts.mix import is_mix, parse_mix
+from common.prompts.rows import DATA_SUFFIXES
 
 from ..findings import RecipeError
 from ..plan.destination import is_under
@@ -27,10 +29,16 @@ RANKS, REVISION = "ranks", "revision"
 """The settings that come from a task's allocation, and from the recipe's `model` block."""
 
 # With those of Model-Optimizer's dumps.
-_DATA_SUFFIXES = [*READERS, ".gz", ".pt"]
+_DATA_SUFFIXES = [*DATA_SUFFIXES, ".pt"]
 
 
 def _on_site(plan: Plan, path: str) -> str:
+    if is_mix(path):
+        entries = parse_mix(path)
+        on_site = [
+            each.model_copy(update={"source": _on_site(plan, each.source)}) for each in entries
+        ]
+        return json.dumps([each.model_dump(exclude_none=True) for each in on_site])
     return os.path.normpath(plan.host_path(path))
 
 
@@ -64,6 +72,14 @@ def _settings(plan: Plan, task: PlannedTask) -> dict[str, Any]:
     return stored
 
 
+def is_growth(task: PlannedTask, change: Difference) -> bool:
+    """Whether the change only asks for more of the work that the task has done."""
+    options = task.options
+    if options is None or change.name not in options.marked(Grows):
+        return False
+    return options.can_grow(task.parsed.settled) and Grows.is_larger(change.after, change.before)
+
+
 def elastic_settings(task: PlannedTask) -> set[str]:
     """The settings that may change while the task's work is unfinished."""
     if task.options is None:
@@ -72,7 +88,10 @@ def elastic_settings(task: PlannedTask) -> set[str]:
 
 
 def _outside_inputs(plan: Plan, task: PlannedTask) -> dict[str, str]:
-    """By option: the files and folders that the task reads, and that the run does not make."""
+    """The files and folders that the task reads and the run does not make.
+
+    Gives where each can be read now, by the path that the task has for it.
+    """
     made = [plan.destination.scratch]
     made += [_on_site(plan, path) for other in plan.tasks for _, path in other.paths(Writes)]
     inputs = {}
@@ -84,7 +103,7 @@ def _outside_inputs(plan: Plan, task: PlannedTask) -> dict[str, str]:
         # A folder of media may hold millions of files.
         is_wanted = os.path.isabs(path) and "media" not in option.kinds
         if is_wanted and not any(is_under(path, folder) for folder in made):
-            inputs[option.name] = path
+            inputs[written] = path
     return inputs
 
 
@@ -103,6 +122,24 @@ def _take_fingerprints(plan: Plan, paths: set[str]) -> dict[str, str]:
         if result.status == 0:
             found |= json.loads(result.output.splitlines()[-1])
     return found
+
+
+def _digests(task: PlannedTask, found: dict[str, str]) -> dict[str, str]:
+    """By option: the fingerprint of what it names. `found` has those of the task's paths."""
+    digests = {}
+    for option, path in task.needs:
+        value = task.parsed.values[option.name]
+        if is_mix(value):
+            entries = [each.model_dump() for each in parse_mix(value)]
+            held = [
+                each | {"source": found.get(each["source"], each["source"])} for each in entries
+            ]
+            digests[option.name] = (
+                "mix:" + hashlib.sha256(json.dumps(held).encode()).hexdigest()[:16]
+            )
+        elif path in found:
+            digests[option.name] = found[path]
+    return digests
 
 
 def _serve_flags(plan: Plan, task: PlannedTask) -> list[str]:
@@ -157,10 +194,11 @@ def task_records(plan: Plan) -> list[TaskRecord]:
     """A record for each of the plan's tasks. This reads a little of every input."""
     inputs = [_outside_inputs(plan, task) for task in plan.tasks]
     found = _take_fingerprints(plan, {path for each in inputs for path in each.values()})
-    return [
-        _task_record(plan, task, {name: found[path] for name, path in own.items() if path in found})
-        for task, own in zip(plan.tasks, inputs, strict=True)
-    ]
+    records = []
+    for task, own in zip(plan.tasks, inputs, strict=True):
+        by_path = {written: found[path] for written, path in own.items() if path in found}
+        records.append(_task_record(plan, task, _digests(task, by_path)))
+    return records
 
 
 def _stored_plan(run: Run) -> Plan | None:

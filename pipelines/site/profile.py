@@ -74,7 +74,7 @@ def _queue(survey: ClusterSurvey, access: Access, given: Profile) -> Iterator[En
         # `on_end` goes there under the chain's account and QOS.
         is_alike = (way.association, way.qos) == (access.association, access.qos)
         if is_alike and access.partition.gpus and not way.partition.gpus:
-            yield Entry("cpu_partition", way.partition.name, "For `on_end`, which needs no GPU.")
+            yield Entry("cpu_partition", way.partition.name, "For the jobs that need no GPU.")
             return
 
 

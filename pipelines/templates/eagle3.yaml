@@ -6,14 +6,18 @@ pipeline:
     dump_engine: <<global_vars.engine>>
     bench_engine: <<global_vars.engine>>
     train_model: <<global_vars.hf_model>>
+    lora: null
     data: Magpie-Align/Magpie-Llama-3.1-Pro-300K-Filtered
+    column: null
     trust_remote_code: null
     num_samples: null
     write_prompts: null
-    max_tokens: 2048
+    # A logged request's own settings beat these two, but not a value that a recipe gives.
+    unless_logged: {max_tokens: 2048, temperature: 0}
+    max_tokens: <<global_vars.unless_logged.max_tokens>>
     max_seq_len: 4096
     max_truncated_share: null
-    temperature: 0
+    temperature: <<global_vars.unless_logged.temperature>>
     top_p: null
     top_k: null
     chat_template: null
@@ -54,7 +58,9 @@ pipeline:
     script: common/<<global_vars.engine>>/query.sh
     args:
       model: <<global_vars.hf_model>>
+      lora: <<global_vars.lora>>
       data: <<global_vars.data>>
+      column: <<global_vars.column>>
       save: /scratchspace/data
       num-samples: <<global_vars.num_samples>>
       write-prompts: <<global_vars.write_prompts>>
@@ -73,6 +79,7 @@ pipeline:
   task_1:
     script: common/eagle3/dump_offline_data_<<global_vars.dump_engine>>.sh
     args:
+      lora: <<global_vars.lora>>
       input-data: /scratchspace/data
       output-dir: /scratchspace/offline_hidden_states
       max-seq-len: <<global_vars.max_seq_len>>
@@ -89,6 +96,7 @@ pipeline:
     script: common/eagle3/train_eagle.sh
     args:
       model.model_name_or_path: <<global_vars.train_model>>
+      model.lora: <<global_vars.lora>>
       model.draft_name_or_path: <<global_vars.start_from>>
       model.trust_remote_code: <<global_vars.trust_remote_code>>
       data.offline_data_path: /scratchspace/offline_hidden_states
@@ -105,6 +113,7 @@ pipeline:
     script: common/specdec_bench/quick_check.sh
     args:
       engine: <<global_vars.bench_engine>>
+      lora: <<global_vars.lora>>
       draft-model-dir: /scratchspace/export
       before-model-dir: <<global_vars.start_from>>
       data: <<global_vars.bench_data>>

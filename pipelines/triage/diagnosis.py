@@ -15,7 +15,7 @@ from .evidence import Case, Evidence, case_of_element, verdicts
 from .fixes.table import overrides_for
 
 _NO_FIX = "No known failure mode fits. Start from the first line of the evidence."
-_FULL_KB = 64
+_FULL_KB, _NAMED_FILES = 64, 4
 
 
 @dataclass(frozen=True)
@@ -161,13 +161,22 @@ def _consequences(run: Run, later_tasks: list[TaskStatus]) -> dict[str, str]:
     return endings
 
 
+def _of_lost_files(status: RunStatus) -> Diagnosis:
+    """For a run in which nothing has failed."""
+    for task in status.tasks:
+        if task.faults:
+            evidence = [Evidence(file.path, None, str(file)) for file in task.faults[:_NAMED_FILES]]
+            return Diagnosis(Case(modes()["damaged-output"], evidence), task, resume=[])
+    return Diagnosis(Case(None))
+
+
 def diagnose(status: RunStatus, most_logs: int | None = None) -> Diagnosis:
     """Find the first cause of a run's failure, reading at most `most_logs` logs of its task."""
     run = status.run
     tasks = status.preflight + status.tasks
     task = _first_task(tasks)
     if task is None:
-        return Diagnosis(Case(None))
+        return _of_lost_files(status)
     cases = _with_silent_causes(run, cases_of(run, task, most_logs))
     element, case = cases[0]
     diagnosis = Diagnosis(

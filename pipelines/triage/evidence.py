@@ -12,10 +12,11 @@ from slurm_factory import paths
 from ..recipe.secrets import secrets_in
 from ..runs.elements import Element
 from ..runs.run import Run
+from .kept import keep, kept
 
 _WIDEST = 600
 _NAMED_LOGS = 100
-_BATCH_BYTES = 16 * 2**20
+_LARGE_BYTES, _BATCH_BYTES = 2**18, 16 * 2**20
 # What `element.sh` leaves in an exit file, as the state that Slurm has for it.
 _STATE_OF_REASON = {"time limit": "TIMEOUT", "preempted": "PREEMPTED", "requeued": "REQUEUED"}
 
@@ -102,6 +103,14 @@ def _ranges(run: Run, log: str, size: int) -> Iterator[bytes]:
         yield run.site.read_range(f"{run.folder}/{log}", start, _BATCH_BYTES)
 
 
+def _verdict_on_large(run: Run, log: str, size: int) -> Verdict:
+    verdict = kept(run, log, size)
+    if verdict is None:
+        verdict = read_log(_ranges(run, log, size))
+        keep(run, log, size, verdict)
+    return verdict
+
+
 def _batches(sizes: dict[str, int]) -> Iterator[list[str]]:
     """Group logs so that each group can be held in memory."""
     batch: list[str] = []
@@ -126,8 +135,8 @@ def verdicts(run: Run, logs: list[str]) -> dict[str, Verdict]:
     small = {}
     for log in logs:
         size = sizes.get(log, 0)
-        if size > _BATCH_BYTES:
-            found[log] = read_log(_ranges(run, log, size))
+        if size > _LARGE_BYTES:
+            found[log] = _verdict_on_large(run, log, size)
         elif size:
             small[log] = size
     for batch in _batches(small):

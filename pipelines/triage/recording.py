@@ -9,6 +9,7 @@ from common.formats.results import Results
 
 from ..findings import CommandError
 from ..plan.plan import Plan
+from ..plan.preparing import preparing_name
 from ..plan.tasks import PlannedTask
 from ..runs.outcome import read_outcome
 from ..runs.status import RunStatus
@@ -54,8 +55,12 @@ def outcomes_of(status: RunStatus, diagnosis: Diagnosis) -> Iterator[StageOutcom
     if results and results.rehearsal:
         level = "rehearsal"
     planned = {task.name: task for task in plan.tasks}
+    failed_job = None
+    if diagnosis.task and diagnosis.task.state == "failed":
+        failed_job = diagnosis.task.record.name
     for task in status.tasks:
-        failed = task is diagnosis.task and task.state == "failed"
+        # A fault that shows while its prompts are prepared is the task's own.
+        failed = failed_job in (task.record.name, preparing_name(task.record.name))
         succeeded = task.state in ("succeeded", "partial")
         if task.record.step not in STAGES or not (failed or succeeded):
             continue

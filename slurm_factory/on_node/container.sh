@@ -26,6 +26,7 @@ make_cache() {
         echo "error[missing-mount]: cannot write to $cache_dir; set cache_dir in the profile" >&2
         end_element 1
     fi
+    if [[ ${shared:-} ]]; then require_own "$DRAFTLINE_CACHE"; fi
 }
 
 # Whether the container already has something at this path.
@@ -97,13 +98,18 @@ prepare_container() {
 
 # The first of the image's copies that exists: the one that `fetch` staged, or the preflight's.
 find_image_copy() {
+    if [[ -f $staged_image && -r $staged_image ]]; then
+        echo "$staged_image"
+    elif has_kept_image; then
+        kept_image_path
+    fi
+}
+
+# In a shared run, another user may have put a file there.
+has_kept_image() {
     local file
-    for file in "$staged_image" "$(kept_image_path)"; do
-        if [[ -f $file && -r $file ]]; then
-            echo "$file"
-            return
-        fi
-    done
+    file=$(kept_image_path)
+    [[ -f $file && -r $file ]] && [[ -O $file || ! ${shared:-} ]]
 }
 
 kept_image_path() {
@@ -121,7 +127,8 @@ import_image() (
     exec 9>"$file.lock" || exit
     # Some shared file systems have no locks. Two jobs then import, and the last rename wins.
     if flock 9 2>/dev/null; then rm -f "$file".*.partial; fi
-    if [[ -f $file ]]; then exit 0; fi
+    if has_kept_image; then exit 0; fi
+    umask go-w
     partial=$file.$HOSTNAME.$$.partial
     say "importing $image_uri into $file"
     # Both programs keep the layers, by default in the user's home. enroot retries nothing.
@@ -138,7 +145,7 @@ import_image() (
     else
         enroot import --output "$partial" "$image_uri" || exit
     fi
-    mv "$partial" "$file"
+    mv -f "$partial" "$file"
 )
 
 use_image() {

@@ -8,21 +8,46 @@
 #   SCRIPT --judge   print the cause of the element's failure, if a retry can help
 
 readonly RETRY_STATUS=75
+# How long an element waits for a controller that does not take its requeue.
+readonly REQUEUE_SECONDS=1800
 
 # shellcheck source-path=SCRIPTDIR source=container.sh
 source "$run/jobs/lib/container.sh"
 
 say() { echo "draftline: $*" >&2; }
 
+# A folder of code in a shared place, which another user may have made first.
+require_own() {
+    if [[ ! -O $1 ]]; then
+        echo "error[code-changed]: $1 belongs to another user" >&2
+        exit 1
+    fi
+}
+
 use_python() {
     export DRAFTLINE_PYTHON=$1
     [[ $1 != */* ]] || export PATH=${1%/*}:$PATH
 }
 
+# require_secrets NAME...: those that the command names in its arguments, and fills in itself.
+require_secrets() {
+    local name
+    for name in "$@"; do
+        [[ ${!name:-} ]] || { say "$name: is not set" && exit 1; }
+    done
+    export DRAFTLINE_SECRETS=$*
+}
+
 # The first job to ask for these installs them. In a container, that is the preflight.
 install_requirements() {
-    local installed
-    installed=$("$DRAFTLINE_PYTHON" "$run/jobs/lib/install.py" "$run/packages" "$attempt" "$@")
+    local installed folder=$run/packages
+    if [[ ${shared:-} ]]; then
+        mkdir -p "$folder"
+        folder+=/$attempt
+        (umask go-w && mkdir -p "$folder")
+        require_own "$folder"
+    fi
+    installed=$(umask go-w && "$DRAFTLINE_PYTHON" "$run/jobs/lib/install.py" "$folder" "$attempt" "$@")
     export PYTHONPATH=$installed/lib${PYTHONPATH:+:$PYTHONPATH} PATH=$installed/scripts:$PATH
 }
 
@@ -40,6 +65,9 @@ begin_element() {
     rm -f "$state".{stop,saved,retry,exit,ended}
     note_time start
     trap 'note_time end' EXIT
+    # By this, the element's nodes know each other, and its server knows its client.
+    DRAFTLINE_JOB_KEY=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')
+    export DRAFTLINE_JOB_KEY
 }
 
 # For the run's GPU hours. A full disk must not keep the element from saying so.
@@ -155,7 +183,17 @@ requeue() {
         end_element "$status" "$1"
     fi
     say "$1; requeue $((restarts + 1)) of $max_requeues"
-    scontrol requeue "$element" || end_element "$status" "$1"
+    local said pause=1 deadline=$((SECONDS + REQUEUE_SECONDS))
+    # TERM means that Slurm has taken a requeue after all, or that the job was cancelled.
+    until said=$(scontrol requeue "$element" 2>&1) || [[ $ended ]]; do
+        say "the requeue failed: $said"
+        if ((SECONDS > deadline)) || [[ $said =~ disabled|denied|Invalid\ job|Only\ batch ]]; then
+            end_element "$status" "$1"
+        fi
+        sleep "$pause" &
+        wait $! || true
+        pause=$((pause < 16 ? pause * 2 : 30))
+    done
     exit "$RETRY_STATUS"
 }
 
@@ -190,6 +228,10 @@ run_batch() {
     trap warn_step USR2
     trap 'ended=yes' TERM
     begin_element "$SLURM_ARRAY_TASK_ID"
+    if [[ -e $run/state/withdrawn.$attempt ]]; then
+        say "this submission was withdrawn"
+        end_element 1 withdrawn
+    fi
     # After a node's failure, Slurm itself requeues the element, and would for ever.
     if ((restarts > max_requeues)); then
         say "requeued by Slurm, and the element has used its $max_requeues requeues"

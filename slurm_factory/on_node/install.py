@@ -27,6 +27,7 @@ from pathlib import Path
 
 # `datasets` caps these at the releases of its day, so an image is often ahead of every `datasets`.
 _MAY_BE_REPLACED = {"fsspec", "dill"}
+_URL_FLAGS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "-e", "-r")
 # Debian has versions that pip refuses in a constraint.
 _PEP_440 = re.compile(r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[\w.]+)?")
 
@@ -58,6 +59,26 @@ def _requirement_lines(arguments: list[str]) -> list[str]:
 
 def _named_packages(lines: list[str]) -> set[str]:
     return {_canonical(re.split(r"[^\w.-]", line.strip())[0]) for line in lines}
+
+
+def _without_secrets(arguments: list[str], file: Path) -> list[str]:
+    """Move the arguments that name a secret to `file`, where pip and uv read it as `${NAME}`."""
+    plain: list[str] = []
+    lines = []
+    for word in arguments:
+        line = word
+        for name in os.environ.get("DRAFTLINE_SECRETS", "").split():
+            line = line.replace(f"<<env.{name}>>", f"${{{name}}}")
+        if line == word:
+            plain.append(word)
+        elif plain and plain[-1] in _URL_FLAGS:
+            lines.append(f"{plain.pop()} {line}\n")
+        else:
+            lines.append(f"{line}\n")
+    if not lines:
+        return plain
+    file.write_text("".join(lines))
+    return [*plain, "--requirement", str(file)]
 
 
 class _Installation:
@@ -123,6 +144,7 @@ def _install(
 ) -> None:
     """Keep every package of the environment, unless `reqs` names it."""
     installation = _Installation(folder, present)
+    arguments = _without_secrets(arguments, folder / "with-secrets.txt")
     kept = sorted(present.keys() - named - _MAY_BE_REPLACED)
     constraints = folder / "constraints.txt"
     constraints.write_text("".join(f"{name}=={present[name].version}\n" for name in kept))

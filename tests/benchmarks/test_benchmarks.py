@@ -12,6 +12,7 @@ from benchmarks import (
     dry_run,
     int8_store,
     large_run,
+    prepare_prompts,
     scale,
     train_loop,
     train_step,
@@ -81,3 +82,9 @@ def test_decoding_compares_with_generate(figures, tiny_model):
     found = figures(decoding, "--model", tiny_model, "--prompts", 2, "--tokens", 4)
     assert set(found["tokens_per_s"]) == {"ours", "generate_float32", "generate_bfloat16"}
     assert found["same_as_generate_float32"] == 1
+
+
+@pytest.mark.slow
+def test_prepare_prompts_keeps_every_row(figures, tiny_model):
+    found = figures(prepare_prompts, "--model", tiny_model, "--rows", 100)["100"]
+    assert [each["kept"] for each in found.values()] == [100, 100]

@@ -3,7 +3,7 @@
 import pytest
 
 from common.failures.verdict import read_log
-from common.generation.hub_copy import rows_for_run
+from common.generation.commits import pinned_rows
 from common.hub import transient_reason
 from common.runtime.context import JobContext
 from common.runtime.lifecycle import exit_status_of
@@ -12,8 +12,8 @@ from tests.support.hub import HANG_UP
 
 ROWS = b'{"prompt": "Why?"}\n{"prompt": "How?"}\n'
 READERS = {
-    "data set": lambda: list(rows_for_run("acme/chat", None)),
-    "file": lambda: list(rows_for_run("acme/chat/train.jsonl", None)),
+    "data set": lambda: list(pinned_rows("acme/chat", None, None)),
+    "file": lambda: list(pinned_rows("acme/chat/train.jsonl", None, None)),
     "config": lambda: Target("acme/owl").config,
     "checkpoint": lambda: Target("acme/owl").folder(),
 }

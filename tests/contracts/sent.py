@@ -5,26 +5,31 @@ Only the target is a stub, since the examples' checkpoints are large.
 
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 from common.drafts.table import ALGORITHMS
 from common.engines import sglang
 from common.engines.processes.workers import WorkerNodes
-from common.engines.protocol import Request, Sampling, Speculation
+from common.engines.protocol import Constraints, Request, Sampling, Speculation
 from common.engines.table import ENGINES
 from common.engines.vllm import dialect, states
 from common.formats.results import Tree
 from common.prompts.content import media_part
 from common.runtime.context import JobContext
 from common.runtime.engine import launch_of
+from common.targets.adapter import Adapter
 from common.targets.chat import Chat
 from common.targets.target import Target
 from pipelines.checks.review import destination_of, review_file
 from tests.support.commands import ROOT
+from tests.support.tool_template import TOOLS
 
 EXAMPLES = sorted((ROOT / "examples").rglob("*.yaml"))
 LAYERS = (2, 5, 9)
+FACTORS = {f"model.layers.0.mlp.up_proj.lora_{factor}.weight": [48, 48] for factor in "AB"}
+ADAPTER = Adapter("acme/support", Path("/adapters/support"), {"r": 48}, FACTORS)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class StubTarget:
     shape: SimpleNamespace
     config: Mock
     revision: str = "0" * 40
+    adapter: str | None = None
+    lora: Adapter | None = None
 
 
 class StartedError(Exception):
@@ -82,9 +89,11 @@ def _ways_to_draft(task, family, baselines):
     return ways
 
 
-def _servers(plan, task, media):
+def _servers(plan, task, media, adapter):
     """The commands of each server that the task starts, by what the server is for."""
     engine, launch = ENGINES[task.engine].load(), _launch(plan, task, media)
+    if adapter:
+        launch = replace(launch, target=replace(launch.target, adapter=adapter.name, lora=adapter))
     if task.makes("hidden-states"):
         return {"states": _commands(lambda: engine.serving_states(launch, LAYERS).__enter__())}
     ways = {"plain": None}
@@ -120,7 +129,11 @@ def commands(engine):
         for task in plan.active:
             if task.engine != engine:
                 continue
-            for purpose, nodes in _servers(plan, task, media).items():
+            servers = _servers(plan, task, media, None)
+            if path.stem == "Qwen3-8B":
+                adapted = _servers(plan, task, media, ADAPTER)
+                servers |= {f"{purpose} adapted": nodes for purpose, nodes in adapted.items()}
+            for purpose, nodes in servers.items():
                 for node, command in enumerate(nodes):
                     found[f"{path.stem} {task.step_name} {purpose} node {node}"] = command
     return found
@@ -131,11 +144,24 @@ SAMPLINGS = {
     "sampled": Sampling(frozenset({2, 7}), temperature=0.7, top_p=0.9, top_k=20),
 }
 REQUEST = Request([1, 5, 6], max_tokens=64, seed=2**40)
+FORCED = Constraints(
+    {"tool_choice": "required", "response_format": {"type": "json_object"}},
+    {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "chat_template_kwargs": {}},
+)
+
+
+def _constrained_bodies(of, model):
+    request = replace(REQUEST, constraints=FORCED)
+    return {
+        f"constrained {way.path} {name}": {"path": way.path, "body": way.body(request, each, model)}
+        for way in of.constrained(request)
+        for name, each in SAMPLINGS.items()
+    }
 
 
 def _for_states(media, **more):
     connection = Mock()
-    with patch.object(states, "identify", return_value=SimpleNamespace(name="m")):
+    with patch.object(states, "identify", return_value=SimpleNamespace(name="m", base=None)):
         extractor = states.VllmExtractor(Mock(), connection, list(LAYERS))
     extractor._send(REQUEST.prompt, media, **more)
     path, body, _ = connection.client.send.call_args.args
@@ -155,6 +181,7 @@ def vllm_bodies(model):
                 body = each.body(replace(REQUEST, media=media), sampling, "m")
                 found[f"{each.path} {name} timed={timed}"] = {"path": each.path, "body": body}
     found["scores"] = {"path": text.path, "body": text.scoring.body(REQUEST.prompt, "m")}
+    found |= _constrained_bodies(text, "m")
     with patch.object(type(media), "collapsed", lambda self, ids: ids):
         for name, its_media in (("text", None), ("media", media)):
             found[f"states of {name}"] = _for_states(its_media)
@@ -164,4 +191,7 @@ def vllm_bodies(model):
 
 def sglang_bodies():
     found = {name: {"body": sglang._body(REQUEST, each, "m")} for name, each in SAMPLINGS.items()}
+    adapted = sglang._dialect(ADAPTER.name)
+    found["adapted"] = {"body": adapted.body(REQUEST, SAMPLINGS["greedy"], "support")}
+    found |= _constrained_bodies(adapted, "support")
     return found | {"scores": {"body": sglang._scoring_body(REQUEST.prompt, "m")}}

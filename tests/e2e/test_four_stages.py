@@ -117,6 +117,7 @@ def test_after_kill_9_in_each_stage_resume_ends_as_if_undisturbed(
     assert not list(scratch.rglob("*.tmp"))
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_new_learning_rate_asks_then_redoes_only_training_and_bench(launcher, undisturbed):
     run = shutil.copytree(undisturbed[1], launcher.folder / "moved")
     weights = (run / "scratch/export/model.safetensors").read_bytes()

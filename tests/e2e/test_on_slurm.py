@@ -140,6 +140,7 @@ def test_preempted_training_saves_requeues_and_goes_on(cluster, launch):
     assert_each_sample_once(scratch, 40)
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_failed_dump_element_is_resumed_alone_or_in_another_array(cluster, launch):
     scratch, release = held(launch, "pipeline.task_1.slurm_config.array=1-3", NO_BENCH)
     first, second = (block(scratch, "offline_hidden_states", part) for part in (4, 13))
@@ -157,6 +158,7 @@ def test_a_failed_dump_element_is_resumed_alone_or_in_another_array(cluster, lau
     assert cluster.text("logs", "dump", "--all").count("published part-") == 20
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_query_that_ends_at_95_percent_is_partial_until_completed(cluster, launch):
     scratch, release = held(launch, NO_BENCH)
     obstacle = block(scratch, "data", 19)
@@ -171,6 +173,7 @@ def test_a_query_that_ends_at_95_percent_is_partial_until_completed(cluster, lau
     assert cluster.json("status")["state"] == "succeeded"
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_query_that_wrote_nothing_stops_the_chain_before_a_model_loads(cluster, launch):
     scratch, release = held(launch)
     block(scratch, "data", 0)

@@ -118,6 +118,7 @@ def test_a_rehearsal_uses_the_users_rows_writes_only_to_its_own_folder_and_says_
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm")
 def test_a_trial_forecasts_the_disk_that_the_full_run_then_takes(launcher, tiny_model):
     recipe, short = (
         tiny_recipe(launcher.folder, tiny_model, 480),

@@ -51,6 +51,7 @@ def test_status_logs_and_compare_read_them(launcher, stored):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.usefixtures("warm")
 def test_a_cancelled_run_goes_on_from_its_checkpoint(launcher, stored, algorithm):
     run = stored(f"{algorithm}-cancelled")
     before = parts_of(run, "eagle3/manifest.json")
@@ -61,6 +62,7 @@ def test_a_cancelled_run_goes_on_from_its_checkpoint(launcher, stored, algorithm
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.usefixtures("warm")
 def test_a_finished_run_is_left_as_it_is_and_its_draft_is_reused(launcher, stored, algorithm):
     run = stored(f"{algorithm}-finished")
     before = parts_of(run, "export/*", "bench/*")
@@ -76,6 +78,7 @@ def test_a_finished_run_is_left_as_it_is_and_its_draft_is_reused(launcher, store
     assert parts_of(run, "export/*", "bench/*") == before
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_query_and_a_dump_that_lack_a_part_add_just_that(launcher, stored):
     run = stored("eagle3-cancelled")
     for number, folder in enumerate(("data", "offline_hidden_states")):
@@ -88,7 +91,10 @@ def test_a_query_and_a_dump_that_lack_a_part_add_just_that(launcher, stored):
     assert states(said)[:2] == ["succeeded"] * 2
     after = parts_of(run)
     assert before.items() < after.items()
-    assert {Path(file).stem for file in after.keys() - before.keys()} == {"part-00002", "00002"}
+    added = {
+        Path(file).stem for file in after.keys() - before.keys() if "finished-" not in str(file)
+    }
+    assert added == {"part-00002", "00002"}
 
 
 def test_the_examples_of_that_release_still_plan(launcher):
@@ -99,3 +105,14 @@ def test_the_examples_of_that_release_still_plan(launcher):
     # The dumps of DeepSeek-V3.2 and GLM-5 could never have run on a GPU.
     assert said.count("error[") == said.count("cannot take hidden states from vLLM") == 2
     assert said.count(": no findings") == len(recipes) - 2 >= 20
+
+
+def test_runs_without_checksums_are_verified_as_far_as_their_files_parse(launcher, stored):
+    run = stored("eagle3-cancelled")
+    said = launcher.json("verify", run)
+    assert said["without_checksum"] == said["files"] > 0
+    part = run / "scratch/offline_hidden_states/part-00001.safetensors"
+    part.write_bytes(part.read_bytes()[:-8])
+    assert [each["file"] for each in launcher.json("verify", run, expect=1)["damaged"]] == [
+        str(part)
+    ]

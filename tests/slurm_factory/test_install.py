@@ -4,6 +4,9 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from base64 import b64encode
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ import pytest
 from slurm_factory import paths
 from slurm_factory.scripts import library_files
 from slurm_factory.sites import LocalSite
+from tests.support.loopback import serving
 
 WHEELS = {
     ("base", "1"): "",
@@ -107,3 +111,21 @@ def test_another_release_of_a_package_that_reqs_name_brings_what_it_needs(run):
     printed, logs, _ = run("engine==2", f"engine; {BASE}")
     assert printed == ["engine 2", "base 2"]
     assert "reqs replace base 1 by 2, engine 1 by 2" in "".join(logs)
+
+
+def test_a_secret_in_reqs_reaches_the_index_and_no_command_line(run, launcher, monkeypatch):
+    secret, seen = "made-up-4711", []
+
+    class Index(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            lines = subprocess.check_output(["ps", "-eww", "-o", "args"], text=True)
+            seen.append((self.headers["Authorization"], secret in lines))
+            super().do_GET()
+
+    monkeypatch.setenv("INDEX_TOKEN", secret)
+    wheel = write_wheel(launcher.folder, "private", "1", "")
+    handler = partial(Index, directory=launcher.folder)
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), handler)) as server:
+        run(f"http://me:<<env.INDEX_TOKEN>>@127.0.0.1:{server.server_port}/{wheel.name}", "private")
+    assert (f"Basic {b64encode(f'me:{secret}'.encode()).decode()}", False) in seen
+    assert not any(is_shown for _, is_shown in seen)

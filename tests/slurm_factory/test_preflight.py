@@ -64,11 +64,11 @@ def test_a_package_must_import_and_be_new_enough(tmp_path, monkeypatch, code, ex
     assert expected in problems
 
 
-def test_the_preflight_is_told_the_engines_release_the_gpu_and_the_last_tasks_prompts(tmp_path):
-    settings = {"container": "team/image:1", "engine": "vllm", "bench_data": "acme/bench/q.jsonl"}
+def test_the_preflight_is_told_the_engines_release_the_gpu_and_the_hubs_adapter(tmp_path):
+    settings = {"container": "team/image:1", "engine": "vllm", "lora": "acme/support"}
     words = [f"pipeline.global_vars.{name}={value}" for name, value in settings.items()]
     [job] = dry_run(tmp_path, EAGLE3, *words)["preflight"]
-    for word in ("'vllm>=0.32'", "--gpu \\", "--prompts acme/bench/q.jsonl"):
+    for word in ("'vllm>=0.32'", "--gpu \\", "--adapter acme/support"):
         assert word in job["job_script"]
     [job] = dry_run(tmp_path, EAGLE3, *words, "silence=container-version")["preflight"]
     assert ">=" not in job["job_script"]

@@ -6,17 +6,35 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from tests.support.commands import wait_for
+from tests.support.commands import ROOT, wait_for
+
+LOCAL_SLURM = ROOT / "tests/cluster/local-slurm"
 
 
 def slurm(*command):
     return subprocess.run(
         list(map(str, command)), capture_output=True, text=True, check=True
     ).stdout
+
+
+@contextmanager
+def own_cluster():
+    """The slurm.conf of a further cluster, which may be stopped. Its commands give up in 3 s."""
+    with tempfile.TemporaryDirectory(prefix="slurm.") as folder:
+        os.chmod(folder, 0o755)
+        subprocess.run(
+            [LOCAL_SLURM, "up", folder], env=os.environ | {"MESSAGE_TIMEOUT": "3"}, check=True
+        )
+        try:
+            yield Path(folder, "etc/slurm.conf")
+        finally:
+            subprocess.run([LOCAL_SLURM, "down", folder], check=True)
 
 
 def shadow(cluster, command, code):

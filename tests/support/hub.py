@@ -2,9 +2,15 @@
 
 import hashlib
 import json
+import os
 import re
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from tests.support.loopback import serving
 
 HANG_UP = 0
 """In place of a status: close the connection with no answer."""
@@ -87,3 +93,40 @@ class MockHub(ThreadingHTTPServer):
         commit = hashlib.sha256(repr((self.url, repo, files)).encode()).hexdigest()[:40]
         self.newest[repo], self.commits[commit] = commit, files
         return commit
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A mock Hub, which this process and its children ask, in a run with an empty cache."""
+    import datasets
+    from huggingface_hub import HfFileSystem, constants, hf_api
+
+    with serving(MockHub()) as server:
+        files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache/hub"))
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+        monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache/datasets")
+        monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+        # That is a service on another host. In a child, the proxy below leads it to the mock.
+        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+        for name in list(os.environ):
+            if name.lower().endswith("_proxy") or name.startswith("HF_"):
+                monkeypatch.delenv(name)
+        server.environment = {
+            "HF_ENDPOINT": server.url,
+            "HF_HOME": str(tmp_path / "cache"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "http_proxy": server.url,
+            "https_proxy": server.url,
+        }
+        monkeypatch.setenv("DRAFTLINE_SCRATCH", str(tmp_path / "scratch"))
+        # The clients' own retries would wait for minutes.
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)
+        yield server
+    HfFileSystem.clear_instance_cache()

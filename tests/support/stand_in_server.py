@@ -85,13 +85,22 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.is_allowed():
             names = self.server.faults.get("models", ["served"])
-            self.say(200, {"data": [{"id": name} for name in names]})
+            adapters = self.server.faults.get("adapters", [])
+            listed = [{"id": name} for name in names]
+            of_adapter = {"parent": names[0], "owned_by": self.server.faults.get("owner")}
+            listed += [{"id": name} | of_adapter for name in adapters]
+            self.say(200, {"data": listed})
 
     def do_POST(self):
         server, faults = self.server, self.server.faults
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize" and "tokens" in faults:
             return self.say(200, {"tokens": faults["tokens"]})
+        if (server.engine, self.path) == ("sglang", "/v1/chat/completions"):
+            note(server.notes, body=body)
+            *_, last = self.sglang(body, answer_to(body["input_ids"], body["max_tokens"]))
+            choice = {"response_token_ids": last["output_ids"], "meta_info": last["meta_info"]}
+            return self.say(200, {"choices": [choice]})
         if self.path != ("/generate" if server.engine == "sglang" else "/v1/completions"):
             return self.say(404, {"detail": "Not Found"})
         with server.lock:

@@ -27,6 +27,7 @@ _LONGEST_PADDED = 4 * PREFILL_COLUMNS
 
 
 def loaded(launch: Launch) -> "HfEngine":
+    launch.require_adapter_support("hf")
     options, gpu = launch.flags.typed(HfOptions, strict=True), torch.cuda.is_available()
     default = "float32"
     if gpu:

@@ -7,12 +7,17 @@ import socket
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from ...credentials import SERVER_KEY_VARIABLE
 from ...errors import StepError
 from .output import ServerOutput
 from .program import Program
 
 LOOPBACK = "127.0.0.1"
+KEY_CHECK = ("--middleware", "draftline_key_check.KeyCheck")
+"""The flag with which a server that is built on Starlette wants the key on every route."""
+_KEY_CHECK_FOLDER = Path(__file__).with_name("in_server")
 _GRACE_SECONDS = 10
 # The step holds this shell's input open. If the step is killed, the input ends.
 _GUARD = 'read -r _; kill -s KILL -- "-$1"; [ -z "$2" ] || rm -rf -- "$2"'
@@ -47,15 +52,19 @@ def _ending(status: int) -> str:
 
 
 class ServerProcess:
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: Command, key: str = "") -> None:
+        """With a `key`, the server answers only those who have it."""
         self.name, port = command.program.name, free_port()
         self.url = f"http://{LOOPBACK}:{port}"
-        devices = {}
+        paths = [str(_KEY_CHECK_FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
+        own = {"PYTHONPATH": os.pathsep.join(paths)}
+        if key:
+            own |= dict.fromkeys((SERVER_KEY_VARIABLE, "VLLM_API_KEY"), key)
         if command.devices:
-            devices = {"CUDA_VISIBLE_DEVICES": command.devices}
+            own["CUDA_VISIBLE_DEVICES"] = command.devices
         self._process = subprocess.Popen(
             [*command.program.argv, *command.words, "--host", LOOPBACK, "--port", str(port)],
-            env={"DO_NOT_TRACK": "1"} | command.environment | dict(os.environ) | devices,
+            env={"DO_NOT_TRACK": "1"} | command.environment | dict(os.environ) | own,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

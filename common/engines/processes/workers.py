@@ -2,16 +2,20 @@
 
 The head sends each worker a command to start, or null to stop it. A worker answers a stop, and
 leaves when the connection ends. Messages are JSON, since unpickling would run a stranger's code.
+Before any, each side proves that it knows the job's key.
 """
 
 import json
 import socket
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from multiprocessing.connection import Client, Connection
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
+from ...credentials import job_key
 from ...errors import StepError
 from .program import Program
 from .server import LOOPBACK, Command, ServerProcess
@@ -19,6 +23,7 @@ from .server import LOOPBACK, Command, ServerProcess
 # A node may still be pulling its container image.
 _GATHER_SECONDS = 1800
 _STOP_SECONDS = 60
+_PROOF_SECONDS = 5
 _LONGEST_ANSWER = 9
 
 
@@ -26,6 +31,24 @@ def _send(link: Connection, message: object) -> None:
     # A node that has gone has said why, and srun is ending the others.
     with suppress(OSError):
         link.send_bytes(json.dumps(message).encode())
+
+
+def _proven(peer: socket.socket, is_head: bool) -> Connection | None:
+    """The connection, if the other side knows the job's key. The head asks first."""
+    steps = [answer_challenge, deliver_challenge]
+    if is_head:
+        steps.reverse()
+    # The kernel's own limit, since a `Connection` reads past Python's.
+    peer.setblocking(True)
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _PROOF_SECONDS, 0))
+    link = Connection(peer.detach())
+    try:
+        for step in steps:
+            step(link, job_key())
+    except (AuthenticationError, AssertionError, OSError, EOFError):
+        link.close()
+        return None
+    return link
 
 
 def _answer(link: Connection) -> bytes:
@@ -93,8 +116,10 @@ def gather_workers(head: str, port: int, nodes: int) -> Iterator[WorkerNodes]:
                 except TimeoutError:
                     raise _late(f"only {len(links) + 1} of {nodes} nodes started") from None
                 own = accepted.getsockname()[0]
-                link = opened.enter_context(Connection(accepted.detach()))
-                rank = _answer(link)
+                link = _proven(accepted, is_head=True)
+                if link is None:
+                    continue
+                rank = _answer(opened.enter_context(link))
                 if rank.isdigit() and 0 < int(rank) < nodes:
                     links[int(rank)] = link
                     addresses |= {0: own, int(rank): peer}
@@ -107,7 +132,9 @@ def _connect(head: str, port: int) -> Connection:
     deadline = time.monotonic() + _GATHER_SECONDS
     while time.monotonic() < deadline:
         with suppress(OSError):
-            return Client((head, port))
+            link = _proven(socket.create_connection((head, port)), is_head=False)
+            if link:
+                return link
         time.sleep(0.5)
     raise _late(f"the first node, {head}, did not answer on port {port}")
 

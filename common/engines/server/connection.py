@@ -1,6 +1,5 @@
 """A server that answers: one of ours, with its processes, or someone else's at a URL."""
 
-import re
 import shlex
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -18,7 +17,6 @@ _LOOK_SECONDS = 0.2
 # With doubling pauses: 4 s for a server of ours, which is either well or lost, and 2 min at a URL.
 _OWN_ATTEMPTS, _URL_ATTEMPTS = 5, 11
 _WORKING = "while it had requests"
-_SECRET = re.compile(r"(--(?:api[-_]key|hf[-_]token)[ =])\S+")
 
 
 class UnreachableError(StepError):
@@ -94,15 +92,13 @@ def _await_health(client: Client, process: ServerProcess, seconds: float | None)
 
 
 @contextmanager
-def serving(
-    launch: Launch, commands: Sequence[Command], api_key: str | None = None
-) -> Iterator[Connection]:
+def serving(launch: Launch, commands: Sequence[Command], api_key: str) -> Iterator[Connection]:
     """`commands` has one for each node that takes part, this one first."""
     own, *others = commands
-    said = _SECRET.sub(r"\1***", shlex.join(own.words))
+    said = shlex.join(own.words)
     print(f"starting {own.program.name} on {len(commands)} of {launch.workers.nodes} nodes: {said}")
     with ExitStack() as stack:
-        process = ServerProcess(own)
+        process = ServerProcess(own, api_key)
         stack.callback(process.stop)
         stack.callback(launch.workers.stop)
         stack.callback(setattr, process.output, "muted", True)

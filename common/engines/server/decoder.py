@@ -6,18 +6,19 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 from aiohttp import ClientResponse
 
+from ...notices import warn
 from ..concurrency import DEFAULT_CONCURRENCY
 from ..launch import Launch
 from ..protocol import Answer, Request, Sampling, Speculation, Ticket, logits_not_finite
 from .client import RequestRefusedError, UnansweredError, events, whole
 from .connection import Connection
-from .identity import Served, identify
+from .identity import Served, identify, require_effect
 from .replies import Dialect, Reply, gains_of
 
 _TOO_LONG = re.compile(
@@ -27,6 +28,18 @@ _TOO_LONG = re.compile(
 # What vLLM puts in the place of a log-probability that JSON cannot hold.
 _NO_SCORE = -9999.0
 _SUSPECT_RUN = 8
+
+
+@dataclass(frozen=True)
+class _Asked(Generic[Ticket]):
+    """A request that is under way."""
+
+    ticket: Ticket
+    request: Request
+    dialects: list[Dialect]
+    """The one that it was sent in, and then those to try if the server refuses that."""
+    refusal: str = ""
+    """The server's words on the last one that was tried."""
 
 
 class ServedDecoder(ExitStack):
@@ -53,6 +66,7 @@ class ServedDecoder(ExitStack):
         self.capacity, self.max_length = capacity, launch.length
         self._prepared: list[Speculation | None] = []
         self._streamed = 0
+        self._warned: set[str] = set()
 
     def prepare(self, speculation: Speculation | None, afresh: bool = False) -> bool:
         remembers = speculation is not None and speculation.method in self._remembering
@@ -61,6 +75,7 @@ class ServedDecoder(ExitStack):
         self.close()
         self._connection = self.enter_context(self._connect(speculation))
         self._served = identify(self._connection, self._launch)
+        require_effect(self._served, self._launch, self._scores)
         self.max_length = min(self._launch.length, self._served.max_length or self._launch.length)
         self._prepared = [speculation]
         return True
@@ -72,7 +87,7 @@ class ServedDecoder(ExitStack):
         concurrency: int,
         on_tokens: Callable[[int], None],
     ) -> Iterator[tuple[Ticket, Answer]]:
-        flying: dict[Future[tuple[Reply, Answer]], tuple[Ticket, Request]] = {}
+        flying: dict[Future[tuple[Reply, Answer]], _Asked[Ticket]] = {}
         reported = self._streamed
 
         def report() -> None:
@@ -82,33 +97,69 @@ class ServedDecoder(ExitStack):
                 reported += new
                 on_tokens(new)
 
+        def send(asked: _Asked[Ticket]) -> None:
+            request, dialect = asked.request, asked.dialects[0]
+            body = dialect.body(request, request.sampling or sampling, self._served.name)
+            read = partial(self._read, dialect, time.perf_counter())
+            flying[self._connection.client.send(dialect.path, body, read)] = asked
+
         def fill() -> None:
             for ticket, request in take(concurrency - len(flying)):
-                own = request.sampling or sampling
-                dialect = (request.media and self._dialect.for_media) or self._dialect
-                body = dialect.body(request, own, self._served.name)
-                read = partial(self._read, dialect, time.perf_counter())
-                flying[self._connection.client.send(dialect.path, body, read)] = ticket, request
+                send(_Asked(ticket, request, self._dialects_for(request)))
 
         fill()
         while flying:
             for future in self._connection.finished(flying, report):
-                ticket, request = flying.pop(future)
-                answer = self._answer(future, request.sampling or sampling)
-                self._check_logits(request, answer)
-                yield ticket, answer
+                asked, error = flying.pop(future), future.exception()
+                # A server finds some faults of a schema only once it has begun to answer.
+                if asked.dialects[1:] and isinstance(error, RequestRefusedError | UnansweredError):
+                    send(replace(asked, dialects=asked.dialects[1:], refusal=str(error)))
+                    continue
+                answer = self._answer(future, asked.request.sampling or sampling)
+                answer.honoured = asked.dialects[0].honours
+                self._check_logits(asked.request, answer)
+                if asked.refusal and not answer.refusal:
+                    self._warn_of_refusal(asked.request, answer, asked.refusal)
+                yield asked.ticket, answer
             fill()
+
+    def _dialects_for(self, request: Request) -> list[Dialect]:
+        """The ways to send a request, best first. The last leaves out any constraints."""
+        plain = self._dialect
+        if request.media and plain.for_media:
+            plain = plain.for_media
+        # Someone else's server may drop the fields that it does not know, without a word.
+        is_known = self._connection.process or self._served.is_vllm
+        if request.constraints and self._dialect.constrained and is_known:
+            return [*self._dialect.constrained(request), plain]
+        return [plain]
+
+    def _warn_of_refusal(self, request: Request, answer: Answer, refusal: str) -> None:
+        assert request.constraints
+        for name in sorted(request.constraints.settings.keys() - answer.honoured - self._warned):
+            self._warned.add(name)
+            warn(
+                f"{self._connection.name} refuses a request's {name} ({refusal}). Such requests "
+                "are answered without it, and counted."
+            )
 
     async def _read(
         self, dialect: Dialect, sent: float, response: ClientResponse
     ) -> tuple[Reply, Answer]:
         reply, timed = Reply(), Answer()
-        async for event in events(response):
+
+        def add(event: dict[str, Any]) -> None:
             before = len(reply.tokens)
             dialect.read(event, reply)
             self._streamed += len(reply.tokens) - before or int(not reply.tokens)
             timed.seconds = time.perf_counter() - sent
             timed.first_token_seconds = timed.first_token_seconds or timed.seconds
+
+        if dialect.is_streamed:
+            async for event in events(response):
+                add(event)
+        else:
+            add(await whole(response))
         if reply.ending not in ("stop", "length"):
             raise UnansweredError(f"an answer broke off: {reply.ending or 'the stream ended'}")
         return reply, timed
@@ -150,10 +201,15 @@ class ServedDecoder(ExitStack):
             raise logits_not_finite(f"on {self._connection.name}")
 
     def next_token_scores(self, request: Request) -> dict[int, float]:
-        scoring = self._dialect.scoring
-        if scoring is None or request.media:
+        if request.media:
             return {}
-        body = scoring.body(request.prompt, self._served.name)
+        return self._scores(request.prompt, self._served.name)
+
+    def _scores(self, prompt: list[int], model: str) -> dict[int, float]:
+        scoring = self._dialect.scoring
+        if scoring is None:
+            return {}
+        body = scoring.body(prompt, model)
         future = self._connection.client.send(self._dialect.path, body, whole, retry=False)
         self._connection.finished([future])
         try:

@@ -22,6 +22,8 @@ class Reply:
 
     def end(self, ending: str, matched: object) -> None:
         self.ending = ending
+        if ending == "tool_calls":
+            self.ending = "stop"
         self.stop_token = matched if isinstance(matched, int) else None
 
 
@@ -42,6 +44,12 @@ class Dialect:
     read: Callable[[dict[str, Any], Reply], None]
     for_media: "Dialect | None" = None
     scoring: Scoring | None = None
+    constrained: "Callable[[Request], list[Dialect]] | None" = None
+    """The ways to ask for an answer with constraints, best first. The server may refuse each."""
+    honours: frozenset[str] = frozenset()
+    """The names of the constraints that its body passes on."""
+    is_streamed: bool = True
+    """If not, the whole answer is its one event."""
 
 
 def server_seed(request: Request) -> int:

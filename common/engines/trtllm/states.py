@@ -39,6 +39,7 @@ def _sizes(launch: Launch) -> dict[str, int]:
 
 @contextmanager
 def extracting(launch: Launch, layers: Sequence[int]) -> Iterator["TrtllmExtractor"]:
+    launch.require_adapter_support("trtllm")
     if 0 in layers:
         raise StepError("bad-argument", "TensorRT-LLM cannot give the input of the first layer")
     os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")

@@ -10,17 +10,19 @@ from pathlib import Path
 
 import torch
 
+from ...credentials import server_key
 from ...errors import StepError
 from ...targets.families import FAMILIES
+from ..adapters import vllm_adapter_flags
 from ..concurrency import max_num_seqs
 from ..flags import Flags
 from ..launch import Launch
 from ..processes.program import VLLM
-from ..processes.server import LOOPBACK, Command, free_port
+from ..processes.server import KEY_CHECK, LOOPBACK, Command, free_port
 from ..protocol import Speculation
 from ..server.connection import Connection, serving
 from ..server_options import PLACEMENT, VllmOptions
-from .hint import SPECULATION
+from .hint import SECRETS, SPECULATION
 from .model_class import StateFault, state_fault
 
 # As drafts/ngram.py looks, so that the baseline is the same on every engine.
@@ -127,21 +129,27 @@ def _host_address(launch: Launch, node: int, nodes: int) -> dict[str, str]:
     return {"VLLM_HOST_IP": LOOPBACK}
 
 
-def api_key(flags: Flags) -> str | None:
-    return flags.value("api_key") or os.environ.get("VLLM_API_KEY")
+def api_key(flags: Flags) -> str:
+    return flags.value("api_key") or os.environ.get("VLLM_API_KEY") or server_key()
 
 
 def serve(
     launch: Launch, flags: Flags, environment: dict[str, str] | None = None, folder: str = ""
 ) -> AbstractContextManager[Connection]:
     """Start the server on its nodes. `folder` is removed if the step is killed."""
+    launch.require_adapter_support("vllm")
     nodes, target = launch.nodes_for(ranks_of(launch)), launch.target
-    ours = {
+    ours: dict[str, object] = {
         "tensor-parallel-size": launch.tensor_parallel,
         "trust-remote-code": target.trust_remote_code,
     }
-    common = _defaults(launch) | flags.without(PLACEMENT) | Flags.of(ours)
+    if "tool_call_parser" in flags.names:
+        # It renders the requests that force a tool call.
+        ours["chat-template"] = launch.chat_template
+    common = _defaults(launch) | flags.without([*PLACEMENT, *SECRETS]) | Flags.of(ours)
     common |= launch.media or Flags()
+    if target.lora:
+        common = vllm_adapter_flags(target.lora.name, str(target.lora.folder), target.lora) | common
     variables = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ENGINE_READY_TIMEOUT_S": str(_READY_SECONDS),
@@ -149,7 +157,7 @@ def serve(
     }
     commands = []
     for node, own in enumerate(_node_flags(launch, nodes)):
-        words = ["serve", target.name, *(common | own).words]
+        words = ["serve", target.name, *(common | own).words, *KEY_CHECK]
         address = _host_address(launch, node, nodes)
         commands.append(Command(VLLM, words, variables | address, folder, launch.devices))
     return serving(launch, commands, api_key(flags))

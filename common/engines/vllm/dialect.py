@@ -8,6 +8,7 @@ from ..server.replies import Dialect, Reply, Scoring, completion_body, read_comp
 
 # An event for each token would cost the server's front end more than the answer is worth.
 _TOKENS_PER_EVENT = 64
+_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
 
 
 def _body(request: Request, sampling: Sampling, model: str, timed: bool) -> dict[str, Any]:
@@ -41,6 +42,34 @@ def _read_chat(event: dict[str, Any], reply: Reply) -> None:
         reply.text += (choice.get("delta") or {}).get("content") or ""
 
 
+def _format_body(request: Request, sampling: Sampling, model: str, timed: bool) -> dict[str, Any]:
+    assert request.constraints
+    wanted = {"response_format": request.constraints.settings["response_format"]}
+    return _body(request, sampling, model, timed) | wanted
+
+
+def _constrained_chat_body(
+    request: Request, sampling: Sampling, model: str, timed: bool
+) -> dict[str, Any]:
+    assert request.constraints
+    body = _body(request, sampling, model, timed)
+    del body["prompt"]
+    return {**body, **request.constraints.chat, **request.constraints.settings}
+
+
+def _constrained(request: Request, timed: bool) -> list[Dialect]:
+    """Only the chat API knows the grammar of a tool call, which its tool parser decides."""
+    assert request.constraints
+    names, ways = frozenset(request.constraints.settings), []
+    if request.media or "tools" in request.constraints.chat:
+        body = partial(_constrained_chat_body, timed=timed)
+        ways.append(Dialect(_CHAT, body, _read_chat, honours=names))
+    if "response_format" in names and not request.media:
+        body = partial(_format_body, timed=timed)
+        ways.append(Dialect(_COMPLETIONS, body, _read, honours=frozenset({"response_format"})))
+    return ways
+
+
 def _scoring_body(prompt: list[int], model: str) -> dict[str, Any]:
     scored = {"logprobs": REFERENCE_TOKENS, "return_tokens_as_token_ids": True}
     return {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0} | scored
@@ -52,6 +81,7 @@ def _read_scores(answer: Any) -> dict[int, float]:
 
 
 def dialect(timed: bool) -> Dialect:
-    chat = Dialect("/v1/chat/completions", partial(_chat_body, timed=timed), _read_chat)
+    chat = Dialect(_CHAT, partial(_chat_body, timed=timed), _read_chat)
     scoring = Scoring(_scoring_body, _read_scores)
-    return Dialect("/v1/completions", partial(_body, timed=timed), _read, chat, scoring)
+    constrained = partial(_constrained, timed=timed)
+    return Dialect(_COMPLETIONS, partial(_body, timed=timed), _read, chat, scoring, constrained)

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 
+from ...notices import warn
 from ..concurrency import DEFAULT_CONCURRENCY
 from ..launch import Launch
 from ..protocol import Speculation
@@ -25,7 +26,7 @@ def _warn_of_partial_states(launch: Launch) -> None:
     """The benchmark goes on, since it measures what a user of these flags would get."""
     fault = state_fault_of(launch)
     if fault and launch.tensor_parallel > 1:
-        print(f"warning: the draft gets other states than it was trained on: {fault}")
+        warn(f"the draft gets other states than it was trained on: {fault}")
 
 
 def decoding(launch: Launch) -> ServedDecoder:

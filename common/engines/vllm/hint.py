@@ -1,12 +1,19 @@
 """The command that serves a draft as it was measured. No heavy import: the launcher prints it."""
 
 import json
+import os
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from ...errors import StepError
+from ...formats.fingerprints import ADAPTER_CONFIG
+from ...targets.adapter import Adapter, served_name
+from ...targets.facts import cached_snapshot
+from ..adapters import vllm_adapter_flags
 from ..flags import Flags
 from ..server_options import PLACEMENT
 
@@ -23,17 +30,37 @@ class ServedDraft:
     """It holds the target too, and is served in the target's place."""
 
 
-def measured_flags(settings: Mapping[str, Any]) -> Flags:
+def _adapter_flags(name: str, adapter: Adapter | None) -> Flags:
+    folder = cached_snapshot(name, os.environ, ADAPTER_CONFIG) or Path(name)
+    try:
+        return vllm_adapter_flags(name, name, adapter or Adapter.read(name, folder))
+    except StepError:
+        # It lies on another machine, or is gone.
+        return vllm_adapter_flags(name, name, None)
+
+
+def model_to_ask_for(settings: Mapping[str, Any]) -> str:
+    """A sentence for the clients of a server with an adapter. Empty if there is none."""
+    if not settings.get("lora"):
+        return ""
+    name = served_name(settings["lora"])
+    return f'Clients must ask for the model "{name}": any other name runs without the adapter.'
+
+
+def measured_flags(settings: Mapping[str, Any], adapter: Adapter | None = None) -> Flags:
     """The flags that make a server render and sample as a step with these settings did.
 
     The step renders prompts itself and states the sampling in each request. A user's clients leave
-    both to the server.
+    both to the server. `adapter` is the one that the settings name, if the caller has opened it.
     """
     sampling = {"temperature": settings.get("temperature", 0.0)}
     if sampling["temperature"]:
         sampling |= {name: settings[name] for name in ("top_p", "top_k") if settings.get(name)}
     loading = {name: settings.get(name) for name in ("dtype", "quantization", "tokenizer_mode")}
-    return Flags.dashed(
+    flags, lora = Flags(), settings.get("lora")
+    if lora:
+        flags = _adapter_flags(lora, adapter)
+    return flags | Flags.dashed(
         {
             **{name: value for name, value in loading.items() if value != "auto"},
             "chat_template": settings.get("chat_template"),

@@ -24,7 +24,7 @@ from ..launch import Launch
 from ..protocol import REFERENCE_TOKENS
 from ..server.client import whole
 from ..server.connection import Connection, visiting
-from ..server.identity import identify
+from ..server.identity import identify, require_effect
 from ..server_options import VllmOptions
 from .command import api_key, serve, speculation_flags, state_fault_of
 
@@ -93,6 +93,11 @@ class VllmExtractor:
         self._connection, self._captured = connection, captured
         self._served = identify(connection, launch)
         self._vocabulary, self.max_length = launch.target.shape.vocab_size, launch.length
+        require_effect(self._served, launch, self._scores)
+
+    def _scores(self, tokens: list[int], model: str) -> object:
+        future = self._send(tokens, None, model=model, logprobs=REFERENCE_TOKENS)
+        return self._collect(future, tokens)[0]["choices"][0]["logprobs"]["top_logprobs"]
 
     def encode_chat(self, request: dict[str, Any]) -> list[int]:
         return self._served.encode_chat(request)

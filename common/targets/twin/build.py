@@ -23,6 +23,7 @@ from ..shards import SINGLE_FILE
 from ..target import TWIN_MARK, Target, needing_media_packages
 from . import processor as twin_processor
 from .shrink import shrink, with_vocabulary
+from .template import stand_in_template
 
 MAX_PARAMETERS = 300_000_000
 _STAND_IN_VOCABULARY = 512
@@ -172,10 +173,7 @@ def build_twin(
     return twin
 
 
-TEMPLATE = (
-    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
+TEMPLATE = stand_in_template("{{ message.content }}")
 
 
 def stand_in_tokenizer(template: str = TEMPLATE, special: dict[str, str] | None = None) -> Any:

@@ -24,6 +24,7 @@ class TwinOptions(MediaOptions, StepOptions):
     trust_remote_code: bool = Field(False, description="Run its code, if no native class exists.")
     data: str | None = Field(None, description="The prompts to take the first rows of.")
     data_split: str | None = Field(None, description="Their split.")
+    column: str | None = Field(None, description="Their column.")
     spare_data: str = Field(description="A folder of prompts to use if those are out of reach.")
     media: str = Field("", description="The kinds of media that those should hold: `image,video`.")
     save: Annotated[str, Writes("twin")] = Field(

@@ -8,6 +8,7 @@ from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPI
 
 from ...errors import StepError
 from ..config import nested_values
+from .template import stand_in_template
 
 # The attribute that processors read from a tokenizer, its text, and the config's key for its id.
 # Some code has the text built in, so it is that of the families that do.
@@ -23,16 +24,14 @@ _TOKENS = (
     ("audio_eos_token", "</sound>", "audio_end_token_id"),
 )
 SPECIAL_TOKENS = {attribute: text for attribute, text, _ in _TOKENS}
-TEMPLATE = (
-    "{% for message in messages %}<|start|>{{ message.role }}\n"
+TEMPLATE = stand_in_template(
     "{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content %}"
     "{% if part.type == 'text' %}{{ part.text }}"
     "{% elif part.type == 'audio' %}<sound><audio></sound>"
     "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"
     "{% else %}<|vision_start|><image><|vision_end|>{% endif %}"
-    "{% endfor %}{% endif %}<|end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+    "{% endfor %}{% endif %}"
 )
 _SIDE_TOKENS, _FRAMES = 3, 4
 # The same for images and video, as published checkpoints have them and as vLLM assumes.

@@ -9,8 +9,9 @@ from common.benchmark.options import MOST_DRAFTED
 
 from ...findings import CommandError
 from ...runs.chat import Worker, chat_worker, worker_options
-from ...runs.outcome import read_outcome
-from ...runs.run import find_run
+from ...runs.outcome import Serving, read_outcome, revisions_of
+from ...runs.run import Run, find_run
+from ..agreeing import agreed_content
 from ..output import Output
 
 _ACCEPTED = "green"
@@ -54,8 +55,7 @@ def _answer(worker: Worker, question: str, has_draft: bool, output: Output) -> b
     return True
 
 
-def run(arguments: Namespace, output: Output) -> int:
-    found = find_run(next(iter(arguments.words), None))
+def _serving_of(found: Run) -> Serving:
     if found.ssh:
         raise CommandError(f"the draft lies on {found.ssh.host}. Run chat there, on {found.folder}")
     if found.record.mode != "run":
@@ -63,17 +63,31 @@ def run(arguments: Namespace, output: Output) -> int:
     serving = read_outcome(found).serving
     if serving is None:
         raise CommandError(f"{found.home} has no draft. Its training has not ended, or is skipped")
+    return serving
+
+
+def run(arguments: Namespace, output: Output) -> int:
+    found = find_run(next(iter(arguments.words), None))
+    serving = _serving_of(found)
     if (arguments.draft_length or 0) > MOST_DRAFTED:
         raise CommandError(f"--draft-length can be at most {MOST_DRAFTED}")
     options = worker_options(serving)
+    if options["trust_remote_code"]:
+        agreed_content(found, arguments, output, with_code=False)
     given = {"draft_length": arguments.draft_length, "output_length": arguments.max_tokens}
     options |= {name: value for name, value in given.items() if value}
     if arguments.plain:
         options["draft"] = None
 
-    with chat_worker(options, serving.revision) as worker:
+    commits, model = revisions_of(found), serving.model
+    if serving.revision:
+        commits[model] = serving.revision
+    if options.get("lora"):
+        model += f" with the adapter {options['lora']}"
+
+    with chat_worker(options, commits) as worker:
         ready = worker.next_event()
-        said = "{model} on {engine}, in {dtype}".format(model=serving.model, **ready)
+        said = "{model} on {engine}, in {dtype}".format(model=model, **ready)
         if not arguments.plain:
             said += f", with {ready['drafted']}"
             if output.is_terminal:

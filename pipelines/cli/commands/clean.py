@@ -4,9 +4,11 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from ...findings import CommandError
+from ...runs.cancelling import require_here
 from ...runs.cleaning import free, plan_cleaning
 from ...runs.run import find_run
 from ...runs.status import read_status
+from ...runs.submitting import submitting
 from ..output import Output
 
 
@@ -16,9 +18,10 @@ def run(arguments: Namespace, output: Output) -> int:
     with run.locked():
         run.reload()
         status = read_status(run)
+        require_here(status)
         if not status.ended:
             raise CommandError("the run has not ended; wait for it, or cancel it")
-        items = plan_cleaning(run, arguments.keep_conversations)
+        items = plan_cleaning(status, arguments.keep_conversations)
         for item in items:
             fate = "goes"
             if item.spared:
@@ -26,14 +29,16 @@ def run(arguments: Namespace, output: Output) -> int:
             output.say(f"{item.gb:10,.3f} GB  {item.what}, {item.folder}, {fate}")
         going = [item for item in items if not item.spared]
         total = sum(item.gb for item in going)
-        if going and status.exit_status:
+        if going and status.state in ("failed", "cancelled"):
             output.say("the run is unfinished, and cannot be resumed after this", "yellow")
         if going and not arguments.yes:
             output.confirm(f"Delete {total:,.3f} GB?", undone="deleted")
-        with run.submitting():
+        with submitting(run):
             # A run may have begun to read one of them while the question stood.
             still = {
-                i.folder for i in plan_cleaning(run, arguments.keep_conversations) if not i.spared
+                i.folder
+                for i in plan_cleaning(status, arguments.keep_conversations)
+                if not i.spared
             }
             going = [item for item in going if item.folder in still]
             if going:

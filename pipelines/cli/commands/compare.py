@@ -9,7 +9,8 @@ from typing import Any
 from ...findings import CommandError
 from ...runs.outcome import read_outcome
 from ...runs.run import Run, open_run, runs_under
-from ...runs.status import read_status
+from ...runs.sightings import look_at
+from ...runs.status import RunStatus, status_of
 from ...runs.work import whole_settings
 from ..output import Output
 from ..render.tables import aligned
@@ -17,7 +18,7 @@ from ..render.tables import aligned
 _FIGURES = ("acceptance_length", "acceptance_length_ci95", "speedup", "speedup_ci95")
 
 
-def _runs(names: list[str]) -> tuple[list[Run], int]:
+def _runs(names: list[str], output: Output) -> tuple[list[Run], int]:
     """And how many rehearsals and trials in the folders were passed over."""
     homes: list[Path] = []
     for name in names:
@@ -28,7 +29,16 @@ def _runs(names: list[str]) -> tuple[list[Run], int]:
     if not homes:
         raise CommandError("name some runs, or a folder that holds them: compare RUN ...")
     named = {Path(name).expanduser().resolve() for name in names}
-    runs = {home: open_run(home) for home in dict.fromkeys(map(Path.resolve, homes))}
+    runs = {}
+    for home in dict.fromkeys(map(Path.resolve, homes)):
+        try:
+            runs[home] = open_run(home)
+        except CommandError as error:
+            if home in named or len(homes) == 1:
+                raise
+            output.say(f"left out: {error}", "yellow")
+    if not runs:
+        raise CommandError("none of these runs can be read")
     wanted = [run for home, run in runs.items() if home in named or run.record.mode == "run"]
     if wanted:
         return (wanted, len(runs) - len(wanted))
@@ -49,12 +59,13 @@ def _settings(run: Run, fingerprinted: set[tuple[str | None, str]]) -> dict[str,
     return settings
 
 
-def _row(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
+def _row(status: RunStatus, settings: dict[str, Any]) -> dict[str, Any]:
+    run = status.run
     results = read_outcome(run).results
     draft = {}
     if results and results.draft:
         draft = results.draft.model_dump(include=set(_FIGURES))
-    row = {"run": str(run.home), "state": read_status(run).state, "mode": run.record.mode}
+    row = {"run": str(run.home), "state": status.state, "mode": run.record.mode}
     return row | {"settings": settings} | {name: draft.get(name) for name in _FIGURES}
 
 
@@ -90,13 +101,16 @@ def _remarks(runs: list[Run], rows: list[dict[str, Any]], differing: list[str]) 
 
 
 def run(arguments: Namespace, output: Output) -> int:
-    runs, passed_over = _runs(arguments.words)
+    runs, passed_over = _runs(arguments.words, output)
     # An input shows by its content only if every run has recorded that.
     known = [{(task.step, name) for task in r.record.tasks for name in task.digests} for r in runs]
     settings = [_settings(each, set.intersection(*known)) for each in runs]
     names = dict.fromkeys(name for each in settings for name in each)
     differing = [n for n in names if len({json.dumps(each.get(n)) for each in settings}) > 1]
-    rows = [_row(r, {n: s.get(n) for n in differing}) for r, s in zip(runs, settings, strict=True)]
+    rows = [
+        _row(status_of(look), {name: own.get(name) for name in differing})
+        for look, own in zip(look_at(runs), settings, strict=True)
+    ]
     rows.sort(key=lambda row: (row["mode"] != "run", -(row["acceptance_length"] or 0)))
     for rank, row in enumerate(rows, 1):
         row["rank"] = rank if row["acceptance_length"] and row["mode"] == "run" else None

@@ -33,7 +33,7 @@ def _review(file: str | None, arguments: Namespace, output: Output) -> Review:
         return review_file(file, arguments.overrides, arguments.cluster, place)
     from ..launching import request_of, review_aloud
 
-    return review_aloud(request_of(file, arguments), place, output)[0]
+    return review_aloud(request_of(file, arguments, output), place, output)[0]
 
 
 def _dry_run(files: Sequence[str | None], arguments: Namespace, output: Output) -> int:

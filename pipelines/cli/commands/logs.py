@@ -2,10 +2,12 @@
 
 import codecs
 import os
+import re
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
 
+from common.credentials import secret_values
 from common.errors import did_you_mean
 from slurm_factory import paths
 from slurm_factory.arrays import Array
@@ -18,6 +20,7 @@ from ..output import Output
 from ..render.follow import looks
 
 _CHUNK = 4 * 2**20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 def _tasks(run: Run, name: str | None) -> list[TaskRecord]:
@@ -65,8 +68,10 @@ class _Printer:
             self._output.data({"task": task, "file": file, "text": text})
         else:
             if file != self.last:
-                print(f"==> {file} <==")
-            print(text, end="", flush=True)
+                self._output.say(f"==> {file} <==")
+            # Colours only clutter, and a progress bar's returns could hide a line.
+            text = _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+            self._output.write(self._output.masked(text))
         self.last = file
 
 
@@ -78,10 +83,11 @@ def run(arguments: Namespace, output: Output) -> int:
     run = find_run(name)
     tasks = _tasks(run, task_name)
     logs = {log: task.name for task in tasks for log in _logs(task, arguments.all)}
+    output.secrets |= secret_values()
     printer = _Printer(run, logs, output)
     printer.catch_up()
     if arguments.follow:
-        for status in looks(run):
+        for status in looks(run, output.say):
             printer.catch_up()
             if not any(job.paths.task in logs.values() for job in status.alive):
                 break

@@ -2,6 +2,7 @@
 
 import time
 from argparse import Namespace
+from dataclasses import replace
 
 from common.targets.twin.options import NOTES
 from slurm_factory import paths
@@ -9,21 +10,33 @@ from slurm_factory import paths
 from ...findings import CommandError
 from ...plan.chain import chain_of
 from ...recipe.cluster import callers_site
-from ...runs.resume import Resumption, plan_resume, prepare_resume
+from ...runs.audit import StoredFile, note_faults, noted_faults, read_through
+from ...runs.cancelling import require_here
+from ...runs.resume import Resumption, plan_resume, require_whole_code, resume
 from ...runs.run import Run, find_run
 from ...runs.status import RunStatus, read_status
 from ...runs.stored_recipe import review_run
-from ...runs.submit import submit
-from ..launching import launchable
+from ...runs.submit import is_unsettled, settle
+from ...runs.submitting import submitting
+from ...triage.diagnosis import diagnose
+from ..agreeing import agreed_content
+from ..launching import accepted_aloud, launchable
 from ..output import Output, command_line
 from ..render.follow import follow, see_through, stopping_on_interrupt
+from ..render.reading import read_aloud
 
 # A job that has just ended stays in the queue for a moment.
 _SETTLE_SECONDS = 15
+_ALWAYS_READ_BYTES = 4 * 10**9
+_NAMED_FILES = 20
 
 
 def _settled_status(run: Run, arguments: Namespace, output: Output) -> RunStatus:
     status = read_status(run)
+    if arguments.take_over and status.state == "elsewhere":
+        run.write({paths.ended(run.record.attempt): b""})
+        status = read_status(run)
+    require_here(status)
     unchanged = not (arguments.overrides or arguments.update_code)
     if not status.ended and run.record.executor == "local" and unchanged:
         output.say("the run went on without its launcher; following it")
@@ -39,6 +52,22 @@ def _settled_status(run: Run, arguments: Namespace, output: Output) -> RunStatus
     return status
 
 
+def _faults(status: RunStatus, output: Output) -> list[StoredFile]:
+    """The files that are not whole. A large run is read through only if a job has met damage."""
+    found, noted = status.inventory(), noted_faults(status.run)
+    is_small = found.total_bytes < _ALWAYS_READ_BYTES and not status.run.ssh
+    if is_small or (not noted and diagnose(status, most_logs=1).case.cause == "damaged-output"):
+        read_aloud(found, output)
+    else:
+        read_through(found, only=noted)
+    note_faults(found)
+    for file in found.faults[:_NAMED_FILES]:
+        output.say(f"{file.task}: {file}", "yellow")
+    if found.faults[_NAMED_FILES:]:
+        output.say(f"{len(found.faults) - _NAMED_FILES:,} more files are not whole", "yellow")
+    return found.faults
+
+
 def _explain(resumption: Resumption, output: Output) -> None:
     for name in resumption.left_partial:
         output.say(
@@ -46,6 +75,8 @@ def _explain(resumption: Resumption, output: Output) -> None:
         )
     for name, change in resumption.kept.items():
         output.say(f"{name} keeps its finished work, though {change}. --from redoes it", "yellow")
+    for name, change in resumption.grown.items():
+        output.say(f"{name} keeps its finished work, and adds to it: {change}")
     for name, reason in resumption.obsolete.items():
         output.say(f"{name} must be redone: {reason}", "yellow")
     for name, elements in resumption.elements.items():
@@ -61,24 +92,32 @@ def run(arguments: Namespace, output: Output) -> int:
         status = _settled_status(run, arguments, output)
         if run.record.mode == "rehearsal" and not (run.home / paths.TWIN / NOTES).exists():
             raise CommandError("this rehearsal never got its twin; start it again with --rehearse")
+        if is_unsettled(run):
+            agreed_content(run, arguments, output, with_code=False)
+            with submitting(run):
+                settle(run)
+        agreed = agreed_content(run, arguments, output, with_code=True)
+        if not arguments.update_code:
+            require_whole_code(run, agreed)
         review = review_run(run, arguments.overrides, callers_site(arguments.cluster))
         plan = launchable(review, output, arguments.force)
         if plan is None:
             return 2
-        resumption = plan_resume(status, plan, arguments.complete)
+        if arguments.update_code:
+            plan = replace(plan, destination=replace(plan.destination, has_old_code=False))
+        faults = _faults(status, output)
+        resumption = plan_resume(status, plan, arguments.complete, faults)
         _explain(resumption, output)
         jobs = chain_of(plan, resumption.elements)
-        if not (jobs or arguments.overrides or arguments.update_code):
+        if not (jobs or faults or arguments.overrides or arguments.update_code):
             return see_through(run, output, detach=False)
-        run.executor.verify(jobs)
+        jobs = accepted_aloud(run, jobs, output)
         if not arguments.yes and (resumption.obsolete or (jobs and run.record.executor == "slurm")):
             aside = "Submit"
             if resumption.obsolete:
                 aside = "Set that work aside and submit"
             output.confirm(f"{aside} {len(jobs)} jobs?")
         with stopping_on_interrupt(run, output):
-            with run.submitting():
-                for folder in prepare_resume(run, plan, resumption, arguments.update_code):
-                    output.say(f"earlier output kept in {folder}")
-                submit(run, plan, jobs)
+            for folder in resume(run, plan, resumption, jobs, agreed, arguments.update_code):
+                output.say(f"earlier output kept in {folder}")
             return see_through(run, output, plan.recipe.top.detach)

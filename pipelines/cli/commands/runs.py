@@ -11,7 +11,8 @@ from ...findings import CommandError
 from ...plan.destination import DEFAULT_JOB_DIR
 from ...recipe.cluster import callers_site
 from ...runs.run import open_run, runs_under
-from ...runs.status import gpu_hours, read_status
+from ...runs.sightings import look_at
+from ...runs.status import gpu_hours, status_of
 from ..output import Output
 from ..render.tables import aligned
 
@@ -32,22 +33,34 @@ def _folder(arguments: Namespace) -> str:
     return DEFAULT_JOB_DIR
 
 
-def _row(home: Path) -> dict[str, Any]:
+def _unreadable(home: Path, error: Exception) -> dict[str, Any]:
+    return {"run": str(home), "state": "unreadable", "error": str(error)}
+
+
+def _rows(homes: list[Path]) -> list[dict[str, Any]]:
     """One run that cannot be read must not hide the others."""
-    try:
-        status = read_status(open_run(home))
-        record, hours = status.run.record, gpu_hours(status)
-    except (CommandError, SiteError, OSError) as error:
-        return {"run": str(home), "state": "unreadable", "error": str(error)}
-    known = record.model_dump(include={"job_name", "owner", "created", "mode"})
-    return {"run": str(home), **known, "state": status.state, "gpu_hours": round(hours, 4)}
+    rows, runs = {}, []
+    for home in homes:
+        try:
+            runs.append(open_run(home))
+        except (CommandError, SiteError, OSError) as error:
+            rows[home] = _unreadable(home, error)
+    for look in look_at(runs):
+        home = look.run.home
+        try:
+            status = status_of(look)
+            hours = round(gpu_hours(status), 4)
+        except (CommandError, SiteError, OSError) as error:
+            rows[home] = _unreadable(home, error)
+            continue
+        known = look.run.record.model_dump(include={"job_name", "owner", "created", "mode"})
+        rows[home] = {"run": str(home), **known, "state": status.state, "gpu_hours": hours}
+    return [rows[home] for home in homes]
 
 
 def run(arguments: Namespace, output: Output) -> int:
     folder = _folder(arguments)
-    rows = [
-        _row(home.absolute()) for home in sorted(runs_under(Path(folder)), key=lambda p: p.name)
-    ]
+    rows = _rows(sorted(runs_under(Path(os.path.abspath(folder))), key=lambda path: path.name))
     table = [["run", "owner", "state", "GPU hours", ""]]
     for row in rows:
         output.data(row)

@@ -23,5 +23,7 @@ def run(arguments: Namespace, output: Output) -> int:
         output.say("\n".join(map(task_line, status.preflight + status.tasks)))
     if status.ended:
         show_ending(status, output)
+    elif status.state in ("submitting", "elsewhere"):
+        output.say(f"\n{run.record.job_name}: {status.state}", "bold")
     output.data(status_json(status))
     return status.exit_status

@@ -57,7 +57,7 @@ def show_ending(status: RunStatus, output: Output) -> None:
         _show_results(outcome.results, output)
     for model, commit in revisions_of(run).items():
         output.say(f"{model} is at revision {commit}")
-    serve = command_to_offer(outcome, has_failed=bool(status.exit_status))
+    serve = command_to_offer(outcome, has_failed=not status.has_sound_draft)
     if serve:
         if run.record.executor == "local":
             output.say(f"To try it here:\n  {command_line('chat', str(run.home))}")
@@ -66,6 +66,8 @@ def show_ending(status: RunStatus, output: Output) -> None:
     if status.exit_status:
         verdict = verdict_lines(diagnose(status, _MOST_LOGS), str(run.home))
     report = render_report(status, outcome, notes, [output.masked(line) for line in verdict])
+    if run.record.executor == "slurm" and status.exit_status:
+        run.mark(paths.ended(run.record.attempt))
     # Someone else's run may be read-only.
     with suppress(OSError, SiteError):
         run.write({paths.REPORT: report.encode(errors="replace")})

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from slurm_factory.errors import SiteError
+from slurm_factory import paths
+from slurm_factory.errors import NoAnswerError, SiteError
 
 from ...report.notes import status_json
 from ...runs.run import Run
@@ -15,25 +16,35 @@ from .ending import show_ending
 from .tables import status_table, task_line
 
 _LINE_SECONDS = 30
-_LOOKS_THAT_MAY_FAIL = 10
+_LONGEST_OUTAGE_SECONDS, _LONGEST_FAULT_SECONDS = 3600, 15
 
 
-def looks(run: Run) -> Iterator[RunStatus]:
+def looks(run: Run, say: Callable[[str], None] = print) -> Iterator[RunStatus]:
     """Until the run ends. The pause grows while nothing changes, to spare the controller."""
-    pause, failures, states = 0.5, 0, None
+    pause, states = 0.5, None
+    silent_since = None
     while True:
         try:
             status = read_status(run)
-        except SiteError:
-            failures += 1
-            if failures > _LOOKS_THAT_MAY_FAIL:
+        except SiteError as error:
+            if silent_since is None:
+                silent_since = time.monotonic()
+                say(f"{error}. The jobs go on; waiting for an answer")
+            patience = _LONGEST_FAULT_SECONDS
+            if isinstance(error, NoAnswerError):
+                patience = _LONGEST_OUTAGE_SECONDS
+            if time.monotonic() - silent_since > patience:
                 raise
         else:
             yield status
-            if status.ended:
+            if status.ended or status.state == "elsewhere":
                 return
+            if status.is_submitting:
+                run.reload()
             now = [task.state for task in status.tasks]
-            pause, failures, states = (pause if now == states else 0.5), 0, now
+            if now != states:
+                pause = 0.5
+            silent_since, states = None, now
         pause = min(pause * 1.2, run.executor.poll_seconds)
         time.sleep(pause)
 
@@ -57,23 +68,22 @@ def follow(run: Run, output: Output) -> RunStatus:
         from rich.live import Live
 
         with Live(console=output.console, auto_refresh=False) as live:
-            for status in looks(run):
+            for status in looks(run, output.say):
                 live.update(status_table(status), refresh=True)
     else:
         show = _plain_lines(output)
-        for status in looks(run):
+        for status in looks(run, output.say):
             show(status)
     return status
 
 
 def see_through(run: Run, output: Output, detach: bool) -> int:
     if detach:
-        status = read_status(run)
+        output.say(f"to follow it: {command_line('status', str(run.home), '--watch')}")
+        status = next(looks(run, output.say))
     else:
         status = follow(run, output)
-    if detach:
-        output.say(f"to follow it: {command_line('status', str(run.home), '--watch')}")
-    else:
+    if status.ended and not detach:
         show_ending(status, output)
     output.data(status_json(status))
     if detach:
@@ -87,10 +97,15 @@ def stopping_on_interrupt(run: Run, output: Output) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        if run.record.executor == "local":
+        resume = command_line("resume", str(run.home))
+        if not (run.home / paths.RECORD).exists():
+            raise
+        if run.site.sizes(run.folder, [paths.withdrawn(run.record.attempt)]):
+            output.say(f"\nthe submission was withdrawn, and no job is left. To go on: {resume}")
+        elif run.record.executor == "local":
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             run.executor.cancel(read_status(run).alive)
-            output.say(f"\nstopped. To go on: {command_line('resume', str(run.home))}")
+            output.say(f"\nstopped. To go on: {resume}")
         else:
             output.say(f"\nthe jobs go on. To end them: {command_line('cancel', str(run.home))}")
         if output.as_json:

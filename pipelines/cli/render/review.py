@@ -13,6 +13,7 @@ from ...findings import Estimate, Finding
 from ...plan.chain import chain_of
 from ...plan.jobs import job_of
 from ...plan.plan import Plan
+from ...plan.preparing import is_preparing
 from ...plan.tasks import PlannedTask
 from ..output import Output
 
@@ -162,9 +163,11 @@ def review_json(review: Review) -> dict[str, Any]:
         _task_json(plan, task, job_of(plan, task) if task.skipped else jobs.pop(task.name))
         for task in plan.tasks
     ]
+    helpers = [_job_json(plan, job) for job in jobs.values() if not job.follows_the_end]
     return said | {
         "tasks": tasks,
-        "preflight": [_job_json(plan, job) for job in jobs.values() if not job.follows_the_end],
+        "preflight": [job for job in helpers if not is_preparing(job["name"])],
+        "preparing": [job for job in helpers if is_preparing(job["name"])],
         "executor": plan.destination.executor,
         "estimates": [asdict(estimate) for estimate in review.estimates],
         "not_checked": [{"what": what, "tasks": tasks} for what, tasks in review.unchecked.items()],

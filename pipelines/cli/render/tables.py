@@ -15,6 +15,7 @@ COLOURS = {
     "partial": "yellow",
     "failed": "bold red",
     "cancelled": "red",
+    "damaged": "red",
 }
 
 
@@ -29,6 +30,8 @@ def _details(task: TaskStatus) -> str:
         said.append(f"{done}/{len(task.elements)} elements")
     if work:
         said.append(f"{work['done']:,}/{work['total']:,} {work['unit']}")
+        if task.counts["prompts_skipped"]:
+            said.append(f"{task.counts['prompts_skipped']:,} skipped")
         said += [f"{work['tokens']:,} tokens"] if "tokens" in work else []
         said += [f"loss {work['loss']}"] if "loss" in work else []
     running = [element for element in task.elements if element.state == "running"]

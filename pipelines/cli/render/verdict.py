@@ -34,7 +34,7 @@ def _place(diagnosis: Diagnosis) -> list[str]:
         if task.record.step:
             name += f" ({task.record.step})"
         parts.append(name)
-        if len(task.elements) > 1:
+        if len(task.elements) > 1 and diagnosis.element is not None:
             parts.append(f"element {diagnosis.element}")
     if diagnosis.case.rank is not None:
         parts.append(f"rank {diagnosis.case.rank}")

@@ -27,6 +27,8 @@ class Failure:
     task: PlannedTask
     element: Element
     evidence: str
+    is_preparing: bool = False
+    """Whether the element is that of the job which prepares the task's prompts."""
 
     def setting(self, key: str, value: object) -> str:
         return f"pipeline.{self.task.name}.{key}={value}"

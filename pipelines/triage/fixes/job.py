@@ -47,6 +47,9 @@ def more_time(failure: Failure) -> Proposals:
 
 def more_host_memory(failure: Failure) -> Proposals:
     """A job is killed as it passes its limit, so nothing says how much more it needs."""
+    if failure.is_preparing:
+        yield ["prepare.mem=64G"]
+        return
     asked = job_config(failure.plan, failure.task).mem or ""
     if failure.is_on_slurm and asked.strip("0KMGTB"):
         yield [failure.setting("slurm_config.mem", ALL_MEMORY)]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ...checks.review import Review
 from ...plan.jobs import job_of
+from ...plan.preparing import preparing_jobs, preparing_name
 from ...runs.elements import Element
 from ...runs.run import Run
 from ...runs.stored_recipe import review_run
@@ -49,6 +50,9 @@ def _helps(proposal: list[str], failure: Failure, before: Review) -> bool:
     if after.plan is None or not _faults(after) <= _faults(before):
         return False
     [task] = [task for task in after.plan.tasks if task.name == failure.task.name]
+    if failure.is_preparing:
+        was = list(preparing_jobs(failure.plan, [failure.task]))
+        return list(preparing_jobs(after.plan, [task])) != was
     return job_of(after.plan, task) != job_of(failure.plan, failure.task)
 
 
@@ -59,11 +63,15 @@ def overrides_for(run: Run, task: str, element: Element, case: Case) -> list[str
     before = review_run(run)
     if before.plan is None:
         return []
-    planned = [other for other in before.plan.tasks if other.name == task]
+    planned = [
+        other for other in before.plan.tasks if task in (other.name, preparing_name(other.name))
+    ]
     if not planned:
         return []
     evidence = "\n".join(line.text for line in case.evidence)
-    failure = Failure(run, before.plan, planned[0], element, evidence)
+    failure = Failure(
+        run, before.plan, planned[0], element, evidence, is_preparing=task != planned[0].name
+    )
     for proposal in FIXES[case.mode.proposal](failure):
         if _helps(proposal, failure, before):
             return proposal

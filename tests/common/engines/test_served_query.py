@@ -136,7 +136,7 @@ def test_a_server_that_gives_only_text_is_tokenised_and_said_to_be(
     _, url = existing("text_only", letters={n: tokenizer.decode([n]) for n in range(70, 90)})
     run_step(VLLM, *words(*url))
     assert_answered(tmp_path)
-    assert "gave text and no token ids" in capsys.readouterr().out
+    assert "48 answers retokenised" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -125,6 +127,22 @@ def test_a_server_that_dies_while_starting_fails_the_task_with_its_own_error(que
     last = (tmp_path / "log").read_text().splitlines()[-1]
     assert re.match(r"error\[server-died\].* while starting.*max_model_len \(100000\) is", last)
     assert not processes_of(tmp_path)
+
+
+def test_the_jobs_server_refuses_others_also_on_routes_that_vllm_leaves_open(query, tmp_path):
+    query(*FP32)
+    wait_for(lambda: "server is ready" in (tmp_path / "log").read_text(), "the server")
+    [server] = processes_of(tmp_path, "vllm.entrypoints")
+    port = int(Path(f"/proc/{server}/cmdline").read_text().split("\0")[-2])
+    statuses = []
+    for route in ("/v1/completions", "/invocations", "/tokenize"):
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(
+                "POST", route, b'{"prompt": "Hi"}', {"Content-Type": "application/json"}
+            )
+            statuses.append(connection.getresponse().status)
+    assert statuses == [401] * 3
+    wait_for(lambda: list(tmp_path.glob("data/part-*")), "the step's own answers")
 
 
 def test_a_server_that_dies_in_mid_run_costs_no_finished_part(query, tiny_model, tmp_path):

@@ -57,3 +57,16 @@ def test_a_folder_of_prompts_counts_by_its_data_files_at_any_depth(tmp_path):
     assert fingerprint(tmp_path) == before
     file.write_text(file.read_text().replace("Say", "Ask", 1))
     assert fingerprint(tmp_path) != before
+
+
+def test_a_shard_in_a_linked_folder_counts(tmp_path):
+    prompts, elsewhere = tmp_path / "prompts", tmp_path / "elsewhere"
+    prompts.mkdir()
+    elsewhere.mkdir()
+    (prompts / "more").symlink_to(elsewhere)
+    (elsewhere / "back").symlink_to(prompts)
+    found = []
+    for text in ("Why?", "How?"):
+        (elsewhere / "a.txt").write_text(text)
+        found.append(input_fingerprints([str(prompts)], [".txt"])[str(prompts)])
+    assert found[0] != found[1]

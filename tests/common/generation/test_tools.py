@@ -5,7 +5,7 @@ import json
 import pytest
 
 from common.engines.protocol import Answer
-from common.errors import BrokenRowError
+from common.errors import BrokenRowError, StepError
 from common.generation.turns import Rounds
 from common.prompts.messages import to_messages
 from common.prompts.prompt_set import Prompt, Rejects
@@ -54,6 +54,8 @@ NOTATIONS = [
     f"to=functions.weather <|constrain|>json<|message|>{json.dumps(ARGUMENTS)}",
     f"<|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{json.dumps(ARGUMENTS)}",
     f"[TOOL_CALLS]weather[ARGS]{json.dumps(ARGUMENTS)}",
+    f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{json.dumps(ARGUMENTS)}",
+    f"<\uff5ctool\u2581call\u2581begin\uff5c>weather<\uff5ctool\u2581sep\uff5c>{json.dumps(ARGUMENTS)}",
     '<|tool_call>call:weather{city:<|"|>New York<|"|>,days:2}<tool_call|>',
 ]
 
@@ -113,6 +115,11 @@ def test_a_server_that_renders_gets_openais_form(model):
     request = Chat(Target(str(model))).request(to_messages(ROW), open_turn=True)
     assert (request["tools"], list(request["messages"][0])) == (ROW["tools"], ["role", "content"])
     assert request["messages"][1]["tool_calls"] == [RECORDED | {"type": "function"}]
+    reasoned = [
+        *to_messages(ROW)[:3],
+        {"role": "assistant", "content": "", "reasoning_content": "Hm."},
+    ]
+    assert Chat(Target(str(model))).request(reasoned, True)["messages"][3]["reasoning"] == "Hm."
 
 
 @pytest.mark.parametrize(
@@ -123,24 +130,14 @@ def test_broken_tools_make_a_broken_row(tools):
         to_messages(ROW | {"tools": tools})
 
 
-def test_the_query_shows_the_tools_or_warns_and_a_dump_learns_recorded_calls(
+def test_the_query_shows_the_tools_or_stops_and_a_dump_learns_recorded_calls(
     model, tiny_model, tmp_path, capsys
 ):
     rows = write_jsonl(tmp_path / "rows.jsonl", [ROW])
-    for name, target in (("shown", model), ("ignored", tiny_model)):
-        run_step(
-            QUERY,
-            "--model",
-            target,
-            "--",
-            "--data",
-            rows,
-            "--max-tokens",
-            4,
-            "--save",
-            tmp_path / name,
-        )
-        assert ("ignores `tools`" in capsys.readouterr().out) == (name == "ignored")
+    words = ["--", "--data", rows, "--max-tokens", 4, "--save"]
+    with pytest.raises(StepError, match="ignores `tools`"):
+        run_step(QUERY, "--model", tiny_model, *words, tmp_path / "ignored")
+    run_step(QUERY, "--model", model, *words, tmp_path / "shown")
     [made] = conversations(tmp_path / "shown")
     assert "weather" in Target(str(model)).tokenizer.decode(made["samples"][0]["input_ids"])
     run_step(DUMP, "--model", model, "--input-data", rows, "--output-dir", tmp_path / "states")

@@ -104,7 +104,7 @@ def test_a_url_is_fetched_only_if_allowed_and_then_travels_with_its_row(tmp_path
         file.write_text("".join(json.dumps({"prompt": "?", "image": url}) + "\n" for url in urls))
         assert not list(PromptSet(str(file)).read(rejects))
         prompts = PromptSet(str(file), access=MediaAccess(may_fetch=True, max_mb=1))
-        [(_, (good, large, gone))] = prompts.parts([0], 3)
+        [(_, (good, large, gone))] = prompts.parts({0: range(3)})
     assert "needs --fetch-media" in rejects.first
     assert (read_media(media_in(good.messages)[0]), good.key) == (b"abc", next(prompts.read()).key)
     assert "larger than" in large.problem

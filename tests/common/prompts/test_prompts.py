@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import BrokenRowError, StepError
-from common.prompts import rows
 from common.prompts.messages import to_messages
 from common.prompts.prompt_set import PromptSet, Rejects
 from common.prompts.sources import is_hub_name
@@ -39,6 +38,8 @@ FILES = {
     "one-line.json": json.dumps(ROWS),
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 2, "data": ROWS}, indent=1),
+    "list.jsonl": json.dumps(ROWS),
+    "jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "a.csv": as_csv(),
     "excel.csv": "sep=;\nMy prompts;\n\n" + as_csv(";") + ";\n",
     "a.tsv": as_csv("\t"),
@@ -118,9 +119,9 @@ def test_broken_rows_are_named_by_line_counted_and_skipped(tmp_path, capsys):
     [
         ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "a.json:3"),
         ("cut.json", '[\n{"prompt": "a"},\n', "cut.json:3"),
-        ("list.jsonl", json.dumps(ROWS), "list.jsonl:1: this is not one row on a line"),
-        ("pretty.jsonl", json.dumps(ROWS[0], indent=2) * 2, "pretty.jsonl:1: this is not one row"),
-        ("pretty.json", json.dumps(ROWS[0], indent=2) * 2, "pretty.json:1: this is not one row"),
+        ("comma.json", '[\n{"prompt": "a"},\n]', "comma.json:3: .* remove the comma"),
+        ("fence.json", "```json\n[]\n```", "fence.json:1: .* remove Markdown's code fence"),
+        ("lists.jsonl", f"{json.dumps(ROWS)}\n" * 2, "lists.jsonl:2: the file must hold one list"),
         ("a.csv", 'prompt\nfine\n"open\nswallowed\n', "a.csv:3"),
         ("b.csv", "name,age\nx,1\n", "b.csv:1"),
         ("a.parquet", "not parquet", "a.parquet"),
@@ -132,32 +133,23 @@ def test_a_file_that_cannot_be_read_on_fails_rather_than_lose_rows(tmp_path, nam
         asked(tmp_path / name)
 
 
-def test_an_oversized_row_is_skipped(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(rows, "MAX_ROW_CHARACTERS", 10)
-    (tmp_path / "a.txt").write_text("a\n" + "x" * 95 + "\nb\n")
-    assert asked(tmp_path / "a.txt") == ["a", "b"]
-    assert "a.txt:2: the row is longer" in capsys.readouterr().out
-
-
-def test_a_json_file_past_its_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "MAX_JSON_CHARACTERS", 50)
-    (tmp_path / "a.json").write_text(FILES["array.json"])
-    with pytest.raises(StepError, match=r"may have 50 characters\. Save it as \.jsonl"):
-        asked(tmp_path / "a.json")
-
-
-def test_memory_does_not_grow_with_a_file_of_lines(tmp_path):
-    name = "big.jsonl"
-
+@pytest.mark.parametrize("name", ["big.jsonl", "big.json", "big.csv"])
+def test_memory_does_not_grow_with_a_file(tmp_path, name):
     def peak(count):
-        (tmp_path / name).write_text((json.dumps({"prompt": "x" * 2000}) + "\n") * count)
+        rows = [{"prompt": "x" * 2000}] * count
+        texts = {
+            "big.jsonl": "\n".join(map(json.dumps, rows)),
+            "big.json": json.dumps(rows, indent=1),
+            "big.csv": "\n".join(["prompt", *(row["prompt"] for row in rows)]),
+        }
+        (tmp_path / name).write_text(texts[name])
         tracemalloc.start()
         assert PromptSet(str(tmp_path / name)).survey(0).rows == count
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
-    assert peak(8000) < 1.3 * peak(1000)
+    assert peak(1600) < 1.3 * peak(200)
 
 
 def test_only_names_that_cannot_be_paths_go_to_the_hub():

@@ -120,6 +120,8 @@ def edited(folder, tmp_path, change):
         sample["input_ids"].insert(at, token)
         sample["loss_mask"].insert(at, 0)
     write_jsonl(data / "part-00000.jsonl", rows)
+    receipt = data / "receipts/00000.json"
+    receipt.write_text(json.dumps({"counts": json.loads(receipt.read_text())["counts"]}))
     return data, [sample["input_ids"] for row in rows for sample in row["samples"]]
 
 

@@ -104,6 +104,7 @@ def test_two_ranks_train_from_one_vllm_server_as_from_a_dump(script, train, vllm
     assert_same_losses(tmp_path, rel=1e-3)
 
 
+@pytest.mark.usefixtures("warm")
 def test_the_online_template_makes_a_draft_from_no_data_set(launcher, tiny_model, tmp_path):
     tiny_recipe(tmp_path, tiny_model)
     text = (tmp_path / "tiny.yaml").read_text().replace("eagle3", "eagle3-online")

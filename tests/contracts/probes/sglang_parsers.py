@@ -44,7 +44,19 @@ def body_faults(body):
     return [f"no parameter {name}" for name in body["sampling_params"] if name not in known]
 
 
+def chat_faults(body):
+    protocol = import_module("sglang.srt.entrypoints.openai.protocol")
+    protocol.ChatCompletionRequest.model_validate(body)
+    faults = [f"ignores {n}" for n in body.keys() - protocol.ChatCompletionRequest.model_fields]
+    read = {"meta_info", "response_token_ids"}
+    return faults + [
+        f"no {n}" for n in read - set(protocol.ChatCompletionResponseChoice.model_fields)
+    ]
+
+
 def examine(case):
+    if "path" in case:
+        return {"faults": chat_faults(case["body"])}
     if "words" in case:
         return {"faults": command_faults(case["words"])}
     if "body" in case:

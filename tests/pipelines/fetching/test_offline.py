@@ -9,6 +9,7 @@ import pytest
 
 from common.prompts.prompt_set import PromptSet
 from common.prompts.rows import Row
+from common.targets.download import download_adapter
 from common.targets.target import Target
 from pipelines.cli import main
 from pipelines.fetching.downloads import fetch_prompts
@@ -29,6 +30,8 @@ def offline(folder, **more):
         ("global_vars.hf_model=acme/other", "weights acme/other"),
         ("global_vars.start_from=acme/draft", "weights acme/draft"),
         ("global_vars.data=acme/prompts", "prompts acme/prompts"),
+        ("global_vars.data=[/data/p.jsonl, acme/prompts]", "prompts acme/prompts"),
+        ("global_vars.lora=acme/support", "adapter acme/support"),
         ("global_vars.container=vllm/vllm-openai:v0.33.0", "image vllm/vllm-openai"),
         ("global_vars.fetch_media=true", "fetch media"),
         ("task_0.reqs=[av]", "install av"),
@@ -59,7 +62,7 @@ def test_estimates_respect_the_quota_and_the_dumps_budget(tmp_path):
 
 
 def test_prompts_go_on_after_an_interruption_and_jobs_then_read_them(tmp_path, monkeypatch):
-    def hub_rows(name, split, stop=None):
+    def hub_rows(*_, stop=None):
         for number in range(9):
             if number == stop:
                 raise KeyboardInterrupt
@@ -104,6 +107,40 @@ def test_fetch_stages_prompts_and_image_and_the_jobs_use_them(tmp_path, monkeypa
     monkeypatch.delattr("common.prompts.sources.hub_rows")
     monkeypatch.setenv("DRAFTLINE_STAGED", str(staged))
     assert [p.messages[0]["content"] for p in PromptSet("acme/prompts").read()] == ["Hello"]
+
+
+def test_a_staged_mix_and_adapter_are_read_as_from_the_hub(tmp_path, monkeypatch, hub):
+    request = {"messages": [{"role": "user", "content": "Why?"}], "temperature": 0.5}
+    row = {
+        "call": {"sent": request | {"tools": [{"name": "ask"}]}},
+        "title": "Say",
+        "category": "x",
+    }
+    hub.push("acme/logs", {"rows.jsonl": json.dumps(row).encode()})
+    hub.push("acme/support", {"adapter_config.json": b"{}", "adapter_model.safetensors": b"0"})
+    source, columns = "acme/logs/rows.jsonl", ["call.sent.messages", "title"]
+    mix = json.dumps([{"source": source, "column": column} for column in columns])
+    settings = {"hf_model": "/models/m", "data": mix, "lora": "acme/support"}
+    words = [f"pipeline.global_vars.{name}={value}" for name, value in settings.items()]
+    site, staged = offline(tmp_path), tmp_path / "runs/.staged"
+    assert dry_run(tmp_path, EAGLE3, *words, cluster=site)["findings"]
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    assert main(["fetch", str(tmp_path / "recipe.yaml"), "--cluster", str(site), *words]) == 0
+    assert dry_run(tmp_path, EAGLE3, *words, cluster=site)["findings"] == []
+
+    def read():
+        prompts = [prompt for name in columns for prompt in PromptSet(source, column=name).read()]
+        return [(prompt.messages, prompt.request, prompt.category) for prompt in prompts]
+
+    online = read()
+    assert online[0][1:] == ({"temperature": 0.5}, "x")
+    hub.requests.clear()
+    monkeypatch.setenv("DRAFTLINE_STAGED", str(staged))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert read() == online
+    folder = download_adapter("acme/support", staged / "hub")
+    assert (folder / "adapter_model.safetensors").read_bytes() == b"0"
+    assert hub.requests == []
 
 
 def test_a_run_keeps_to_the_revision_that_it_first_saw(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from typing import Literal, get_args, get_origin
 import pytest
 from safetensors.torch import load_file, save_file
 
+from common.formats.manifest import Manifest
 from common.options.declaration import Planned, Writes, options_of
 from pipelines.checks.review import destination_of, review_file
 from pipelines.plan.chain import chain_of
@@ -54,6 +55,9 @@ NO_EFFECT_ON_THE_OUTPUT = {
 }
 # Where the next number or the next choice would be no valid value.
 VALUES = {
+    "tool_choice": "required",
+    "response_format": "json_object",
+    "unless_logged": "top_p",
     "aux_layers": "0,1",
     "engine": "vllm",
     "speculative_algorithm": "ngram",
@@ -80,17 +84,32 @@ def planned(recipe, *overrides, name="new"):
     return review_file(recipe, overrides, None, lambda r: destination_of(r, "local", name)).plan
 
 
+def write_empty_output(folder, kind):
+    """The least with which a task counts as one that has succeeded."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "manifest.json").write_text(Manifest(kind, {}).to_text())
+    for name in {"draft": ["config.json", "model.safetensors"], "benchmark": ["results.json"]}.get(
+        kind, ()
+    ):
+        (folder / name).touch()
+
+
 def finished_run(recipe, *overrides, name="old", unfinished=()):
-    """A run's record and its exit files, with no work behind them."""
+    """A run's record and its exit files, and outputs with no work behind them."""
     plan = planned(recipe, *overrides, name=name)
     run = new_run(plan)
     for task in run.record.tasks:
         task.attempts.append(Attempt(number=1, job_id="1", array="0", elements="0", submitted=""))
     create_folder(run, plan)
+    run.save()
     for job in chain_of(plan):
         (run.home / job.paths.state(0, "exit")).write_text(
             "1\n" if job.name in unfinished else "0\n"
         )
+    for task in run.record.tasks:
+        if task.name not in unfinished:
+            for output in task.writes:
+                write_empty_output(Path(output.path), output.kind)
     return run
 
 
@@ -213,6 +232,7 @@ def test_a_stage_is_not_reused_past_one_that_is_redone_into_the_same_folder(reci
     assert redone(recipe, run, *folder, "pipeline.global_vars.max_tokens=9") == [0, 1, 2, 3]
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_users_own_step_finds_what_was_reused_and_no_task_writes_there(launcher, tiny_model):
     recipe = tiny_recipe(launcher.folder, tiny_model, 12)
     (launcher.folder / "copy.sh").write_text('cp "$1/config.json" "$DRAFTLINE_SCRATCH/copied"\n')
@@ -269,12 +289,13 @@ def test_no_link_leads_a_nested_output_into_the_other_run(recipe):
         "pipeline.task_4.inline=true",
     ]
     source = finished_run(recipe, *nested)
-    (source.home / "scratch/eagle3/export").mkdir(parents=True)
+    before = sorted(source.home.rglob("*"))
     request = RunRequest(recipe, [*nested, "pipeline.global_vars.draft_length=2"], source=source)
     review, reuse = review_request(request, lambda r: destination_of(r, "local", "new"))
     new = prepare_run(review.plan, reuse, is_trial=False)
     create_folder(new.run, new.plan)
+    new.run.save()
     link_reused(new.run)
     links = sorted(path.name for path in (new.run.home / "scratch").iterdir() if path.is_symlink())
     assert links == ["eagle3", "offline_hidden_states"]
-    assert not list((source.home / "scratch/eagle3/export").iterdir())
+    assert sorted(source.home.rglob("*")) == before

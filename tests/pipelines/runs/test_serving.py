@@ -25,8 +25,9 @@ print(json.dumps(given, default=str))
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory, tiny_model):
+def run(tmp_path_factory, tiny_model, warm_environment):
     launcher = Launcher(tmp_path_factory.mktemp("serving"))
+    launcher.environment |= warm_environment
     (launcher.folder / "own.jinja").write_text(TEMPLATE)
     said = launcher.local(
         tiny_recipe(launcher.folder, tiny_model, 12),

@@ -12,6 +12,7 @@ import pytest
 
 from pipelines.findings import CommandError
 from pipelines.runs.run import open_run
+from pipelines.runs.submitting import submitting
 from tests.support.cluster import slurm
 from tests.support.commands import ROOT, wait_for
 
@@ -48,12 +49,12 @@ def test_two_launchers_that_resume_at_once_submit_once(cluster):
 def test_launchers_on_machines_that_share_no_locks_cannot_both_submit(launcher):
     home = failed_run(launcher, "--executor", "local")
     one, other = open_run(home), open_run(home)
-    with one.submitting():
-        with pytest.raises(CommandError, match="is submitting"), other.submitting():
+    with submitting(one):
+        with pytest.raises(CommandError, match="is submitting"), submitting(other):
             pass
         one.record.attempt += 1
         one.save()
-    with pytest.raises(CommandError, match="has just changed"), other.submitting():
+    with pytest.raises(CommandError, match="has just changed"), submitting(other):
         pass
 
 

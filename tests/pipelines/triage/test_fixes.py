@@ -12,6 +12,7 @@ from pipelines.runs.stored_recipe import review_run
 from pipelines.runs.submit import create_folder, new_run
 from pipelines.triage.diagnosis import diagnose
 from slurm_factory.executors import Seen
+from slurm_factory.slurm import SlurmExecutor
 from tests.support.recipes import EAGLE3, LISTS, checkpoint
 
 SWEEP = "  task_3: {args: {concurrency: [1, 32, 64]}}\n"
@@ -46,6 +47,7 @@ def failed(tmp_path, monkeypatch):
         plan = review_file(file, words, cluster, lambda r: destination_of(r, "slurm", "1")).plan
         run = new_run(plan)
         create_folder(run, plan)
+        run.save()
         for task in run.record.tasks:
             task.attempts = [
                 Attempt(number=1, job_id=task.name, array="0", elements="0", submitted="")
@@ -55,7 +57,9 @@ def failed(tmp_path, monkeypatch):
         state = {"exit": b"1\n", "started": b"", "progress": b'{"phase": "%b"}' % phase.encode()}
         files |= {f"state/task_{number}.1.0.{what}": text for what, text in state.items()}
         sightings = {(f"task_{number}", 0): seen} if seen else {}
-        monkeypatch.setattr(statuses, "_sightings", lambda *_: (sightings, files))
+        run.write(files)
+        monkeypatch.setattr(SlurmExecutor, "poll", lambda *_: sightings)
+        monkeypatch.setattr(SlurmExecutor, "recall", lambda *_: {})
         diagnosis = diagnose(statuses.read_status(run))
         return diagnosis, review_run(run, diagnosis.resume or []).plan.tasks[number]
 

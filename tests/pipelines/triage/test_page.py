@@ -73,12 +73,12 @@ def test_a_record_that_is_not_understood_is_refused(tmp_path, text, message):
 
 def test_recording_a_failure_fills_one_cell_once_and_tells_no_path(launcher):
     recipe = EAGLE3.replace("acme/model", f"{launcher.folder}/owl")
-    launcher.local(launcher.recipe(recipe), "pipeline.task_0.args.nonsense=1", "--force", expect=1)
+    launcher.local(launcher.recipe(recipe), "pipeline.task_3.skip=true", "--force", expect=1)
     for _ in range(2):
         launcher.text("triage", "--record", "--into", "team")
     stored = (launcher.folder / "team/docs/outcomes.json").read_text()
     [entry] = json.loads(stored)["ours"]
-    assert (entry["model"], entry["stage"], entry["cause"]) == ("owl", "query", "bad-argument")
+    assert (entry["model"], entry["stage"], entry["cause"]) == ("owl", "query", "model-not-found")
     assert str(launcher.folder) not in stored
-    cells = "| owl | eagle3 | **failed**: [bad-argument](#bad-argument) (transformers) | - | - |"
+    cells = "| owl | eagle3 | **failed**: [model-not-found](#model-not-found) (transformers) | - |"
     assert cells in (launcher.folder / "team/TRIAGE.md").read_text()

@@ -1,0 +1,1 @@
+"""A seeded campaign of faults against whole runs on real Slurm: `python -m tests.campaign`."""
