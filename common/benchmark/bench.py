@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..drafts.folder import DraftFolder
+from ..drafts.table import AUTO
 from ..engines.table import ENGINES
 from ..errors import StepError
 from ..formats.atomic import write_json
 from ..formats.held_out import HeldOut
 from ..formats.manifest import Manifest
-from ..formats.results import BEFORE, DRAFT, PLAIN, BenchFailure, Recommendation, Results
+from ..formats.results import DRAFT, PLAIN, BenchFailure, Recommendation, Results
 from ..formats.results import FILE as RESULTS
 from ..generation.inputs import PreparedPrompts, prompts_of, require_media
 from ..generation.turns import chat_of, require_real_answers
@@ -24,10 +25,10 @@ from ..prompts.mix import in_words
 from ..prompts.prompt_set import Prompt, PromptSet
 from ..runtime.context import JobContext
 from ..runtime.engine import launch_of
-from ..targets.shards import Shards
 from ..targets.target import Target
 from . import gates
 from .card import Card
+from .drafts import drafts_beside, measured_drafts, require_right_draft
 from .figures import against_training, sweep
 from .measurements import MeasurementFolder
 from .measuring import UNIT, Measurer
@@ -36,39 +37,6 @@ from .schedule import DOUBLINGS, Schedule
 from .selection import Selection, candidates, select
 from .upload import upload
 from .verdict import verdict_of
-
-
-def _drafts(
-    options: BenchOptions, target: Target, draft: DraftFolder | None
-) -> dict[str, DraftFolder]:
-    """By method. A target that ships its own head is measured with that too."""
-    algorithm = options.algorithm
-    if draft and options.before_model_dir:
-        before = DraftFolder.open(options.before_model_dir, options.speculative_algorithm)
-        return {BEFORE: before, DRAFT: draft}
-    if algorithm and algorithm.is_part_of_target:
-        if draft is None:
-            return {DRAFT: DraftFolder.own_head(target, algorithm)}
-        if Shards(target).has_head:
-            return {BEFORE: DraftFolder.own_head(target, algorithm), DRAFT: draft}
-    if draft:
-        return {DRAFT: draft}
-    return {}
-
-
-def _require_right_draft(options: BenchOptions, draft: DraftFolder, target: Target) -> None:
-    """Fail before any server starts, if the engine would compute the draft wrongly."""
-    if draft.is_target or draft.is_whole_model:
-        return
-    faults = ENGINES[options.engine].draft_faults(
-        options.speculative_algorithm, draft.config, target.shape.vocab_size
-    )
-    if faults:
-        raise StepError(
-            "not-supported",
-            f"the acceptance of {draft.path} would be wrong: {'. '.join(faults.values())}. "
-            "With --engine VLLM or HF, it is computed as it was trained.",
-        )
 
 
 def _methods(options: BenchOptions, drafts: dict[str, DraftFolder]) -> list[str]:
@@ -163,6 +131,7 @@ def _results(bench: Measurer, schedule: Schedule, selection: Selection) -> Resul
         held_out=against_training(schedule.taken, bench.held_out),
         warnings=gates.warnings(points[0].methods) + bench.folder.recorded("core_shortage"),
         sweep=points,
+        drafts=measured_drafts(options, bench.drafts, points),
         trained_prompts_left_out=selection.left_out,
         prompts_are_unseen=selection.are_unseen,
     )
@@ -175,7 +144,7 @@ def _mismatch(bench: Measurer, results: Results) -> StepError | None:
         return None
     draft, length = bench.drafts[DRAFT], bench.options.draft_length[0]
     # The tokens of a block see one another, so another size is another computation.
-    is_same_block = draft.block_size in (None, length + 1)
+    is_same_block = draft.block_length in (None, length)
     if is_same_block and all(sample.is_greedy for sample in bench.held_out):
         return mismatch
     results.warnings.append(str(mismatch))
@@ -203,11 +172,14 @@ def run(options: BenchOptions, job: JobContext, _: str | None) -> None:
     draft, entry = None, ENGINES[options.engine]
     if options.draft_model_dir and options.speculative_algorithm not in BASELINES:
         draft = DraftFolder.open(options.draft_model_dir, options.speculative_algorithm)
-    options = options.with_blocks_of(draft.block_size if draft else None)
+    if draft and draft.algorithm and options.speculative_algorithm == AUTO:
+        options = options.model_copy(update={"speculative_algorithm": draft.algorithm.name})
     target = Target(options.model, options.trust_remote_code, options.lora)
-    drafts = _drafts(options, target, draft)
+    drafts = drafts_beside(options, target, draft)
+    named = [drafts[method] for method in (DRAFT, *options.other_drafts) if method in drafts]
+    options = options.with_blocks_of([each.block_length for each in named])
     for each in drafts.values():
-        _require_right_draft(options, each, target)
+        require_right_draft(options, each, target)
     methods = _methods(options, drafts)
 
     most = options.num_requests

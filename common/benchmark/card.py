@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from ..drafts.folder import DraftFolder
+from ..drafts.table import method_of
 from ..engines.flags import Flags
 from ..engines.vllm.hint import ServedDraft, measured_flags, model_to_ask_for, serve_command
 from ..formats.atomic import publishing
@@ -51,7 +52,7 @@ class Card:
         flags = measured_flags(settings, adapter)
         flags |= Flags.of({"trust-remote-code": options.trust_remote_code})
         draft = ServedDraft(
-            options.speculative_algorithm,
+            method_of(options.speculative_algorithm),
             options.upload_to or public_name(str(options.draft_model_dir)),
             self.results.verdict.draft_length,
             self.is_whole_model,

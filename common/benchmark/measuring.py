@@ -9,14 +9,14 @@ from ..drafts.ngram import NgramProposer
 from ..engines.protocol import Decoder, Speculation
 from ..engines.table import ENGINES
 from ..formats.held_out import HeldOut
-from ..formats.results import BEFORE, DRAFT, Tree
+from ..formats.results import Tree
 from ..prompts.prompt_set import Prompt
 from ..runtime.context import JobContext
 from ..runtime.cores import core_shortage, usable_cores
 from ..targets.chat import Chat
 from ..targets.target import Target
 from .measurements import PLAINLY, Measured, Measurement, MeasurementFolder, Setting, Taken
-from .options import BenchOptions
+from .options import BASELINES, BenchOptions
 from .timing import Timer
 
 UNIT = "answers"
@@ -57,26 +57,33 @@ class Measurer:
 
     def _with_draft(self, method: str) -> Speculation:
         """A server never calls a proposer, so it takes drafts that we could not load ourselves."""
-        algorithm, tree = self.options.speculative_algorithm, self.options.tree
+        asked, tree = self.options.speculative_algorithm, self.options.tree
         if method not in self.drafts:
-            return Speculation(algorithm, 0, tree=tree)
+            return Speculation(asked, 0, tree=tree)
         draft = self.drafts[method]
         loaded = cache(lambda: draft.proposer(self.target, self._engine.device, self._engine.dtype))
-        return Speculation(
-            algorithm,
+        speculation = Speculation(
+            asked,
             0,
             proposer=lambda: loaded()(),
             folder=None if draft.is_target else str(draft.path),
             tree=tree,
             is_whole_model=draft.is_whole_model and not draft.is_target,
-            name_in_sglang=draft.algorithm.name_in_sglang if draft.algorithm else "",
-            reads_aux_states=bool(draft.algorithm and draft.algorithm.reads_aux_states),
+        )
+        if draft.algorithm is None:
+            return speculation
+        return replace(
+            speculation,
+            method=draft.algorithm.method,
+            name_in_sglang=draft.algorithm.name_in_sglang,
+            reads_aux_states=draft.algorithm.reads_aux_states,
+            drafts_blocks=draft.algorithm.drafts_blocks,
         )
 
     def _speculation(self, setting: Setting) -> Speculation | None:
         if setting == PLAINLY:
             return None
-        if setting.method not in (BEFORE, DRAFT):
+        if setting.method in BASELINES:
             return Speculation(setting.method, setting.draft_length, NgramProposer)
         if setting.method not in self._drafting:
             self._drafting[setting.method] = self._with_draft(setting.method)

@@ -1,7 +1,7 @@
 """The options of the benchmark."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -14,10 +14,10 @@ from pydantic import (
 )
 
 from ..drafts.options import Algorithm
-from ..drafts.table import ALGORITHMS
+from ..drafts.table import ALGORITHMS, AUTO
 from ..engines.table import ENGINES
 from ..errors import did_you_mean
-from ..formats.results import Tree
+from ..formats.results import OTHER_DRAFTS, Tree
 from ..options.declaration import (
     SCRATCH,
     AlsoCalled,
@@ -60,7 +60,7 @@ def _engine(name: str) -> str:
 
 
 def _algorithm(name: str) -> str:
-    return _one_of(name, [*ALGORITHMS, "eagle", *BASELINES])
+    return _one_of(name, [*ALGORITHMS, AUTO, "eagle", *BASELINES])
 
 
 def _numbers(most: int) -> BeforeValidator:
@@ -76,6 +76,14 @@ def _numbers(most: int) -> BeforeValidator:
         return numbers
 
     return BeforeValidator(read)
+
+
+_OtherDraft = Annotated[
+    str | None,
+    Reads(("draft",)),
+    Baseline(),
+    Field(description="A further draft to measure side by side, of any algorithm."),
+]
 
 
 def searched_concurrencies(prompts: int) -> list[int]:
@@ -101,6 +109,13 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         description="A draft to measure beside it, as `before`. Default for `MTP`: the target's "
         "own head, if it has one.",
     )
+    draft_2: _OtherDraft = None
+    draft_3: _OtherDraft = None
+    draft_4: _OtherDraft = None
+    draft_5: _OtherDraft = None
+    draft_6: _OtherDraft = None
+    draft_7: _OtherDraft = None
+    draft_8: _OtherDraft = None
     data: Annotated[
         str,
         Reads(("prompts", "conversations")),
@@ -119,7 +134,7 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     )
     speculative_algorithm: Annotated[str, Content(), AfterValidator(_algorithm)] = Field(
         "eagle3",
-        description=f"{_NAMED}, or on SGLang `EAGLE`. "
+        description=f"{_NAMED}, `AUTO` for what the draft's config says, or on SGLang `EAGLE`. "
         "With no draft, `MTP` and `EAGLE` measure the target's own head. `NGRAM`, `SUFFIX` (vLLM) "
         "and `NONE` need none.",
     )
@@ -205,6 +220,11 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         return ALGORITHMS.get(self.speculative_algorithm)
 
     @property
+    def other_drafts(self) -> dict[str, str]:
+        """By method."""
+        return {name: getattr(self, name) for name in OTHER_DRAFTS if getattr(self, name)}
+
+    @property
     def is_tree(self) -> bool:
         return self.tree != Tree()
 
@@ -216,12 +236,18 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
         """Whether the benchmark tries values of its own for this option."""
         return self.search and option not in self.model_fields_set
 
-    def with_blocks_of(self, trained: int | None) -> Self:
-        """`trained` is the draft's own block size, if it has one."""
-        size = self.block_size or (None if "draft_length" in self.model_fields_set else trained)
-        if size:
-            return self.model_copy(update={"draft_length": [size - 1]})
-        return self
+    def with_blocks_of(self, trained: Sequence[int | None]) -> Self:
+        """`trained` has, for each draft, the tokens of its block, if it works in blocks.
+
+        Unless a length is given, all drafts are measured at each one's own.
+        """
+        if self.block_size:
+            lengths = [self.block_size - 1]
+        elif "draft_length" not in self.model_fields_set and any(trained):
+            lengths = list(dict.fromkeys(each or self.draft_length[0] for each in trained))
+        else:
+            return self
+        return self.model_copy(update={"draft_length": lengths})
 
     @classmethod
     def engine_of(cls, values: Mapping[str, Any]) -> str | None:
@@ -230,7 +256,7 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     @classmethod
     def algorithm_of(cls, values: Mapping[str, Any]) -> str | None:
         name = values.get("speculative_algorithm")
-        if name in BASELINES:
+        if name in (*BASELINES, AUTO):
             return None
         return name
 
@@ -306,7 +332,10 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
             return self
         if self.multi_layer_eagle:
             raise ValueError("multi-layer EAGLE needs --engine SGLANG")
-        if not (self.engine == "hf" and self.algorithm and self.algorithm.drafts_trees):
+        may_branch = self.speculative_algorithm == AUTO or (
+            self.algorithm and self.algorithm.drafts_trees
+        )
+        if not (self.engine == "hf" and may_branch):
             raise ValueError("draft trees need --engine SGLANG, or an EAGLE3 draft on --engine HF")
         if self.eagle_topk == 1:
             raise ValueError("--num-draft-tokens is for a tree: set --eagle-topk to 2 or more")
@@ -316,6 +345,10 @@ class BenchOptions(SamplingOptions, EngineStepOptions):
     def _has_its_draft(self) -> Self:
         if self.algorithm and not (self.algorithm.is_part_of_target or self.draft_model_dir):
             raise ValueError(f"--draft-model-dir is required for {self.speculative_algorithm}")
+        if (self.speculative_algorithm == AUTO or self.other_drafts) and not self.draft_model_dir:
+            raise ValueError("--draft-model-dir is required for AUTO, and beside further drafts")
+        if self.other_drafts and self.speculative_algorithm in BASELINES:
+            raise ValueError(f"{self.speculative_algorithm.upper()} measures no draft")
         if self.upload_to and (self.speculative_algorithm in BASELINES or not self.draft_model_dir):
             raise ValueError("--upload-to needs a draft, in --draft-model-dir")
         return self

@@ -56,7 +56,8 @@ def _faster_rivals(first: Point, method: str, speedup: float) -> str:
     said = ""
     for name, figures in first.methods.items():
         if name not in (PLAIN, method) and figures.pays and (figures.speedup or 0) > speedup:
-            said += f" {_NAMES[name]} is faster, at {figures.speedup:.2f}×."
+            rival = _NAMES.get(name, name.replace("_", " ").capitalize())
+            said += f" {rival} is faster, at {figures.speedup:.2f}×."
     return said
 
 

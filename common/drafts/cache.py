@@ -5,6 +5,17 @@ from torch import Tensor
 _LEAST_SPARE_COLUMNS = 64
 
 
+def within(window: int | None, mask: Tensor, later: Tensor | int = 0) -> Tensor:
+    """Narrow `mask` [..., columns] to the sliding window of a query, if there is one.
+
+    The query stands `later` positions after the last column that holds a token.
+    """
+    if not window:
+        return mask
+    distance = mask.sum(-1, keepdim=True) - mask.cumsum(-1) + later
+    return mask & (distance < window)
+
+
 class DraftCache:
     """Keys and values of one layer, each [batch, heads, columns, head size].
 

@@ -2,24 +2,45 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
+
+from pydantic import TypeAdapter, ValidationError
 
 from ..errors import StepError
 from ..targets.config import TargetShape
 from ..targets.geometry import ROPE_KEYS, draft_geometry, mrope_keys
-from .options import Geometry, Positions
+from .layouts import BASE_ROPE, FILE, FULL, SLIDING, rope_of
+from .options import LEAST_WINDOW, Geometry, Positions
 
-_BASE_ROPE: tuple[str, ...] = ("rope_theta", "partial_rotary_factor")
+_READ_ROPES = (*ROPE_KEYS, "dynamic")
+# Keys with which an engine or a trainer builds another network, each with the one value that we
+# support.
+_FIXED: dict[str, object] = {
+    "hidden_act": "silu",
+    "mlp_bias": False,
+    "logit_scale": 1,
+    "is_neox_style": True,
+    "use_aux_hidden_state": True,
+    "kv_lora_rank": None,
+    "quantization_config": None,
+}
+# Keys that an export writes anew or spells otherwise. It keeps all others of a draft that it read.
+_REWRITTEN = {
+    *("architectures", "auto_map", "model_type", "transformers_version", "_name_or_path"),
+    *("dtype", "torch_dtype", "tie_word_embeddings", "target_hidden_size", "rope_scaling"),
+    *("layer_types", "use_sliding_window", "max_window_layers", "eagle_config", "dflash_config"),
+    *BASE_ROPE,
+}
 
 
 def _rope(target: TargetShape, suited: dict[str, Any], geometry: Geometry) -> dict[str, Any]:
     """A new draft's `rope_parameters`: those `suited` to the target, with the user's changes."""
     rope = dict(suited)
     if geometry.rope_scaling is not None:
-        unscaled = {key: rope[key] for key in _BASE_ROPE if key in rope}
+        unscaled = {key: rope[key] for key in BASE_ROPE if key in rope}
         rope = unscaled | geometry.rope_scaling
         rope.setdefault("rope_type", rope.pop("type", "default"))
     elif (
@@ -87,36 +108,55 @@ def sizes_for(target: TargetShape, geometry: Geometry, positions: Positions) -> 
         "rope_parameters": with_sections(rope, target, size, positions),
         "vocab_size": target.vocab_size,
         "draft_positions": positions,
+        "sliding_window": geometry.sliding_window,
     }
 
 
-def _with_defaults(stored: dict[str, Any], rope_base: float) -> dict[str, Any]:
+def _with_defaults(keys: dict[str, Any], rope_base: float) -> dict[str, Any]:
     """A stored config, with what vLLM assumes for the keys that other trainers leave out."""
-    defaults: dict[str, Any] = {}
-    heads = stored.get("num_attention_heads")
-    if heads:
-        size = stored.get("hidden_size", 0) // heads
-        defaults |= {"num_key_value_heads": heads, "head_dim": size}
-    if "vocab_size" in stored:
-        defaults["draft_vocab_size"] = stored["vocab_size"]
-    rope = {key: stored[key] for key in _BASE_ROPE if key in stored}
-    rope |= stored.get("rope_scaling", {}) | stored.get("rope_parameters", {})
-    rope = {"rope_type": rope.pop("type", "default"), "rope_theta": rope_base} | rope
-    complete = {"draft_positions": "index"} | defaults | stored | {"rope_parameters": rope}
-    if "mrope_section" in rope:
+    defaults: dict[str, Any] = {"draft_positions": "index", "rms_norm_eps": 1e-6}
+    heads, hidden = keys.get("num_attention_heads"), keys.get("hidden_size")
+    if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
+        defaults |= {"num_key_value_heads": heads, "head_dim": hidden // heads}
+    if "vocab_size" in keys:
+        defaults["draft_vocab_size"] = keys["vocab_size"]
+    complete = defaults | keys | {"rope_parameters": rope_of(keys, rope_base)}
+    if "mrope_section" in complete["rope_parameters"]:
         complete["draft_positions"] = "mrope"
     return complete
 
 
-def without_nulls(stored: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in stored.items() if value is not None}
+def _refusals(keys: Mapping[str, Any], fixed: Mapping[str, object]) -> list[str]:
+    """What a flat config asks for that we do not compute, in the config's own keys."""
+    fixed = {**_FIXED, "target_hidden_size": keys.get("hidden_size"), **fixed}
+    found = [
+        f"{key} is {json.dumps(keys[key]):.80}"
+        for key, supported in fixed.items()
+        if keys.get(key, supported) != supported
+    ]
+    rope = keys["rope_parameters"]
+    if rope["rope_type"] not in _READ_ROPES:
+        found.append(f"its rope_type is {rope['rope_type']}")
+    if SLIDING in rope or FULL in rope:
+        found.append("rope_parameters differ by the type of layer")
+    others = sorted(set(map(str, keys["layer_types"])) - {SLIDING, FULL})
+    if others:
+        found.append(f"layer_types has {others[0]}")
+    if SLIDING in keys["layer_types"] and not keys.get("sliding_window"):
+        found.append("layer_types has a sliding layer, and there is no sliding_window")
+    return found
 
 
 def write_config(folder: Path, keys: dict[str, Any]) -> None:
-    (folder / "config.json").write_text(json.dumps(keys, indent=2) + "\n")
+    (folder / FILE).write_text(json.dumps(keys, indent=2) + "\n")
 
 
-@dataclass(frozen=True)
+def dtype_name(dtype: object) -> str:
+    """A torch dtype as a config names it."""
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class DraftConfig:
     """The sizes of a draft's decoder layers, its rope and its vocabulary."""
 
@@ -132,6 +172,11 @@ class DraftConfig:
     draft_vocab_size: int
     draft_positions: Positions
     """The kind of positions that it was trained with. vLLM does not read this key."""
+    attention_bias: bool = False
+    sliding_window: int | None = None
+    """The positions that a query of a sliding layer sees, its own included."""
+    other_keys: dict[str, Any] = field(default_factory=dict)
+    """What else the config of a draft that was read says, such as `eos_token_id`."""
 
     @property
     def layers(self) -> list[int]:
@@ -146,30 +191,54 @@ class DraftConfig:
             return {}
         return {"partial_rotary_factor": factor}
 
-    @classmethod
-    def _read(
-        cls,
-        folder: Path,
-        flatten: Callable[[dict[str, Any]], dict[str, Any]],
-        fixed: Mapping[str, object],
-        rope_base: float,
-    ) -> Self:
-        """Read a draft's `config.json`, and refuse one that describes a network we lack.
+    def keys_named(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
 
-        `flatten` brings any of the algorithm's stored forms into the native one. `fixed` holds
-        the keys that vLLM can vary and we cannot, each with the only value that we support.
+    def decoder_keys(self, model_type: str, layer_types: list[str], dtype: str) -> dict[str, Any]:
+        """The keys of an export that transformers' config of `model_type` knows."""
+        keys = self.keys_named(*(each.name for each in fields(DraftConfig)))
+        others, window = keys.pop("other_keys"), keys.pop("sliding_window")
+        del keys["draft_vocab_size"]
+        keys |= {"model_type": model_type, "num_hidden_layers": len(layer_types), "dtype": dtype}
+        keys |= {"hidden_act": "silu", "tie_word_embeddings": False}
+        if window:
+            # Without the last key, a Qwen config forgets its window.
+            keys |= {"layer_types": layer_types, "sliding_window": window}
+            keys["use_sliding_window"] = True
+        return {**others, **keys}
+
+    def refusals(self) -> list[str]:
+        """The values that do not go together."""
+        sizes = self.keys_named(*(each.name for each in fields(DraftConfig) if each.type is int))
+        found = [f"{name} is {size}" for name, size in sizes.items() if size < 1]
+        if self.sliding_window is not None and self.sliding_window < LEAST_WINDOW:
+            found.append(f"sliding_window is below {LEAST_WINDOW}")
+        return found
+
+    @classmethod
+    def from_keys(
+        cls, folder: Path, keys: dict[str, Any], fixed: Mapping[str, object], rope_base: float
+    ) -> Self:
+        """Make it from a flat config, and refuse one that describes a network which we lack.
+
+        `keys` has `layer_types`. `fixed` adds to the keys of which we support only one value.
         """
-        path = folder / "config.json"
-        try:
-            stored = _with_defaults(flatten(json.loads(path.read_bytes())), rope_base)
-        except (OSError, ValueError, TypeError, AttributeError) as error:
-            raise StepError("missing-input", f"cannot read the draft's {path}: {error}") from None
-        problems = [f"it lacks {f.name}" for f in fields(cls) if f.name not in stored]
-        if stored["rope_parameters"]["rope_type"] not in ROPE_KEYS:
-            problems.append(f"its rope is {stored['rope_parameters']['rope_type']}")
-        problems += [f"{k} is {stored[k]}" for k, v in fixed.items() if stored.get(k, v) != v]
+        keys = _with_defaults(keys, rope_base)
+        if SLIDING not in keys["layer_types"]:
+            keys["sliding_window"] = None
+        names, problems = {each.name for each in fields(cls)}, _refusals(keys, fixed)
+        known = {*names, *_REWRITTEN, *_FIXED, *fixed}
+        keys["other_keys"] = {key: value for key, value in keys.items() if key not in known}
+        for each in fields(cls):
+            if each.default is MISSING and each.name not in keys:
+                problems.append(f"it lacks {each.name}")
+        if not problems:
+            try:
+                config = TypeAdapter(cls).validate_python({k: keys[k] for k in names & set(keys)})
+                problems = config.refusals()
+            except ValidationError as failure:
+                problems = [f"{error['loc'][0]}: {error['msg']}" for error in failure.errors()]
         if problems:
-            raise StepError(
-                "unsupported-draft", f"{path} is no draft that we can decode: {'; '.join(problems)}"
-            )
-        return cls(**{field.name: stored[field.name] for field in fields(cls)})
+            message = f"{folder / FILE} is no draft that we can compute: {'; '.join(problems)}"
+            raise StepError("unsupported-draft", message)
+        return config

@@ -4,71 +4,18 @@ Logits are by far training's largest tensors. Each chunk's gradients are taken a
 exist, so none are kept, and none are computed twice.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..cpu.matmul import multiply_into
+from .losses import Objective, TokenLosses, losses_and_gradients
 from .precision import matmul_dtype, without_autocast
 
-OUTSIDE = -1
-"""The label of a token that the draft's vocabulary lacks."""
-
 _CPU_CHUNK, _GPU_CHUNK = 128, 1024
-# So much of the vocabulary stays in a CPU's cache from one operation to the next.
-_CPU_TILE = 512
-
-
-def losses_and_gradients(
-    logits: Tensor, teacher: Tensor, labels: Tensor, ce_share: float
-) -> tuple[Tensor, Tensor]:
-    """Compute the loss of each drafted token, and its gradient with respect to the logits.
-
-    logits [guesses, tokens, vocabulary], teacher [tokens, vocabulary] and labels [tokens] give the
-    losses [guesses, tokens], and gradients like `logits`. Both inputs are overwritten.
-
-    With q = softmax(logits), p = softmax(teacher), the label y and c = `ce_share`:
-
-        loss     = (1 - c) · Σ p · (log p - log q)  -  c · log q[y]
-        gradient = q - (1 - c) · p - c · onehot(y)
-
-    A label that the draft's vocabulary lacks has no cross-entropy, so its gradient is
-    (1 - c) · (q - p). The code takes the sums tile by tile, on shifted logits: with
-    s = logits - max(logits), t = teacher - max(teacher), S = Σ exp(s) and T = Σ exp(t),
-
-        Σ p · (log p - log q) = Σ exp(t) · (t - s) / T - log T + log S
-        -log q[y]             = -s[y] + log S
-    """
-    student = logits.float()
-    tiles = [(student, teacher)]
-    if logits.is_cpu and not torch.compiler.is_compiling():
-        tiles = list(zip(student.split(_CPU_TILE, -1), teacher.split(_CPU_TILE, -1), strict=True))
-    student_max, teacher_max = student.amax(-1, keepdim=True), teacher.amax(-1, keepdim=True)
-    label = labels.clamp(min=0)[:, None].expand_as(student_max)
-    # c, or 0 for a label that the draft's vocabulary lacks.
-    ce_weight = ((labels != OUTSIDE) * ce_share)[:, None].expand_as(student_max)
-    losses = ce_weight * (student_max - student.gather(-1, label))
-
-    # After this loop, the tiles hold exp(s) and exp(t).
-    student_sum, teacher_sum = torch.zeros_like(student_max), torch.zeros_like(teacher_max)
-    weighted_difference = torch.zeros_like(student_max)
-    for student_tile, teacher_tile in tiles:
-        difference = teacher_tile.sub_(teacher_max) - student_tile.sub_(student_max)
-        weighted_difference += difference.mul_(teacher_tile.exp_()).sum(-1, keepdim=True)
-        teacher_sum += teacher_tile.sum(-1, keepdim=True)
-        student_sum += student_tile.exp_().sum(-1, keepdim=True)
-    total_weight = 1 - ce_share + ce_weight
-    teacher_terms = weighted_difference / teacher_sum - teacher_sum.log()
-    losses += (1 - ce_share) * teacher_terms + total_weight * student_sum.log()
-
-    # After this one, the student's tiles hold the gradient, except for its term of the label.
-    student_scale, teacher_scale = total_weight / student_sum, (1 - ce_share) / teacher_sum
-    for student_tile, teacher_tile in tiles:
-        student_tile.mul_(student_scale).sub_(teacher_tile.mul_(teacher_scale))
-    return losses[..., 0], student.scatter_add_(-1, label, -ce_weight).to(logits.dtype)
 
 
 @dataclass(frozen=True)
@@ -83,11 +30,23 @@ class DistillationTargets:
     """[tokens]: each token's id in the draft's vocabulary."""
     weights: Tensor
     """[guesses, tokens]: the weight of each guess's loss."""
-    ce_share: float = 0.0
-    """The share of the loss that is cross-entropy on the label. The rest is KL divergence."""
-    loss_function: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]] = (
-        losses_and_gradients
-    )
+    objective: Objective
+    loss_function: Callable[[Tensor, Tensor, Tensor, Objective], TokenLosses] = losses_and_gradients
+
+
+@dataclass
+class ChunkHooks:
+    """What an algorithm can do with each chunk while its logits exist. By default, nothing."""
+
+    tokens_together: int = 1
+    """A chunk holds a multiple of so many tokens."""
+
+    def see_logits(self, logits: Tensor, teacher: Tensor) -> None:
+        """Read logits [guesses, tokens, vocabulary], and the target's [tokens, vocabulary]."""
+
+    def weigh(self, weights: Tensor, losses: TokenLosses) -> Tensor:
+        """Give the final weights [guesses, tokens] of the chunk's losses."""
+        return weights
 
 
 def _logits_in(buffer: Tensor, tokens: int, vocabulary: int) -> Tensor:
@@ -101,55 +60,81 @@ def _logits_in(buffer: Tensor, tokens: int, vocabulary: int) -> Tensor:
     return flat.view(tokens, vocabulary)
 
 
-class _Distil(torch.autograd.Function):
-    """The head and the loss as one operation, whose forward pass also computes the gradients.
+@dataclass
+class _Product:
+    """One term hidden · headᵀ of the logits, and the gradients of its two factors.
 
-    With logits = hidden · headᵀ, and G the weighted gradient of the logits:
-
-        d hidden = G · head        d head = Gᵀ · hidden
+    With G the weighted gradient of the logits:  d hidden = G · head,  d head = Gᵀ · hidden.
     """
+
+    hidden: Tensor
+    head: Tensor
+    dtype: torch.dtype
+    hidden_gradient: Tensor | None = field(default=None, init=False)
+    head_gradient: Tensor | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        if self.hidden.requires_grad:
+            self.hidden_gradient = torch.empty_like(self.hidden)
+        if self.head.requires_grad:
+            self.head_gradient = torch.zeros_like(self.head)
+        self.head = self.head.to(self.dtype)
+
+    def states(self, chunk: slice) -> Tensor:
+        return self.hidden[:, chunk].to(self.dtype).contiguous()
+
+    def take_gradients(self, chunk: slice, logit_gradients: Tensor, weights: Tensor) -> None:
+        states = self.states(chunk)
+        if self.hidden_gradient is not None:
+            of_states = torch.empty_like(states)
+            multiply_into(of_states.flatten(0, 1), logit_gradients, self.head)
+            self.hidden_gradient[:, chunk] = of_states * weights[..., None]
+        if self.head_gradient is not None:
+            weighted = (states * weights[..., None]).to(self.dtype).flatten(0, 1)
+            multiply_into(self.head_gradient, logit_gradients.T, weighted, add=True)
+
+
+class _Distil(torch.autograd.Function):
+    """The head and the loss as one operation, whose forward pass also computes the gradients."""
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, head: Tensor, targets: DistillationTargets, dtype: torch.dtype
+        context: Any,
+        targets: DistillationTargets,
+        hooks: ChunkHooks,
+        dtype: torch.dtype,
+        *factors: Tensor,
     ) -> Tensor:
-        hidden_gradient = head_gradient = None
-        if hidden.requires_grad:
-            hidden_gradient = torch.empty_like(hidden)
-        if head.requires_grad:
-            head_gradient = torch.zeros_like(head)
-        head, loss = head.to(dtype), hidden.new_zeros((), dtype=torch.float32)
+        pairs = zip(factors[::2], factors[1::2], strict=True)
+        products = [_Product(hidden, head, dtype) for hidden, head in pairs]
+        head, (guesses, tokens) = products[0].head, targets.weights.shape
         size = _CPU_CHUNK
-        if hidden.is_cuda:
+        if head.is_cuda:
             size = _GPU_CHUNK
+        size += -size % hooks.tokens_together
         # Allocated once, because fresh pages cost a CPU as much as the softmax on them.
-        entries = min(size, hidden.shape[1]) * len(head)
-        student_buffer, teacher_buffer = (
-            head.new_empty(len(hidden) * entries),
-            head.new_empty(entries),
-        )
-        for start in range(0, hidden.shape[1], size):
+        entries = min(size, tokens) * len(head)
+        student_buffer, teacher_buffer = head.new_empty(guesses * entries), head.new_empty(entries)
+        loss = head.new_zeros((), dtype=torch.float32)
+        for start in range(0, tokens, size):
             chunk = slice(start, start + size)
-            states, weights = hidden[:, chunk].to(dtype).contiguous(), targets.weights[:, chunk]
-            final = targets.final[chunk].to(dtype)
+            final, weights = targets.final[chunk].to(dtype), targets.weights[:, chunk]
             teacher = targets.teacher(final, _logits_in(teacher_buffer, len(final), len(head)))
             logits = _logits_in(student_buffer, weights.numel(), len(head))
-            multiply_into(logits, states.flatten(0, 1), head.T)
-            losses, logit_gradients = targets.loss_function(
-                logits.view(*weights.shape, -1), teacher, targets.labels[chunk], targets.ce_share
-            )
-            loss += (losses * weights).sum()
-            logit_gradients = logit_gradients.flatten(0, 1)
-            if hidden_gradient is not None:
-                state_gradients = multiply_into(
-                    torch.empty_like(states).flatten(0, 1), logit_gradients, head
-                )
-                hidden_gradient[:, chunk] = state_gradients.view_as(states) * weights[..., None]
-            if head_gradient is not None:
-                weighted = (states * weights[..., None]).to(dtype)
-                multiply_into(head_gradient, logit_gradients.T, weighted.flatten(0, 1), add=True)
-            del teacher, logit_gradients
-        context.gradients = [hidden_gradient, head_gradient]
+            for number, product in enumerate(products):
+                states = product.states(chunk).flatten(0, 1)
+                multiply_into(logits, states, product.head.T, add=number > 0)
+            logits = logits.view(*weights.shape, -1)
+            hooks.see_logits(logits, teacher)
+            found = targets.loss_function(logits, teacher, targets.labels[chunk], targets.objective)
+            weights = hooks.weigh(weights, found)
+            loss += (found.losses * weights).sum()
+            for product in products:
+                product.take_gradients(chunk, found.gradients.flatten(0, 1), weights)
+            del teacher, found
+        context.gradients = [
+            gradient for each in products for gradient in (each.hidden_gradient, each.head_gradient)
+        ]
         return loss
 
     @staticmethod
@@ -159,18 +144,24 @@ class _Distil(torch.autograd.Function):
         for gradient in gradients:
             if gradient is not None:
                 gradient.mul_(scale)
-        return *gradients, None, None
+        return None, None, None, *gradients
 
 
-def distil(hidden: Tensor, head: Tensor, targets: DistillationTargets) -> Tensor:
+def distil(
+    products: Sequence[tuple[Tensor, Tensor]],
+    targets: DistillationTargets,
+    hooks: ChunkHooks | None = None,
+) -> Tensor:
     """Apply the draft's head, and give the weighted sum of the losses of all guesses.
 
-    `hidden` is [guesses, tokens, hidden], and `head` is [vocabulary, hidden].
-    Each loss is the KL from the target's distribution, with a share of cross-entropy on the label.
+    The logits are the sum of hidden · headᵀ over `products`, of which most drafts have one.
+    Each `hidden` is [guesses, tokens, width], and its `head` is [vocabulary, width].
     """
-    dtype = matmul_dtype(head)
+    factors = [factor for product in products for factor in product]
+    dtype = matmul_dtype(factors[1])
     if not torch.is_grad_enabled():
-        hidden, head = hidden.detach(), head.detach()
-    with without_autocast(hidden.device):
-        loss: Tensor = _Distil.apply(hidden, head, targets, dtype)  # type: ignore[no-untyped-call]
+        factors = [factor.detach() for factor in factors]
+    arguments = (targets, hooks or ChunkHooks(), dtype, *factors)
+    with without_autocast(factors[0].device):
+        loss: Tensor = _Distil.apply(*arguments)  # type: ignore[no-untyped-call]
     return loss

@@ -10,22 +10,29 @@ from ..samples.batch import Batch, to_device
 from ..speculation import Proposer
 from ..targets.teacher import TargetHead
 from ..targets.weights import TargetWeights
-from .distillation import OUTSIDE, DistillationTargets, losses_and_gradients
+from .distillation import DistillationTargets
+from .files import EMBEDDING
+from .losses import OUTSIDE, Objective, losses_and_gradients
 from .network import DraftNetwork
+from .options import DraftOptions
 from .protocol import Draft
 
 _CPU_CHUNK, _GPU_CHUNK = 128, 512
 
 
-def in_chunks(pick_tokens: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-    """Pick a token for each of `states` [tokens, hidden], with few logits alive at a time."""
+def in_chunks(pick_tokens: Callable[..., Tensor], states: Tensor, *others: Tensor) -> Tensor:
+    """Pick a token for each of `states` [tokens, hidden], with few logits alive at a time.
+
+    `others` are further arguments of `pick_tokens`, each [tokens].
+    """
     size = _CPU_CHUNK
     if states.is_cuda:
         size = _GPU_CHUNK
     # Small results that were kept apart would stop malloc from reusing each chunk's logits.
     tokens = states.new_empty(len(states), dtype=torch.int64)
-    for chunk, picked in zip(states.split(size), tokens.split(size), strict=True):
-        picked.copy_(pick_tokens(chunk))
+    for start in range(0, len(states), size):
+        chunk = slice(start, start + size)
+        tokens[chunk] = pick_tokens(*(each[chunk] for each in (states, *others)))
     return tokens
 
 
@@ -36,10 +43,11 @@ class DistilledDraft(Draft):
     draft_ids: Tensor
     """[target vocabulary]: each token's id in the draft's vocabulary, or `OUTSIDE`."""
 
-    def __init__(self, model: DraftNetwork, target: TargetWeights, ce_share: float) -> None:
+    def __init__(self, model: DraftNetwork, target: TargetWeights, options: DraftOptions) -> None:
         super().__init__()
         self.model, self.layers = model, model.read_layers
-        self._ce_share, self._loss_function = ce_share, losses_and_gradients
+        self._objective = Objective(options.loss, options.cross_entropy_share)
+        self._loss_function = losses_and_gradients
         kept = torch.arange(len(model.d2t)) + model.d2t
         draft_ids = torch.full((target.shape.vocab_size,), OUTSIDE)
         draft_ids[kept] = torch.arange(len(kept))
@@ -62,16 +70,18 @@ class DistilledDraft(Draft):
 
     def follow(self, target: TargetWeights) -> None:
         model = self.model
-        model.embedding = target.tensors["embedding"]
+        if not model.has_own_embedding:
+            model.embedding = target.tensors["embedding"]
         self.target_head.follow(target)
         if self.reduced_head is not self.target_head:
             kept = torch.arange(len(model.d2t), device=model.d2t.device) + model.d2t
             self.reduced_head.follow(target, kept)
 
-    @staticmethod
-    def own_weights(weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    def own_weights(self, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         """The network's weights in `dtype` and under its own names, from a draft's `state_dict`."""
         own = {}
+        if self.model.has_own_embedding:
+            own[EMBEDDING] = self.model.embedding.to("cpu", dtype)
         for name, weight in weights.items():
             if weight.is_floating_point():
                 weight = weight.to(dtype).contiguous()
@@ -93,7 +103,7 @@ class DistilledDraft(Draft):
             batch.tensors[FINAL][indices - 1],
             self.draft_ids[batch.tensors[INPUT_IDS][indices]],
             to_device(weights, device),
-            self._ce_share,
+            self._objective,
             self._loss_function,
         )
 

@@ -1,6 +1,5 @@
 """The one answer to "what is this draft?", for an export of ours or for anyone's folder."""
 
-import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,9 +20,10 @@ from ..speculation import Proposer
 from ..targets.shards import INDEX, SINGLE_FILE, Shards
 from ..targets.target import Target
 from ..targets.weights import TargetWeights
+from .layouts import algorithm_in, block_length, read_config
 from .options import Algorithm
-from .protocol import module_of
-from .table import ALGORITHMS
+from .protocol import Draft, module_of
+from .table import ALGORITHMS, AUTO
 
 
 def _check_weights(folder: Path, export: Export) -> None:
@@ -33,6 +33,26 @@ def _check_weights(folder: Path, export: Export) -> None:
             fault = fault_of(folder / name, checksum)
             if fault:
                 raise DamagedError(folder / name, fault)
+
+
+def _algorithm(name: str, stated: str | None, method: str) -> Algorithm | None:
+    """A draft's algorithm, from the one that its config states and the one that was asked for."""
+    own, asked = ALGORITHMS.get(stated or ""), ALGORITHMS.get(method)
+    if method == AUTO and own is None:
+        said = "its config.json does not tell its algorithm"
+        if stated:
+            said = f"its algorithm is {stated}"
+        known = ", ".join(ALGORITHMS)
+        raise StepError("unsupported-draft", f"{name} is no draft of {known}: {said}")
+    if own and asked and own.method != asked.method:
+        raise StepError(
+            "unsupported-draft",
+            f"{name} is a draft of {own.name}, and not of {method}: set --speculative-algorithm "
+            f"to {own.name.upper()} or AUTO",
+        )
+    if own and (asked or method == AUTO):
+        return own
+    return asked
 
 
 @dataclass(frozen=True)
@@ -47,7 +67,7 @@ class DraftFolder:
 
     @classmethod
     def open(cls, name: str, method: str) -> "DraftFolder":
-        """Open the draft `name`, a folder or a Hub id. `method` names its algorithm."""
+        """Open the draft `name`, a folder or a Hub id. `method` is its algorithm, or `AUTO`."""
         if is_hub_name(name):
             path = Target(name).folder()
         else:
@@ -58,7 +78,7 @@ class DraftFolder:
         if has_manifest(path):
             export = Export.of(read_manifest(path, "draft"))
             _check_weights(path, export)
-        return cls(path, ALGORITHMS.get(method), export)
+        return cls(path, _algorithm(name, algorithm_in(read_config(path)), method), export)
 
     @classmethod
     def own_head(cls, target: Target, algorithm: Algorithm) -> "DraftFolder":
@@ -85,27 +105,14 @@ class DraftFolder:
     @cached_property
     def config(self) -> dict[str, Any]:
         """Its `config.json`, as it is stored."""
-        file = self.path / "config.json"
-        try:
-            return dict(json.loads(file.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise StepError("missing-input", f"cannot read {file}: {error}") from None
+        return read_config(self.path)
 
     @property
-    def block_size(self) -> int | None:
-        """The tokens of a block, for a draft that was trained to draft in blocks."""
-        if self.is_whole_model:
-            return None
-        try:
-            config = self.config
-            nested = (value for value in (config, *config.values()) if isinstance(value, dict))
-            return next(
-                (int(each["block_size"]) for each in nested if each.get("block_size")), None
-            )
-        except (ValueError, TypeError, AttributeError) as error:
-            raise StepError(
-                "missing-input", f"cannot read {self.path}/config.json: {error}"
-            ) from None
+    def block_length(self) -> int | None:
+        """The tokens that it was trained to draft in one block, if it works in blocks."""
+        if self.algorithm and self.algorithm.drafts_blocks:
+            return block_length(self.config)
+        return None
 
     def held_out(self) -> list[HeldOut]:
         """Training's held-out answers. An export that was moved away from it has none."""
@@ -114,11 +121,14 @@ class DraftFolder:
             return read_held_out(self.path / name)
         return []
 
-    def proposer(self, target: Target, device: str, dtype: str) -> Callable[[], Proposer]:
-        """Load it for the transformers engine. Each call of the result starts a new batch."""
+    def load(self, target: Target) -> Draft:
         assert self.algorithm
         weights = TargetWeights.load(target, self.algorithm.target_weights)
-        draft = module_of(self.algorithm).load(self.path, weights)
+        return module_of(self.algorithm).load(self.path, weights)
+
+    def proposer(self, target: Target, device: str, dtype: str) -> Callable[[], Proposer]:
+        """Load it for the transformers engine. Each call of the result starts a new batch."""
+        draft = self.load(target)
         # Parameters only: rope frequencies must stay in full precision.
         for parameter in draft.parameters():
             parameter.data = parameter.data.to(getattr(torch, dtype))

@@ -1,6 +1,8 @@
 """The parts that the networks of all drafts share, under vLLM's tensor names."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +15,15 @@ from .precision import matmul_dtype
 from .rotary import Rotary
 
 
-def linear(inputs: int, outputs: int) -> nn.Linear:
-    return matmul.Linear(inputs, outputs, bias=False)
+def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+    return matmul.Linear(inputs, outputs, bias=bias)
 
 
 class Norm(nn.RMSNorm):
     def __init__(self, config: DraftConfig, size: int | None = None) -> None:
         super().__init__(size or config.hidden_size, eps=config.rms_norm_eps)
+        # Its name in transformers, under which `PackedLayer` reads it.
+        self.variance_epsilon = config.rms_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
         # Under autocast the input is bf16 and the weight fp32, and the fused kernel wants one type.
@@ -31,11 +35,19 @@ class Projections(nn.Module):
 
     def __init__(self, config: DraftConfig, inputs: int) -> None:
         super().__init__()
-        size = config.head_dim
-        self.q_proj = linear(inputs, config.num_attention_heads * size)
-        self.k_proj = linear(inputs, config.num_key_value_heads * size)
-        self.v_proj = linear(inputs, config.num_key_value_heads * size)
-        self.o_proj = linear(config.num_attention_heads * size, config.hidden_size)
+        size, bias = config.head_dim, config.attention_bias
+        self.q_proj = linear(inputs, config.num_attention_heads * size, bias)
+        self.k_proj = linear(inputs, config.num_key_value_heads * size, bias)
+        self.v_proj = linear(inputs, config.num_key_value_heads * size, bias)
+        self.o_proj = linear(config.num_attention_heads * size, config.hidden_size, bias)
+
+
+class NormedProjections(Projections):
+    """Those of Qwen3, which norms each head of the queries and the keys."""
+
+    def __init__(self, config: DraftConfig, inputs: int) -> None:
+        super().__init__(config, inputs)
+        self.q_norm, self.k_norm = Norm(config, config.head_dim), Norm(config, config.head_dim)
 
 
 class Mlp(nn.Module):
@@ -55,7 +67,9 @@ class DraftNetwork(nn.Module):
     """The base of every draft's network: what it reads of the target, and its head."""
 
     embedding: Tensor
-    """[target vocabulary, hidden]: the target's, which is frozen."""
+    """[target vocabulary, hidden], which is frozen."""
+    has_own_embedding = False
+    """Whether that came with the draft and differs from the target's, so that exports hold it."""
     d2t: Tensor
     """[draft vocabulary]: offsets, so that target id = draft id + d2t[draft id]."""
     lm_head: nn.Module
@@ -94,13 +108,20 @@ class DraftNetwork(nn.Module):
         normed = self.normed(hidden)
         return matmul.linear(normed, self.head.to(matmul_dtype(normed)))
 
+    def drafting_logits(self, hidden: Tensor) -> Tensor:
+        """The `logits`, from the packed head if there is one."""
+        if self._packed_head:
+            return self._packed_head(self.normed(hidden))
+        return self.logits(hidden)
+
+    def best_of(self, logits: Tensor) -> Tensor:
+        """logits [..., draft vocabulary] -> the likeliest token [...], as an id of the target."""
+        draft_ids = argmax(logits)
+        return draft_ids + self.d2t[draft_ids]
+
     def best_tokens(self, hidden: Tensor) -> Tensor:
         """The likeliest token after each hidden state, as an id of the target."""
-        if self._packed_head:
-            draft_ids = argmax(self._packed_head(self.normed(hidden)))
-        else:
-            draft_ids = self.logits(hidden).argmax(-1)
-        return draft_ids + self.d2t[draft_ids]
+        return self.best_of(self.drafting_logits(hidden))
 
     def pack(self) -> None:
         """Prepare the weights for drafting on a CPU in fp32. It can train no more."""
@@ -108,7 +129,7 @@ class DraftNetwork(nn.Module):
             if part is not self.lm_head:
                 pack_linear_layers(part, exact=False)
         if self.has_plain_head:
-            self._packed_head = packed(self.head, exact=False)
+            self._packed_head = packed(self.head.float(), exact=False)
 
     @property
     def has_plain_head(self) -> bool:
@@ -126,10 +147,16 @@ class RotaryDraftNetwork(DraftNetwork):
 
     def __init__(self, config: DraftConfig, embedding: Tensor) -> None:
         super().__init__(config.layers, embedding, config.draft_vocab_size)
+        self._configure(config)
+
+    def _configure(self, config: DraftConfig) -> None:
         self.config = config
-        self.rotary = Rotary(
-            config.rope_parameters, config.head_dim, config.max_position_embeddings
-        )
+        rotary = Rotary(config.rope_parameters, config.head_dim, config.max_position_embeddings)
+        self.rotary = rotary.to(self.d2t.device)
+
+    def reconfigure(self, **changes: Any) -> None:
+        """Change fields of its config on which the shape of no tensor depends."""
+        self._configure(replace(self.config, **changes))
 
     def positions(self, text_positions: Tensor, target_positions: Tensor | None) -> Tensor:
         """The positions for `rotary`, of the kind that the config's `draft_positions` names.
@@ -169,6 +196,7 @@ class RotaryDraftNetwork(DraftNetwork):
         """The result of `Draft.export_checks`, given the logits for `synthetic_inputs`."""
         return {
             "its layer ids": torch.tensor(self.config.layers),
+            "its sliding window": torch.tensor(self.config.sliding_window or 0),
             "its vocabulary map": self.d2t,
             "its rope frequencies": self.rotary.frequencies.log() * self.rotary.scale,
             "its embeddings": self.embedding[tokens].float(),

@@ -11,6 +11,10 @@ from ..targets.facts import Facts
 
 Size = Annotated[int | None, Content(), Field(ge=1)]
 Positions = Literal["index", "temporal", "mrope"]
+Distance = Literal["kl", "tv", "lk"]
+LEAST_WINDOW = 16
+"""A sliding window holds at least the tokens that are being drafted, and one of the context."""
+ROPE_SCALING = "Rope scaling, as in `config.json`. Default: the target's."
 LAYER_LIST = r"^\[?\s*[0-9]{1,4}([\s,]+[0-9]{1,4})*\s*\]?$"
 
 
@@ -34,6 +38,12 @@ class Geometry(Options):
     rope_scaling: dict[str, Any] | None = None
     partial_rotary_factor: Annotated[float | None, Content()] = Field(
         None, gt=0, le=1, description="Share of a head that is rotated. Default: the target's."
+    )
+    sliding_window: Annotated[int | None, Content()] = Field(
+        None,
+        ge=LEAST_WINDOW,
+        description="Attend only to so many positions. It keeps acceptance level in contexts that "
+        "are longer than training's. Default: attend to all.",
     )
     hidden_size: Annotated[int | None, Planned()] = Field(
         None, ge=1, description="A hidden size other than the target's."
@@ -63,11 +73,16 @@ class DraftOptions(Options):
     in_a_rehearsal: ClassVar[dict[str, object]]
     """Values that suit a twin. None takes the recipe's value away."""
 
+    loss: Annotated[Distance, Content()] = Field(
+        "kl",
+        description="The distance to the target's distribution: KL divergence, total variation, "
+        "or `lk`, which moves from the first to the second as the draft gets better.",
+    )
     cross_entropy_share: Annotated[float, Content()] = Field(
         0.0,
         ge=0,
         le=1,
-        description="Share of the loss that is cross-entropy on the stored token. The rest is KL.",
+        description="Share of the loss that is cross-entropy on the stored token, beside that.",
     )
 
     def footprint(self, facts: Facts, mlp: int) -> Footprint:
@@ -86,7 +101,7 @@ class Algorithm:
     """All that the launcher and the steps know about an algorithm before they load its code."""
 
     name: str
-    """The name of its folder, which is how vLLM's `method` spells it."""
+    """The name of its folder."""
     script: str
     """The entry script that trains it."""
     option_group: str
@@ -103,8 +118,17 @@ class Algorithm:
     """Whether the transformers engine can draft a tree with it."""
     searched_lengths: tuple[int, ...] = (2, 1, 5)
     """The draft lengths that the benchmark tries beside its default."""
+    served_as: str = ""
+    """The algorithm under whose name the engines run it, if they have no name for this one."""
     name_in_sglang: str = ""
-    """SGLang's name for it, where that is not its own name in capitals."""
+    """SGLang's name for it, where that is not its `method` in capitals."""
+    drafts_blocks: bool = False
+    """Whether one pass of the draft gives all of its tokens."""
+
+    @property
+    def method(self) -> str:
+        """The `method` of vLLM's speculative config."""
+        return self.served_as or self.name
 
     @property
     def reads_aux_states(self) -> bool:

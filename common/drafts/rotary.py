@@ -8,11 +8,21 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 
+def _dynamic_stretch(rope: dict[str, Any], max_positions: int) -> float:
+    """How far dynamic NTK scaling stretches the slowest pair. vLLM fixes it for all lengths."""
+    if "alpha" in rope:
+        return float(rope["alpha"])
+    factor, trained = rope.get("factor", 1), rope.get("max_trained_positions", max_positions)
+    return float(factor * max_positions / trained - (factor - 1))
+
+
 def _frequencies(rope: dict[str, Any], head_size: int, max_positions: int) -> tuple[Tensor, float]:
     """Each rotated pair's radians per position [pairs], and the factor on cos and sin."""
-    if rope["rope_type"] == "default":
-        size = int(head_size * rope.get("partial_rotary_factor", 1.0))
-        return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+    if rope["rope_type"] in ("default", "dynamic"):
+        size, base = int(head_size * rope.get("partial_rotary_factor", 1.0)), rope["rope_theta"]
+        if rope["rope_type"] == "dynamic":
+            base *= _dynamic_stretch(rope, max_positions) ** (size / (size - 2))
+        return 1.0 / base ** (torch.arange(0, size, 2).float() / size), 1.0
     if rope["rope_type"] == "proportional":
         # Gemma 4 spaces the frequencies over the whole head, and sets the slow ones to zero.
         pairs = torch.arange(head_size // 2)

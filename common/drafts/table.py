@@ -16,3 +16,12 @@ def _declared() -> dict[str, Algorithm]:
 
 
 ALGORITHMS = _declared()
+AUTO = "auto"
+"""In place of an algorithm's name: whichever a draft's config states."""
+
+
+def method_of(algorithm: str) -> str:
+    """vLLM's `method` for an algorithm. One that only the engines know keeps its name."""
+    if algorithm in ALGORITHMS:
+        return ALGORITHMS[algorithm].method
+    return algorithm

@@ -33,9 +33,9 @@ def sglang_faults(method: str, draft: Mapping[str, Any], vocab_size: int | None)
     key, after the last dot. `vocab_size` is the target's, if it is known.
     """
     faults = {}
-    if method == "dflash" and _is_reduced(draft.get("draft_vocab_size"), vocab_size):
+    if method in ("dflash", "dspark") and _is_reduced(draft.get("draft_vocab_size"), vocab_size):
         faults["draft_vocab_size"] = (
-            "SGLang ignores the head of a DFlash draft with a reduced vocabulary, and drafts "
+            "SGLang ignores the head of a block draft with a reduced vocabulary, and drafts "
             "with the target's head"
         )
     nested = _section(draft, "eagle_config").get("norm_before_residual")
@@ -45,7 +45,7 @@ def sglang_faults(method: str, draft: Mapping[str, Any], vocab_size: int | None)
             "before its norm"
         )
     factor = _section(draft, "rope_parameters").get("partial_rotary_factor", 1)
-    if method in ("eagle3", "dflash") and factor != 1 and "partial_rotary_factor" not in draft:
+    if method != "mtp" and factor != 1 and "partial_rotary_factor" not in draft:
         faults["rope_parameters"] = (
             "SGLang does not read partial_rotary_factor from rope_parameters, and rotates the "
             f'whole head. Add "partial_rotary_factor": {factor} at the top of its config.json'

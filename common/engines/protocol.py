@@ -72,6 +72,7 @@ class Speculation:
     """Where that is not `method` in capitals."""
     reads_aux_states: bool = False
     """Whether the draft reads the target's inner states."""
+    drafts_blocks: bool = False
 
 
 @dataclass

@@ -114,7 +114,7 @@ def _speculation(speculation: Speculation) -> dict[str, object]:
     }
     if speculation.method == "ngram":
         return flags | {"speculative-ngram-max-bfs-breadth": 1}
-    if speculation.method == "dflash":
+    if speculation.drafts_blocks:
         # It drafts its whole block in one step, and SGLang refuses any other count.
         flags["speculative-num-steps"] = 1
     if not speculation.is_whole_model:

@@ -16,6 +16,8 @@ VERSION = 2
 
 # The keys of `methods`, beside the engine's baselines such as `ngram`.
 PLAIN, DRAFT, BEFORE = "none", "draft", "before"
+OTHER_DRAFTS = tuple(f"{DRAFT}_{number}" for number in range(2, 9))
+"""Further drafts beside the first. Each is also the name of the option that gives it."""
 
 Interval = list[float]
 """The two ends of a 95% confidence interval."""
@@ -157,6 +159,15 @@ class BenchFailure(_Figures):
     message: str
 
 
+class MeasuredDraft(_Figures):
+    """Which draft a method is, and the draft length at which it did best."""
+
+    name: str
+    algorithm: str
+    is_whole_model: bool
+    draft_length: int
+
+
 class Results(Point):
     """A whole benchmark. Its own `methods` are those at the first concurrency and draft length."""
 
@@ -186,6 +197,15 @@ class Results(Point):
     prompts_are_unseen: bool = False
     gates: list[GateResult] = []
     failure: BenchFailure | None = None
+    drafts: dict[str, MeasuredDraft] = {}
+    """By method, for the drafts that were given by name."""
+
+    @property
+    def ranking(self) -> list[tuple[str, MethodFigures]]:
+        """Each of `drafts` at its best length and the first concurrency, the fastest first."""
+        points = {p.draft_length: p for p in self.sweep if p.concurrency == self.concurrency}
+        best = [(m, points[draft.draft_length].methods[m]) for m, draft in self.drafts.items()]
+        return sorted(best, key=lambda each: (-(each[1].speedup or 0), -each[1].acceptance_length))
 
     @property
     def draft(self) -> MethodFigures | None:

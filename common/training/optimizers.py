@@ -16,6 +16,8 @@ _DECAYS: dict[str, Callable[[float], float]] = {
     "warmup_stable_decay": lambda left: min(left / 0.2, 1),
     "constant": lambda left: 1,
 }
+# Heads, and tables with a row for each token.
+_NOT_INNER = ("lm_head", "markov_head", "confidence_head", "codebook")
 
 
 def learning_rate_factor(options: TrainingGroup, step: float, steps: int) -> float:
@@ -30,7 +32,7 @@ def learning_rate_factor(options: TrainingGroup, step: float, steps: int) -> flo
 
 
 def _suits_muon(name: str, weight: nn.Parameter) -> bool:
-    return weight.dim() == 2 and "lm_head" not in name
+    return weight.dim() == 2 and not any(part in name for part in _NOT_INNER)
 
 
 def optimizers_of(draft: Draft, options: TrainingGroup) -> list[torch.optim.Optimizer]:

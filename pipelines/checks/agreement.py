@@ -108,9 +108,20 @@ def same_model(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
         )
 
 
+def _suits(task: PlannedTask, source: PlannedTask) -> bool:
+    """Whether a task's algorithm can use what another task made for its own."""
+    ours, theirs = ALGORITHMS.get(task.algorithm or ""), ALGORITHMS.get(source.algorithm or "")
+    if not (ours and theirs):
+        return task.algorithm is None
+    if source.makes("hidden-states"):
+        # The block drafts all read the same layers.
+        return ours.default_layers is theirs.default_layers
+    return ours.method == theirs.method
+
+
 def same_algorithm(task: PlannedTask, plan: Plan) -> Iterator[Finding]:
     source = _source(task, plan)
-    if source and source.algorithm and task.algorithm not in (None, source.algorithm):
+    if source and source.algorithm and not _suits(task, source):
         ends = ((task, "speculative_algorithm"), (task, "config"), (source, "aux_layers"))
         said = [end for end in ends if end[0].gives(end[1])] or [(source, "config")]
         yield Finding.error(

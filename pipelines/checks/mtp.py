@@ -29,7 +29,7 @@ def family_is_supported(task: PlannedTask, target: PlannedTarget, plan: Plan) ->
         "target-not-supported",
         f"{task.name} needs MTP for {target.facts.type or target.name}. {OTHER_MTP_HEADS}",
         task.source_of(task.option_with(MODEL)),
-        "extend eagle3 or dflash",
+        "extend eagle3 or dspark",
     )
 
 

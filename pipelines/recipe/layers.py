@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from common.errors import did_you_mean
+from common.errors import closest, did_you_mean
 
 from ..bundled import TEMPLATES, find_file
 from ..findings import COMMAND_LINE, TEMPLATE_PREFIX, Finding, Place, RecipeError
 from .merge import merge
 from .nodes import Node, typed
 from .reader import MAX_DEPTH, parse_yaml, read_mapping, too_large
+from .schema import Top
 
 MAX_EXTENDS = 16
+_VARIABLES = ("pipeline", "global_vars")
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,21 @@ def _stack(path: Path, shown: str, chain: list[Path], findings: list[Finding]) -
     return [*_stack(parent, parent_shown, chain, findings), own]
 
 
-def _override(word: str, number: int, findings: list[Finding]) -> Node:
+def _in_full(keys: list[str], root: Node, at: Place) -> list[str]:
+    """A key that names no top-level setting, but a variable, is short for that variable's path."""
+    variables = root.get(*_VARIABLES)
+    if variables is None or keys[0] in Top.model_fields:
+        return keys
+    if keys[0] in variables.entries:
+        return [*_VARIABLES, *keys]
+    match = closest(keys[0], [*variables.entries, *Top.model_fields])
+    if match in variables.entries:
+        message = f"{keys[0]} is neither a top-level key nor a variable of the recipe"
+        raise RecipeError(Finding.error("unknown-key", message, at, f"did you mean {match}?"))
+    return keys
+
+
+def _override(word: str, number: int, root: Node, findings: list[Finding]) -> Node:
     """A value is YAML only if it starts like a list, a mapping or a quote. All else is as typed."""
     at = Place(COMMAND_LINE, number, word)
     key, _, text = word.partition("=")
@@ -86,23 +102,25 @@ def _override(word: str, number: int, findings: list[Finding]) -> Node:
         node = parse_yaml(text, at, findings)
     else:
         node = Node(typed(text), at, text)
-    for name in reversed(keys):
+    for name in reversed(_in_full(keys, root, at)):
         node = Node({name: node}, at)
     return node
 
 
 def with_overrides(root: Node, overrides: Sequence[str], findings: list[Finding]) -> Node:
     for number, word in enumerate(overrides, 1):
-        root = merge(root, _override(word, number, findings))
+        root = merge(root, _override(word, number, root, findings))
     return root
 
 
 def read_layers(file: str, overrides: Sequence[str], findings: list[Finding]) -> Layers:
     chain: list[Path] = []
     written = _stack(find_file(file, ["."]) or Path(file), file, chain, findings)
-    written += [_override(word, number, findings) for number, word in enumerate(overrides, 1)]
     root = merge(None, written[0])
     for layer in written[1:]:
         root = merge(root, layer)
+    for number, word in enumerate(overrides, 1):
+        written.append(_override(word, number, root, findings))
+        root = merge(root, written[-1])
     folders = [os.getcwd(), *(str(path.parent) for path in chain if path.parent != TEMPLATES)]
     return Layers(root, list(dict.fromkeys(folders)), written)

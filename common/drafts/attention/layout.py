@@ -1,7 +1,7 @@
 """Which queries see which keys, and what a kernel must compute from that."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -25,6 +25,15 @@ class Layout:
     device: torch.device
     window: int | None = None
     """With a sliding window, a query sees only so many keys, including that of its own token."""
+
+    def ahead(self, positions: int) -> "Layout":
+        """The layout for queries that stand so many positions later, and see no further keys.
+
+        Their window has moved on, so it holds fewer keys of the context.
+        """
+        if self.window is None:
+            return self
+        return replace(self, window=self.window - positions)
 
     @cached_property
     def starts(self) -> list[int]:

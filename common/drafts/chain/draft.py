@@ -11,6 +11,7 @@ from ...targets.weights import TargetWeights
 from ..distillation import DistillationTargets, distil
 from ..distilled_draft import DistilledDraft, in_chunks
 from ..network import DraftNetwork
+from ..options import DraftOptions
 from .unroll import Anchors
 
 
@@ -18,10 +19,14 @@ class ChainDraft(DistilledDraft):
     """A draft that feeds each guess back in to make the next, and trains by being unrolled."""
 
     def __init__(
-        self, model: DraftNetwork, target: TargetWeights, ce_share: float, weights: Sequence[float]
+        self,
+        model: DraftNetwork,
+        target: TargetWeights,
+        options: DraftOptions,
+        weights: Sequence[float],
     ) -> None:
         """`weights` holds the relative weight of the loss at each depth, and so sets the length."""
-        super().__init__(model, target, ce_share)
+        super().__init__(model, target, options)
         self.length = len(weights)
         self._weights = torch.tensor(weights)[:, None] / sum(weights)  # [depths, 1]
 
@@ -31,7 +36,7 @@ class ChainDraft(DistilledDraft):
 
     def distillation_loss(self, hidden: Tensor, targets: DistillationTargets) -> Tensor:
         """The weighted sum of the losses, given the head's inputs [depths, tokens, hidden]."""
-        return distil(hidden, self.model.head, targets)
+        return distil([(hidden, self.model.head)], targets)
 
     def loss(self, batch: Batch) -> Tensor:
         """Draft from every anchor, and compare each guess with the target's distribution.

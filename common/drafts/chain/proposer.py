@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ...cpu.weights import likeliest
 from ...speculation import Candidates, Verified
-from ..cache import DraftCache
+from ..cache import DraftCache, within
 from .network import ChainNetwork
 
 
@@ -79,8 +79,9 @@ class ChainProposer(AutoregressiveProposer):
         hidden, inputs, positions = hidden[last], inputs[last], positions[last]
         mask = verified.mask
         while True:
+            visible = within(model.config.sliding_window, mask)[:, None, None]
             attended = functional.scaled_dot_product_attention(
-                model.queries(inputs, positions), keys, values, mask[:, None, None], enable_gqa=True
+                model.queries(inputs, positions), keys, values, visible, enable_gqa=True
             )
             hidden = model.finish(hidden, inputs, attended)
             tokens = yield hidden

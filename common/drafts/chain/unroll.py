@@ -74,7 +74,7 @@ def check_alignment() -> None:
 def unroll(model: ChainNetwork, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
     """Run the draft from all anchors, and yield its output [anchors, hidden] at each depth."""
     tokens = batch.tensors[INPUT_IDS]
-    layout = Layout(batch.lengths, anchors.indices, tokens.device)
+    layout = Layout(batch.lengths, anchors.indices, tokens.device, model.config.sliding_window)
     predicted = to_device(anchors.predicted, tokens.device)
     text_positions = to_device(batch.positions(), tokens.device)
     positions = model.positions(text_positions, batch.tensors.get(POSITIONS))
@@ -92,6 +92,8 @@ def unroll(model: ChainNetwork, batch: Batch, anchors: Anchors) -> Iterator[Tens
         if depth > 0:
             inputs = model.attention_input(tokens[predicted[depth - 1]], hidden)
             own.append(model.keys_and_values(inputs, positions + depth))
-        attended = attend(model.queries(inputs, positions + depth), context, own, layout)
+        attended = attend(
+            model.queries(inputs, positions + depth), context, own, layout.ahead(depth)
+        )
         hidden = model.finish(hidden, inputs, attended)
         yield hidden

@@ -3,7 +3,7 @@
 The block anchored at token index a sees the target's states of its own sample before a, and itself.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class Blocks:
     anchors: Tensor
     """[blocks]: the index of each block's first token, ascending."""
     predicted: Tensor
-    """[drafted, blocks]: the index of the token that each mask predicts."""
+    """[drafted, blocks]: the index of the token that each guess is for."""
     supervised: Tensor
     """[drafted, blocks]: whether that token is still of the anchor's answer."""
     weights: Tensor
@@ -53,7 +53,7 @@ class Blocks:
 
 
 def run_blocks(model: DflashModel, batch: Batch, blocks: Blocks) -> Tensor:
-    """Run the draft on all blocks, and give its output for the masks, [drafted, blocks, hidden]."""
+    """Run the draft on all blocks, and give each guess's output, [drafted, blocks, hidden]."""
     tokens = batch.tensors[INPUT_IDS]
     layout = Layout(batch.lengths, blocks.anchors - 1, tokens.device)
     text_positions = to_device(batch.positions(), tokens.device)
@@ -61,13 +61,23 @@ def run_blocks(model: DflashModel, batch: Batch, blocks: Blocks) -> Tensor:
     context = model.context(batch.tensors, positions)
 
     def attention(layer: int, queries: Tensor, own: KeysAndValues) -> Tensor:
-        # All of a block's queries see the same keys, so they pass for further heads of one query.
-        # [blocks, KV heads, block size, size] -> [block size, KV heads, blocks, size]
+        # [blocks, KV heads, slots, size] -> for each slot, [KV heads, blocks, size]
         keys, values = (each.permute(2, 1, 0, 3) for each in own)
-        # [blocks, heads, block size, size] -> [heads × block size, blocks, size]
-        as_heads = queries.permute(1, 2, 0, 3).flatten(0, 1)
-        attended = attend(as_heads, context[layer], list(zip(keys, values, strict=True)), layout)
-        return torch.unflatten(attended, 0, queries.shape[1:3]).permute(2, 0, 1, 3)
+        in_block = list(zip(keys, values, strict=True))
+        window, is_causal = model.config.window_of(layer), model.config.is_causal(layer)
+        by_head = queries.permute(1, 2, 0, 3)  # [heads, slots, blocks, size]
+        if not (window or is_causal):
+            # All slots see the same keys, so they pass for further heads of one query.
+            attended = attend(by_head.flatten(0, 1), context[layer], in_block, layout)
+            return torch.unflatten(attended, 0, by_head.shape[:2]).permute(2, 0, 1, 3)
+        by_slot = []
+        for slot, of_slot in enumerate(by_head.unbind(1)):
+            seen = in_block
+            if is_causal:
+                seen = in_block[: slot + 1]
+            reach = replace(layout, window=window).ahead(slot + 1)
+            by_slot.append(attend(of_slot, context[layer], seen, reach))
+        return torch.stack(by_slot, dim=1).permute(2, 0, 1, 3)
 
     # The last token of each block's context, which is the one before its anchor.
     last = layout.device_query_indices

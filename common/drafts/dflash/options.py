@@ -8,6 +8,7 @@ from ...options.declaration import Content
 from ...targets.facts import Facts
 from ..options import (
     LAYER_LIST,
+    ROPE_SCALING,
     Algorithm,
     DraftOptions,
     Footprint,
@@ -18,6 +19,12 @@ from ..options import (
 
 _GEOMETRY = "dflash.dflash_architecture_config"
 _READ_LAYERS = 5
+
+PositionWeights = Literal["decay", "dpace"]
+POSITION_WEIGHTS = (
+    "How the positions of a block weigh in the loss: by a fixed `decay`, or with `dpace` by what "
+    "each adds to the expected acceptance of that very block."
+)
 
 
 def default_layers(depth: int) -> tuple[int, ...]:
@@ -35,7 +42,7 @@ class DflashGeometry(Geometry):
         5, ge=1, le=64, description="Decoder layers of the draft."
     )
     rope_scaling: Annotated[dict[str, Any] | None, Content(), rope_scaling_in(_GEOMETRY)] = Field(
-        None, description="Rope scaling, as in `config.json`. Default: the target's."
+        None, description=ROPE_SCALING
     )
     target_layer_ids: Annotated[str | None, Content()] = Field(
         None,
@@ -59,10 +66,19 @@ class DflashOptions(DraftOptions):
     dflash_num_anchors: Annotated[int, Content()] = Field(
         512, ge=1, description="The most blocks trained in a sample, drawn anew each time."
     )
+    dflash_position_weights: Annotated[PositionWeights, Content()] = Field(
+        "decay", description=POSITION_WEIGHTS
+    )
+    dflash_dpace_alpha: Annotated[float, Content()] = Field(
+        0.5,
+        gt=0,
+        le=1,
+        description="With `dpace`: the least chance that a position is taken to have of passing.",
+    )
     dflash_loss_decay_factor: Annotated[float, Content()] = Field(
         4.0,
         ge=0,
-        description="The loss falls to 1/e over so many positions of a block. 0 keeps it level.",
+        description="With `decay`: the loss falls to 1/e over so many positions. 0 keeps it level.",
     )
     dflash_mask_token_id: Annotated[int | None, Content()] = Field(
         None,
@@ -98,4 +114,5 @@ ALGORITHM = Algorithm(
     option_group="dflash",
     options=DflashOptions,
     default_layers=default_layers,
+    drafts_blocks=True,
 )

@@ -15,9 +15,10 @@ from ...targets.weights import TargetWeights
 from ..chain.draft import ChainDraft
 from ..chain.proposer import ChainProposer
 from ..chain.unroll import Anchors, check_alignment, unroll
-from ..config import write_config
-from ..distillation import losses_and_gradients
-from ..files import read_network, with_vocabulary_map, write_weights
+from ..config import dtype_name, write_config
+from ..files import HEAD, with_vocabulary_map, write_weights
+from ..loading import adjust, read_network
+from ..losses import losses_and_gradients
 from .config import Eagle3Config
 from .copying import start_copying
 from .model import Eagle3Model
@@ -47,8 +48,7 @@ def load(folder: Path, target: TargetWeights) -> "Eagle3Draft":
 def reopen(options: Eagle3Options, target: TargetWeights, folder: Path) -> "Eagle3Draft":
     check_alignment()
     model = read_draft(folder, target)
-    # Exports ship no embedding, so train with the one that the engine will use.
-    model.embedding = target.tensors["embedding"]
+    adjust(model, options.eagle_architecture_config)
     return Eagle3Draft(model, target, options)
 
 
@@ -58,7 +58,7 @@ class Eagle3Draft(ChainDraft):
     def __init__(self, model: Eagle3Model, target: TargetWeights, options: Eagle3Options) -> None:
         decay = options.eagle_loss_decay_factor
         weights = [decay**depth for depth in range(options.eagle_ttt_steps)]
-        super().__init__(model, target, options.cross_entropy_share, weights)
+        super().__init__(model, target, options, weights)
         model.lm_head.weight.requires_grad_(not options.eagle_freeze_head)
         if options.eagle_use_torch_compile:
             model.midlayer.mlp.compile(dynamic=True)
@@ -95,7 +95,7 @@ class Eagle3Draft(ChainDraft):
         write_draft(folder, self.model.config, self.own_weights(weights, dtype), dtype)
 
     def speculators_keys(self, dtype: torch.dtype) -> dict[str, Any]:
-        return self.model.config.speculators_keys(str(dtype).removeprefix("torch."))
+        return self.model.config.speculators_keys(dtype_name(dtype))
 
 
 def stored_tensors(config: Eagle3Config, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -107,15 +107,16 @@ def write_draft(
     folder: Path, config: Eagle3Config, weights: dict[str, Tensor], dtype: torch.dtype
 ) -> None:
     write_weights(folder, stored_tensors(config, weights))
-    write_config(folder, config.native_keys(str(dtype).removeprefix("torch.")))
+    write_config(folder, config.native_keys(dtype_name(dtype)))
 
 
 def read_draft(folder: Path, target: TargetWeights) -> Eagle3Model:
     config = Eagle3Config.read(folder, target.shape.layers)
 
     def build(embedding: Tensor, tensors: dict[str, Tensor]) -> Eagle3Model:
-        for name in list(tensors):
-            tensors[name.replace("layers.0.", "midlayer.")] = tensors.pop(name)
+        if config.draft_vocab_size == config.vocab_size:
+            # With no head of its own, it shares the target's.
+            tensors.setdefault(HEAD, target.lent.tensors["head"])
         return Eagle3Model(config, embedding)
 
-    return read_network(folder, config, target, build)
+    return read_network(folder, config, target, {"layers.0.": "midlayer."}, build)

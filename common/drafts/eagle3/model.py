@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..chain.network import ChainNetwork
-from ..network import Mlp, Norm, Projections, linear
+from ..network import Mlp, Norm, NormedProjections, Projections, linear
 from ..precision import matmul_dtype
 from .config import Eagle3Config
 
@@ -18,7 +18,11 @@ class _Layer(nn.Module):
         super().__init__()
         self.input_layernorm = Norm(config)
         self.hidden_norm = Norm(config)
-        self.self_attn = Projections(config, 2 * config.hidden_size)
+        self.self_attn: Projections
+        if config.norms_heads:
+            self.self_attn = NormedProjections(config, 2 * config.hidden_size)
+        else:
+            self.self_attn = Projections(config, 2 * config.hidden_size)
         self.post_attention_layernorm = Norm(config)
         self.mlp = Mlp(config.hidden_size, config.intermediate_size)
 
@@ -30,7 +34,6 @@ class Eagle3Model(ChainNetwork):
     def __init__(self, config: Eagle3Config, embedding: Tensor) -> None:
         super().__init__(config, embedding)
         joined = len(config.layers) * config.hidden_size
-        self.fc_norm = nn.ModuleList(nn.Identity() for _ in config.layers)
         if config.fc_norm:
             self.fc_norm = nn.ModuleList(Norm(config) for _ in config.layers)
         self.input_norm: nn.Module = nn.Identity()
@@ -43,9 +46,11 @@ class Eagle3Model(ChainNetwork):
 
     def joined(self, states: Mapping[str, Tensor]) -> Tensor:
         """Concatenate the target's states into the input of `fc`, [..., layers × hidden]."""
-        layers = zip(self.reads, self.fc_norm, strict=True)
-        joined: Tensor = self.input_norm(torch.cat([norm(states[n]) for n, norm in layers], dim=-1))
-        return joined
+        joined: Tensor = self.input_norm(torch.cat([states[name] for name in self.reads], dim=-1))
+        if not self.config.fc_norm:
+            return joined
+        layers = zip(self.fc_norm, joined.chunk(len(self.reads), dim=-1), strict=True)
+        return torch.cat([norm(state) for norm, state in layers], dim=-1)
 
     def fuse(self, states: Mapping[str, Tensor]) -> Tensor:
         fused: Tensor = self.fc(self.joined(states).to(matmul_dtype(self.fc.weight)))
@@ -63,12 +68,18 @@ class Eagle3Model(ChainNetwork):
         return joined.to(matmul_dtype(joined))
 
     def queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
-        heads: Tensor = self.rotary(self.split(self.midlayer.self_attn.q_proj(inputs)), positions)
+        attention = self.midlayer.self_attn
+        if isinstance(attention, NormedProjections):
+            return self.rotated(attention.q_norm, attention.q_proj(inputs), positions)
+        heads: Tensor = self.rotary(self.split(attention.q_proj(inputs)), positions)
         return heads
 
     def keys_and_values(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         attention = self.midlayer.self_attn
-        keys = self.rotary(self.split(attention.k_proj(inputs)), positions)
+        if isinstance(attention, NormedProjections):
+            keys = self.rotated(attention.k_norm, attention.k_proj(inputs), positions)
+        else:
+            keys = self.rotary(self.split(attention.k_proj(inputs)), positions)
         return keys, self.split(attention.v_proj(inputs))
 
     def finish(self, hidden: Tensor, inputs: Tensor, attended: Tensor) -> Tensor:

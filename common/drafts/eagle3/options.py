@@ -1,13 +1,16 @@
 """The `eagle.*` training options."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from ...options.declaration import AlsoCalled, Content, Planned
 from ...targets.facts import Facts
+from ..layouts import section
 from ..options import (
     LAYER_LIST,
+    ROPE_SCALING,
     Algorithm,
     DraftOptions,
     Footprint,
@@ -17,6 +20,7 @@ from ..options import (
     sized_by_the_twin,
 )
 
+LAYERS = "eagle_aux_hidden_state_layer_ids"
 _GEOMETRY = "eagle.eagle_architecture_config"
 
 
@@ -29,12 +33,28 @@ def default_layers(depth: int) -> tuple[int, ...]:
     return tuple(range(min(depth + 1, 3)))
 
 
+def stated_layers(stored: Mapping[str, Any], depth: int) -> Any:
+    """The layers that a draft's config names, counted by their inputs.
+
+    SpecForge, Model-Optimizer and SGLang count those in `eagle_config` by their outputs. A list
+    there that equals the usual layers' inputs was written for vLLM's runner V1, which counts so.
+    """
+    nested, usual = section(stored, "eagle_config").get(LAYERS), list(default_layers(depth))
+    if stored.get(LAYERS):
+        return stored[LAYERS]
+    if not nested or nested == usual:
+        return usual
+    if isinstance(nested, list) and all(isinstance(layer, int) for layer in nested):
+        return [layer + 1 for layer in nested]
+    return nested
+
+
 class Eagle3Geometry(Geometry):
     num_hidden_layers: Annotated[int, Planned("(?!1$).*")] = Field(
         1, ge=1, description="Decoder layers of the draft. More than one cannot run yet."
     )
     rope_scaling: Annotated[dict[str, Any] | None, Content(), rope_scaling_in(_GEOMETRY)] = Field(
-        None, description="Rope scaling, as in `config.json`. Default: the target's."
+        None, description=ROPE_SCALING
     )
     fc_norm: Annotated[bool, Content()] = Field(
         False, description="Norm each of the target's states before they are fused."

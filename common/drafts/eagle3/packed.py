@@ -9,6 +9,7 @@ from torch.nn import functional
 from ...cpu.layer import PackedLayer, RmsNorm, rotation
 from ...cpu.weights import argmax, likeliest, packed
 from ...speculation import Candidates, Verified
+from ..cache import within
 from ..chain.proposer import AutoregressiveProposer
 from .model import Eagle3Model
 
@@ -40,10 +41,11 @@ class PackedEagle3:
 
     def fuse(self, states: dict[str, Tensor]) -> Tensor:
         """Make the hidden state for depth 0 from the target's, each [batch, tokens, hidden]."""
-        stacked = torch.stack([states[name] for name in self.model.reads], dim=-2)
+        reads = self.model.reads
+        joined = self.model.input_norm(torch.cat([states[name] for name in reads], dim=-1))
         if self._state_norm:
-            stacked = self._state_norm(stacked)
-        return self._fc(self.model.input_norm(stacked.flatten(-2)))
+            joined = self._state_norm(joined.unflatten(-1, (len(reads), -1))).flatten(-2)
+        return self._fc(joined)
 
     def rotations(self, positions: Tensor, position_limit: int) -> Tensor:
         """The `rotation` of positions [batch, tokens], or [batch, tokens, 3] with M-RoPE."""
@@ -104,12 +106,12 @@ class PackedProposer(AutoregressiveProposer):
 
         queries = _at_last(queries.transpose(1, 2), verified.last).transpose(1, 2)
         residual, position = _at_last(residual, verified.last), _at_last(positions, verified.last)
-        visible, mask = None, None
-        if not verified.mask.all():
+        visible, mask, window = None, None, draft.model.config.sliding_window
+        if window or not verified.mask.all():
             visible = verified.mask
         while True:
             if visible is not None:
-                mask = layer.mask_of(visible[:, None, None])
+                mask = layer.mask_of(within(window, visible)[:, None, None])
             hidden, normed = draft.finish(layer.attend(queries, keys, values, mask).add_(residual))
             tokens = yield normed
             position, position_limit = position + 1, position_limit + 1

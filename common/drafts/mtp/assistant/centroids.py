@@ -95,11 +95,13 @@ class Centroids(nn.Module):
             masses.append(mass.index_add_(1, self.centroid_of, logits.softmax(-1)))
             return logits
 
-        for_tokens = distil(hidden, head, replace(targets, teacher=teacher))
+        for_tokens = distil([(hidden, head)], replace(targets, teacher=teacher))
         log_q = self.centroids(hidden).float().log_softmax(-1)  # [depths, tokens, groups]
         p = torch.cat(masses)  # [tokens, groups]
         divergence = torch.xlogy(p, p).sum(-1) - (p * log_q).sum(-1)
         labels = self.centroid_of[targets.labels].expand(len(log_q), -1)
         cross_entropy = -log_q.gather(-1, labels[..., None])[..., 0]
-        losses: Tensor = divergence.lerp(cross_entropy, targets.ce_share) * targets.weights
+        losses: Tensor = (
+            divergence.lerp(cross_entropy, targets.objective.ce_share) * targets.weights
+        )
         return for_tokens + weight * losses.sum()

@@ -52,7 +52,7 @@ class AssistantDraft(ChainDraft):
 
     def __init__(self, model: AssistantModel, target: TargetWeights, options: MtpOptions) -> None:
         check_alignment()
-        super().__init__(model, target, options.cross_entropy_share, options.mtp_step_weights)
+        super().__init__(model, target, options, options.mtp_step_weights)
         self._centroid_weight, self._generation = options.centroid_loss_weight, b""
         # With one drafted token nothing is fed back, and DDP would wait for this gradient.
         model.post_projection.requires_grad_(self.length > 1)

@@ -34,7 +34,7 @@ class NativeDraft(ChainDraft):
         check_alignment()
         config = NativeConfig.of(target.shape, options.draft_positions)
         model = NativeModel(config, target.tensors["embedding"], TargetHead(target))
-        super().__init__(model, target, options.cross_entropy_share, options.mtp_step_weights)
+        super().__init__(model, target, options, options.mtp_step_weights)
         self._source, self._stacked = target.source, has_stacked_experts(stored)
         try:
             if any(key.startswith(HEAD_PREFIX) for key in stored):

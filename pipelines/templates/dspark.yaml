@@ -1,0 +1,25 @@
+# Query, dump, train and bench for a DSpark draft.
+# It has the variables of dflash. docs/recipes.md explains them.
+extends: eagle3
+pipeline:
+  global_vars:
+    block_size: 7
+    draft_layers: 5
+    draft_vocab_size: null
+
+  task_1:
+    args:
+      # The same layers, so that a dump serves all three kinds of block drafts.
+      aux-layers: dflash
+
+  task_2:
+    script: common/dspark/train_dspark.sh
+    args:
+      eagle.draft_vocab_size: null
+      dspark.draft_vocab_size: <<global_vars.draft_vocab_size>>
+      dspark.dflash_block_size: <<global_vars.block_size>>
+      dspark.dflash_architecture_config.num_hidden_layers: <<global_vars.draft_layers>>
+
+  task_3:
+    args:
+      speculative-algorithm: dspark
