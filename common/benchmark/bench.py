@@ -226,8 +226,9 @@ def run(options: BenchOptions, job: JobContext, _: str | None) -> None:
         job.progress.plan(UNIT, bench.done, done=bench.done)
 
     results = _results(bench, schedule, selection)
+    changed = (gates.changed_output(results.sweep, m) for m in (methods[-1], *options.other_drafts))
     failure = (
-        gates.changed_output(results.sweep, methods[-1])
+        next(filter(None, changed), None)
         or _mismatch(bench, results)
         or gates.gate_failure(gate_results)
     )

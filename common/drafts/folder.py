@@ -66,8 +66,11 @@ class DraftFolder:
     """The draft is the head in the target's own checkpoint."""
 
     @classmethod
-    def open(cls, name: str, method: str) -> "DraftFolder":
-        """Open the draft `name`, a folder or a Hub id. `method` is its algorithm, or `AUTO`."""
+    def open(cls, name: str, method: str, verify: bool = True) -> "DraftFolder":
+        """Open the draft `name`, a folder or a Hub id. `method` is its algorithm, or `AUTO`.
+
+        With `verify`, an export's weights must match their checksums.
+        """
         if is_hub_name(name):
             path = Target(name).folder()
         else:
@@ -77,6 +80,7 @@ class DraftFolder:
         export = None
         if has_manifest(path):
             export = Export.of(read_manifest(path, "draft"))
+        if export and verify:
             _check_weights(path, export)
         return cls(path, _algorithm(name, algorithm_in(read_config(path)), method), export)
 

@@ -8,16 +8,12 @@ import json
 import random
 import sys
 import time
-from collections.abc import Callable
-from contextlib import redirect_stdout
-from functools import partial
-from typing import TextIO
 
 from ..drafts.folder import DraftFolder
 from ..engines.hf import engine as hf
 from ..engines.protocol import Request, Speculation
 from ..engines.table import ENGINES
-from ..errors import BrokenRowError, StepError
+from ..errors import BrokenRowError
 from ..formats.results import Tree
 from ..generation.turns import chat_of, sampling_of
 from ..options.step import EngineStepOptions, SamplingOptions
@@ -25,6 +21,7 @@ from ..prompts.content import Message
 from ..runtime.context import JobContext
 from ..runtime.engine import launch_of
 from ..targets.target import Target
+from .worker import Report, serve
 
 _WARM_UP_TOKENS = 8
 
@@ -39,7 +36,7 @@ class ChatOptions(SamplingOptions, EngineStepOptions):
 
 
 class ChatSession:
-    def __init__(self, options: ChatOptions, report: Callable[..., None]) -> None:
+    def __init__(self, options: ChatOptions, report: Report) -> None:
         target = Target(options.model, options.trust_remote_code, options.lora)
         self._options, self._report = options, report
         self._chat = chat_of(options, target, ENGINES["hf"])
@@ -110,27 +107,14 @@ class ChatSession:
         )
 
 
-def _report(stream: TextIO, event: str, **facts: object) -> None:
-    print(json.dumps({"event": event, **facts}), file=stream, flush=True)
-
-
-def main() -> int:
-    report = partial(_report, sys.stdout)
-    try:
-        with redirect_stdout(sys.stderr):
-            conversation = ChatSession(ChatOptions.model_validate_json(sys.argv[1]), report)
-            for line in sys.stdin:
-                try:
-                    conversation.answer(json.loads(line))
-                except BrokenRowError as error:
-                    report("error", message=f"the prompt cannot be used: {error}", is_fatal=False)
-    except StepError as error:
-        report("error", message=str(error), is_fatal=True)
-        return 1
-    except (KeyboardInterrupt, BrokenPipeError):
-        return 130
-    return 0
+def _converse(options: str, report: Report) -> None:
+    conversation = ChatSession(ChatOptions.model_validate_json(options), report)
+    for line in sys.stdin:
+        try:
+            conversation.answer(json.loads(line))
+        except BrokenRowError as error:
+            report("error", message=f"the prompt cannot be used: {error}", is_fatal=False)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(serve(_converse))

@@ -40,6 +40,15 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _algorithm(text: str) -> str:
+    # Not at the top, where every command would pay for it.
+    from common.drafts.table import ALGORITHMS
+
+    if text.lower() not in ALGORITHMS:
+        raise argparse.ArgumentTypeError(f"{text} is none of {', '.join(ALGORITHMS)}")
+    return text.lower()
+
+
 def _add_cluster(parser: _Parser) -> None:
     parser.add_argument(
         "--cluster",
@@ -64,6 +73,59 @@ def _add_trust(parser: _Parser) -> None:
     parser.add_argument(
         "--trust", metavar="DIGEST", help="agree to the changes in a shared run that it has shown"
     )
+
+
+def _add_launching(parser: _Parser) -> None:
+    parser.flag("--dryrun", "--dry-run", help="check the recipe and print its chain; run nothing")
+    parser.flag("--strict", help="let warnings fail too")
+    parser.flag("--force", help="launch in spite of findings")
+    parser.flag("-v", "--verbose", help="also print the job scripts")
+    parser.flag("-y", "--yes", help="submit to a cluster without asking")
+    parser.add_argument(
+        "--executor", choices=("local", "slurm"), help="default: Slurm if there is one"
+    )
+    _add_cluster(parser)
+    parser.add_argument("--to-yaml", metavar="FILE", help="write the merged recipe; run nothing")
+
+
+def _bench(parser: _Parser) -> None:
+    parser.usage = "%(prog)s MODEL DRAFT... [KEY=VALUE ...] [options]"
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="MODEL DRAFT KEY=VALUE",
+        help="folders or Hub ids, of which a draft may also be a run; then variables, such as "
+        "data=prompts.jsonl, engine=vllm or draft_length=3,7",
+    )
+    _add_launching(parser)
+    parser.set_defaults(source=None, trial=False)
+
+
+def _doctor(parser: _Parser) -> None:
+    parser.usage = "%(prog)s MODEL DRAFT [options]"
+    parser.add_argument(
+        "words", nargs="*", metavar="MODEL DRAFT", help="folders or Hub ids; a draft may be a run"
+    )
+    for flag, metavar, text in (
+        ("--data", "SOURCE", "prompts like those that you serve (default: some general ones)"),
+        ("--column", "NAME", "the column of those that holds the prompt"),
+        ("--chat-template", "FILE", "the template that you serve with, if not the model's"),
+        ("--chat-template-kwargs", "JSON", 'its arguments, such as {"enable_thinking": false}'),
+        ("--trained-for", "MODEL[@REVISION]", "a model that the draft may have been trained for"),
+    ):
+        parser.add_argument(flag, metavar=metavar, help=text)
+    parser.add_argument(
+        "--engine", choices=("vllm", "sglang"), help="the engine that serves it (default: vllm)"
+    )
+    for flag, text in (
+        ("--prompts", "how many prompts to try (default: 12)"),
+        ("--max-tokens", "the longest answer (default: 96)"),
+        ("--context", "the tokens of the longest conversations that you serve"),
+    ):
+        parser.add_argument(flag, type=_count, metavar="N", help=text)
+    parser.flag("--files-only", help="check the files, and do not run the model")
+    parser.flag("--trust-remote-code", help="run the Python code that the model ships")
+    _add_cluster(parser)
 
 
 def _status(parser: _Parser) -> None:
@@ -144,6 +206,13 @@ def _fetch(parser: _Parser) -> None:
 def _new(parser: _Parser) -> None:
     parser.add_argument("words", nargs="*", metavar="MODEL", help="a Hub id or a folder")
     parser.add_argument("-o", "--output", metavar="FILE", help="default: under examples/")
+    parser.add_argument(
+        "--algorithm",
+        type=_algorithm,
+        default="eagle3",
+        metavar="NAME",
+        help="eagle3 (the default), dspark, dflash2, dflash or mtp",
+    )
     _add_cluster(parser)
 
 
@@ -191,6 +260,8 @@ _COMMANDS = {
         takes_overrides=True,
     ),
     "new": _Command("write a recipe for a model", _new),
+    "bench": _Command("measure anyone's drafts side by side", _bench, math.inf, True),
+    "doctor": _Command("find out why a draft's acceptance is low", _doctor, most_words=2),
     "site": _Command("write a cluster profile from what Slurm says", _site),
 }
 
@@ -219,19 +290,10 @@ def _launch_parser() -> _Parser:
         metavar="RUN",
         help="read that run's output where the settings match; with no --yaml, take its recipe",
     )
-    parser.flag("--dryrun", "--dry-run", help="check the recipe and print its chain; run nothing")
-    parser.flag("--strict", help="let warnings fail too")
-    parser.flag("--force", help="launch in spite of findings")
     parser.flag("--rehearse", help="run the recipe here, on a small random twin of its model")
     parser.flag("--trial", help="run it with a few dozen samples, and forecast the full run")
-    parser.flag("-v", "--verbose", help="also print the job scripts")
-    parser.flag("-y", "--yes", help="submit to a cluster without asking")
-    parser.add_argument(
-        "--executor", choices=("local", "slurm"), help="default: Slurm if there is one"
-    )
-    _add_cluster(parser)
+    _add_launching(parser)
     _add_trust(parser)
-    parser.add_argument("--to-yaml", metavar="FILE", help="write the merged recipe; run nothing")
     parser.add_argument("--version", action="version", version=f"draftline {__version__}")
     return parser
 

@@ -4,8 +4,10 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from common.drafts.table import ALGORITHMS
 from common.engines.concurrency import DEFAULT_CONCURRENCY
 from common.targets.facts import Facts
 from common.targets.families import Family, family_of
@@ -16,12 +18,38 @@ VLLM_IMAGE = "vllm/vllm-openai:v0.33.0"
 _SHARE_FOR_WEIGHTS = 0.75
 # The same, together with the recurrent states that vLLM needs to start.
 _SHARE_WITH_STATES = 0.88
+USUAL_ALGORITHM = "eagle3"
+# The training options that did better than the defaults. docs/algorithms.md has the figures.
+_TRAINING_ARGS: dict[str, dict[str, str]] = {
+    "eagle3": {"eagle.eagle_architecture_config": "{fc_norm: true, norm_output: true}"},
+    "dflash": {"dflash.dflash_position_weights": "dpace"},
+}
 
 
 @dataclass(frozen=True)
 class NodeSize:
     gpus: int
     gpu_gb: float
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    """A model that a user has named, with what its files say."""
+
+    name: str
+    """A short name, fit for a file or a job."""
+    path: str
+    """As a recipe's `hf_model` names it."""
+    hub_id: str | None
+    facts: Facts
+    is_doubted: bool = False
+    """Whether the dry run would take its true `model` block for a copy of another model's."""
+    of_adapter: Mapping[str, str] = field(default_factory=dict)
+    """The variables that a LoRA adapter brings."""
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.facts.type, self.path)
 
 
 def parallel_sizes(facts: Facts, gpu_gb: float, least_gpus: int = 1) -> tuple[int, int]:
@@ -49,78 +77,112 @@ def _text(value: object) -> str:
     return json.dumps(value)
 
 
-def _lines(values: dict[str, object], indent: int) -> list[str]:
+def _lines(values: Mapping[str, object], indent: int) -> list[str]:
     return [f"{' ' * indent}{k}: {_text(v)}" for k, v in values.items() if v is not None]
 
 
-def _model_block(hub_id: str | None, facts: Facts, confirmed_for: str | None) -> list[str]:
-    shape = {key: getattr(facts, key) for key in SHAPE}
-    lines = ["model:", *_lines({"id": hub_id, **shape, "confirmed_for": confirmed_for}, 2)]
+def model_block(model: NamedModel) -> dict[str, Any]:
+    """A recipe's `model` block."""
+    facts = model.facts
+    block = {"id": model.hub_id, **{key: getattr(facts, key) for key in SHAPE}}
+    if model.is_doubted:
+        block["confirmed_for"] = model.hub_id or model.path
     size, state = facts.gb or facts.counted_gb, facts.recurrent
     if size:
-        stored_as, rounded = _text(facts.format or "bf16"), float(f"{size:.3g}")
-        line = f"  weights: {{format: {stored_as}, gb: {rounded:g}}}"
-        if not facts.gb:
-            line += " # Counted from the config; put in the real size."
-        lines.append(line)
+        block["weights"] = {"format": facts.format or "bf16", "gb": float(f"{size:.3g}")}
     if state and state.mb:
-        layers = f"layers: {state.layers}, attention_layers: {state.attention_layers}"
-        lines.append(f"  recurrent: {{{layers}, mb: {state.mb:.3g}}}")
+        layers = {"layers": state.layers, "attention_layers": state.attention_layers}
+        block["recurrent"] = layers | {"mb": float(f"{state.mb:.3g}")}
+    return {key: value for key, value in block.items() if value is not None}
+
+
+def _in_braces(values: Mapping[str, object]) -> str:
+    entries = []
+    for key, value in values.items():
+        text = _text(value)
+        if isinstance(value, float):
+            text = f"{value:g}"
+        entries.append(f"{key}: {text}")
+    return f"{{{', '.join(entries)}}}"
+
+
+def _model_lines(model: NamedModel) -> list[str]:
+    lines = ["model:"]
+    for key, value in model_block(model).items():
+        if not isinstance(value, dict):
+            lines += _lines({key: value}, 2)
+            continue
+        lines.append(f"  {key}: {_in_braces(value)}")
+        if key == "weights" and not model.facts.gb:
+            lines[-1] += " # Counted from the config; put in the real size."
     return lines
 
 
-def _engine_args(family: Family, pipeline: int) -> list[str]:
-    lines = _lines({"tokenizer-mode": family.tokenizer_mode}, 4)
+def cluster_variables(model: NamedModel, node: NodeSize) -> dict[str, object]:
+    """The variables with which vLLM holds the model, on nodes of this size."""
+    tensor, pipeline = parallel_sizes(model.facts, node.gpu_gb)
+    gpus = tensor * pipeline
+    nodes = math.ceil(gpus / node.gpus)
+    return {
+        "nodes": nodes,
+        "gpus_per_node": math.ceil(gpus / nodes),
+        "tensor_parallel": tensor,
+        "container": VLLM_IMAGE,
+    }
+
+
+def vllm_args(model: NamedModel, node: NodeSize) -> dict[str, Any]:
+    """The `engine_args` that vLLM needs for the model."""
+    family, args = model.family, dict[str, Any]()
+    if family.tokenizer_mode:
+        args["tokenizer-mode"] = family.tokenizer_mode
+    _, pipeline = parallel_sizes(model.facts, node.gpu_gb)
     if pipeline > 1:
-        lines.append(f"    pipeline-parallel-size: {pipeline}")
+        args["pipeline-parallel-size"] = pipeline
     if family.vllm_class_overrides:
+        args["model-class-overrides"] = dict(family.vllm_class_overrides)
+    return args
+
+
+def _engine_lines(args: dict[str, Any]) -> list[str]:
+    classes = args.pop("model-class-overrides", None)
+    lines = _lines(args, 4)
+    if classes:
         lines.append("    model-class-overrides: # vLLM's own class gives wrong states on a GPU.")
-        lines += _lines(dict(family.vllm_class_overrides), 6)
+        lines += _lines(classes, 6)
     if not lines:
         return []
     return ["  engine_args:", *lines]
 
 
-def starter_recipe(
-    name: str,
-    model: str,
-    hub_id: str | None,
-    facts: Facts,
-    node: NodeSize,
-    is_doubted: bool,
-    of_adapter: Mapping[str, str] | None = None,
-) -> str:
-    """The recipe's text. With `is_doubted`, the dry run would take its true block for a copy.
+def _training_lines(algorithm: str) -> list[str]:
+    lines = [f"      {name}: {value}" for name, value in _TRAINING_ARGS.get(algorithm, {}).items()]
+    if not lines:
+        return []
+    return ["  task_2:", "    args:", *lines]
 
-    `of_adapter` has the variables that a LoRA adapter brings.
-    """
-    family = family_of(facts.type, model)
-    tensor, pipeline = parallel_sizes(facts, node.gpu_gb)
-    gpus = tensor * pipeline
-    nodes = math.ceil(gpus / node.gpus)
-    states_engine = confirmed_for = None
-    if family.eagle3_in_vllm is False:
+
+def starter_recipe(model: NamedModel, node: NodeSize, algorithm: str = USUAL_ALGORITHM) -> str:
+    """The recipe's text."""
+    family, facts = model.family, model.facts
+    states_engine = None
+    if family.eagle3_in_vllm is False and ALGORITHMS[algorithm].reads_aux_states:
         states_engine = "hf"
-    if is_doubted:
-        confirmed_for = hub_id or model
     variables: dict[str, object] = {
-        "hf_model": model,
-        **(of_adapter or {}),
+        "hf_model": model.path,
+        **model.of_adapter,
         "engine": "vllm",
         "dump_engine": states_engine,
         "bench_engine": states_engine,
-        "nodes": nodes,
-        "gpus_per_node": math.ceil(gpus / nodes),
-        "tensor_parallel": tensor,
-        "container": VLLM_IMAGE,
+        **cluster_variables(model, node),
         "array": "0-3",
         "num_samples": 50000,
     }
     lines = [
         f"# Sized for nodes of {node.gpus} GPUs with {node.gpu_gb:g} GB each.",
-        "extends: eagle3",
-        f"job_name: {_text(f'{name}_EAGLE3')}",
-        *_model_block(hub_id, facts, confirmed_for),
+        f"extends: {algorithm}",
+        f"job_name: {_text(f'{model.name}_{algorithm.upper()}')}",
+        *_model_lines(model),
         "pipeline:",
         "  global_vars:",
         *_lines(variables, 4),
@@ -136,4 +198,5 @@ def starter_recipe(
         family.tokenizer_mode or "chat_template" in variables
     ):
         lines.append("    # chat_template: template.jinja # The checkpoint has none.")
-    return "\n".join([*lines, *_engine_args(family, pipeline)]) + "\n"
+    lines += _engine_lines(vllm_args(model, node)) + _training_lines(algorithm)
+    return "\n".join(lines) + "\n"

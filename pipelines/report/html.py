@@ -9,7 +9,7 @@ from ..runs.outcome import Outcome, command_to_offer
 from ..runs.status import RunStatus
 from . import charts
 from .charts import Chart, Point, line_chart
-from .wording import METHOD_NAMES, drafted_in_words, headline, speed_in_words
+from .wording import drafted_in_words, headline, method_names, ranking_rows, speed_in_words
 
 
 def _charts(outcome: Outcome) -> Iterator[Chart | None]:
@@ -18,11 +18,11 @@ def _charts(outcome: Outcome) -> Iterator[Chart | None]:
     def curve(name: str) -> list[Point]:
         return [(line["step"], line[name]) for line in history if name in line]
 
-    methods = {}
+    methods, names = {}, method_names(outcome.results)
     if outcome.results:
         methods = outcome.results.methods
     by_position = {
-        METHOD_NAMES.get(name, name): list(enumerate(figures.acceptance_by_position, 1))
+        names.get(name, name): list(enumerate(figures.acceptance_by_position, 1))
         for name, figures in reversed(methods.items())
         if name != "none"
     }
@@ -58,6 +58,7 @@ def render_report(
         serve=command_to_offer(outcome, has_failed=not status.has_sound_draft),
         plots=list(filter(None, _charts(outcome))),
         frame=charts,
-        names=METHOD_NAMES,
+        names=method_names(outcome.results),
+        ranking_rows=ranking_rows,
         speed_in_words=speed_in_words,
     )

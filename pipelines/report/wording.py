@@ -1,8 +1,10 @@
 """A benchmark's figures in words, for the terminal and the report."""
 
-from common.formats.results import MethodFigures, Results, Tree
+import math
 
-METHOD_NAMES = {
+from common.formats.results import DRAFT, OTHER_DRAFTS, MethodFigures, Results, Tree
+
+_METHOD_NAMES = {
     "none": "plain decoding",
     "ngram": "n-gram",
     "before": "draft, before",
@@ -10,8 +12,46 @@ METHOD_NAMES = {
 }
 
 
+def method_names(results: Results | None) -> dict[str, str]:
+    """By method. Several drafts have the numbers under which `ranking_rows` shows them."""
+    if results is None or len(results.drafts) < 2:
+        return _METHOD_NAMES
+    numbered = enumerate((DRAFT, *OTHER_DRAFTS), 1)
+    return _METHOD_NAMES | {method: f"draft {number}" for number, method in numbered}
+
+
+def ranking_rows(results: Results) -> list[list[str]]:
+    """A table of several drafts under its heads, each at its best length. Empty for one draft."""
+    if len(results.drafts) < 2:
+        return []
+    rows = [["", "algorithm", "drafted", "acceptance length", "speed-up", "from"]]
+    for method, figures in results.ranking:
+        draft, interval = results.drafts[method], figures.acceptance_length_ci95
+        acceptance = "{:.2f} ({:.2f} to {:.2f})".format(figures.acceptance_length, *interval)
+        named = [method_names(results)[method], draft.algorithm, str(draft.draft_length)]
+        rows.append([*named, acceptance, speed_in_words(figures), draft.name])
+    return rows
+
+
+def _winner(results: Results) -> str:
+    (method, first), (_, second) = results.ranking[:2]
+    draft, count = results.drafts[method], len(results.drafts)
+    if first.speedup is None:
+        return f"Of the {count} drafts, {draft.name} has the highest acceptance length."
+    said = (
+        f"Of the {count} drafts, {draft.name} is the fastest on {results.engine}: "
+        f"{speed_in_words(first)}, with {(results.tree or Tree()).in_words(draft.draft_length)}."
+    )
+    lowest, highest = (first.speedup_ci95 or [0])[0], (second.speedup_ci95 or [math.inf])[-1]
+    if lowest <= highest:
+        said += " Its lead over the second may be chance."
+    return said
+
+
 def headline(results: Results) -> str:
     """Empty if only plain decoding was measured."""
+    if len(results.drafts) > 1:
+        return _winner(results)
     if results.verdict:
         return results.verdict.text
     draft = results.draft

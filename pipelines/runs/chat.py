@@ -1,21 +1,5 @@
-"""Run a run's target and draft in a worker process, and pass it a user's turns."""
+"""The settings with which `chat` runs a run's target and draft."""
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
-
-from common.options.declaration import SCRATCH_VARIABLE
-from common.targets import revisions
-
-from ..bundled import CODE_ROOT
-from ..findings import CommandError
 from .outcome import Serving
 
 _SHARED_SETTINGS = (
@@ -28,33 +12,6 @@ _SHARED_SETTINGS = (
     "output_length",
     "max_seq_len",
 )
-
-
-class Worker:
-    """See `common/steps/chat.py` for what it says."""
-
-    def __init__(self, process: "subprocess.Popen[str]") -> None:
-        self._process = process
-
-    def next_event(self) -> dict[str, Any]:
-        assert self._process.stdout
-        line = self._process.stdout.readline()
-        if not line:
-            raise OSError(f"the decoder ended with status {self._process.wait()}")
-        event: dict[str, Any] = json.loads(line)
-        if event["event"] == "error" and event["is_fatal"]:
-            raise CommandError(event["message"])
-        return event
-
-    def ask(self, question: str) -> Iterator[dict[str, Any]]:
-        """The answer's pieces of text, and then its figures or an error."""
-        text = question.encode(errors="replace").decode()
-        print(json.dumps(text), file=self._process.stdin, flush=True)
-        while True:
-            event = self.next_event()
-            yield event
-            if event["event"] != "text":
-                return
 
 
 def worker_options(serving: Serving) -> dict[str, object]:
@@ -70,26 +27,3 @@ def worker_options(serving: Serving) -> dict[str, object]:
         "algorithm": serving.draft.method,
         "draft_length": serving.draft.length,
     }
-
-
-@contextmanager
-def chat_worker(options: dict[str, object], commits: Mapping[str, str]) -> Iterator[Worker]:
-    """`commits` are those that the run keeps to, by Hub id."""
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise CommandError("chat needs torch and transformers, which the launcher's group lacks")
-    with tempfile.TemporaryDirectory() as scratch:
-        for hub_id, commit in commits.items():
-            pin = Path(scratch, revisions.file_name(hub_id))
-            pin.parent.mkdir(exist_ok=True)
-            pin.write_text(commit)
-        paths = [str(CODE_ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **os.environ}
-        environment |= {"PYTHONPATH": os.pathsep.join(paths), SCRATCH_VARIABLE: scratch}
-        command = [sys.executable, "-P", "-m", "common.steps.chat", json.dumps(options)]
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-        ) as process:
-            try:
-                yield Worker(process)
-            finally:
-                process.kill()

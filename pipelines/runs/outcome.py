@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from common.drafts.table import method_of
 from common.engines.flags import Flags
 from common.engines.vllm.hint import ServedDraft, measured_flags, serve_command
 from common.errors import StepError
@@ -55,11 +56,14 @@ class Outcome:
 
     @property
     def serve_title(self) -> str:
+        title = "To serve it"
+        if self.results and len(self.results.drafts) > 1 and not self.training:
+            title = "To serve the fastest"
         if self.results and self.results.engine == "vLLM":
-            return "To serve it"
+            return title
         if self.results and self.results.tree:
-            return "To serve it with vLLM, which drafts no tree and has not been measured"
-        return "To serve it with vLLM, where its speed has not been measured"
+            return f"{title} with vLLM, which drafts no tree and has not been measured"
+        return f"{title} with vLLM, where its speed has not been measured"
 
 
 def revisions_of(run: Run) -> dict[str, str]:
@@ -79,19 +83,27 @@ def _draft_length(results: Results | None) -> int:
     return _USUAL_DRAFT_LENGTH
 
 
-def _serving(run: Run, folder: str, export: Export, results: Results | None) -> Serving:
+def _fastest(results: Results) -> ServedDraft:
+    """Of the drafts that a benchmark was given."""
+    draft = results.drafts[results.ranking[0][0]]
+    method = method_of(draft.algorithm)
+    return ServedDraft(method, draft.name, draft.draft_length, draft.is_whole_model)
+
+
+def _serving(run: Run, draft: ServedDraft, known_as: str, results: Results | None) -> Serving:
+    """`known_as` is the target's name inside a job."""
     tasks = run.record.tasks
     benches = [task for task in tasks if task.output("benchmark")]
     trainers = [task for task in tasks if task.output("draft")]
     queries = [task for task in tasks if task.output("conversations")]
     # A job in a container knew the model by another path.
     models = [path for task in benches[-1:] + trainers for path in task.models]
-    model = next(iter(models), export.model)
+    model = next(iter(models), known_as)
     deciding = (queries + benches)[-1:]
     return Serving(
         model,
         (results.revision if results else None) or revisions_of(run).get(model),
-        ServedDraft(export.algorithm, folder, _draft_length(results), export.is_whole_model),
+        draft,
         {name: value for task in deciding for name, value in task.content.items()},
         [flag for task in deciding for flag in task.serve_flags],
     )
@@ -147,7 +159,11 @@ def read_outcome(run: Run) -> Outcome:
         export = Export.of(manifest_of(json.loads(found["draft"])))
     if export and run.record.mode == "run":
         by_source = export.held_out_by_source
-        serving = _serving(run, folder_of("draft"), export, results)
+        method, length = method_of(export.algorithm), _draft_length(results)
+        draft = ServedDraft(method, folder_of("draft"), length, export.is_whole_model)
+        serving = _serving(run, draft, export.model, results)
+    elif results and results.drafts and run.record.mode == "run" and not folder_of("draft"):
+        serving = _serving(run, _fastest(results), results.model, results)
     history = partial(thinned_history, run, folder_of("training"))
     return Outcome(results, history, facts, serving, _prepared_prompts(run), by_source)
 

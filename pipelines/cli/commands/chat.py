@@ -8,9 +8,10 @@ from typing import Any
 from common.benchmark.options import MOST_DRAFTED
 
 from ...findings import CommandError
-from ...runs.chat import Worker, chat_worker, worker_options
+from ...runs.chat import worker_options
 from ...runs.outcome import Serving, read_outcome, revisions_of
 from ...runs.run import Run, find_run
+from ...runs.worker import Worker, worker_for
 from ..agreeing import agreed_content
 from ..output import Output
 
@@ -85,7 +86,7 @@ def run(arguments: Namespace, output: Output) -> int:
     if options.get("lora"):
         model += f" with the adapter {options['lora']}"
 
-    with chat_worker(options, commits) as worker:
+    with worker_for("chat", options, commits) as worker:
         ready = worker.next_event()
         said = "{model} on {engine}, in {dtype}".format(model=model, **ready)
         if not arguments.plain:

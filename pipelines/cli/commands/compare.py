@@ -63,7 +63,10 @@ def _row(status: RunStatus, settings: dict[str, Any]) -> dict[str, Any]:
     run = status.run
     results = read_outcome(run).results
     draft = {}
-    if results and results.draft:
+    if results and len(results.drafts) > 1:
+        _, fastest = results.ranking[0]
+        draft = fastest.model_dump(include=set(_FIGURES))
+    elif results and results.draft:
         draft = results.draft.model_dump(include=set(_FIGURES))
     row = {"run": str(run.home), "state": status.state, "mode": run.record.mode}
     return row | {"settings": settings} | {name: draft.get(name) for name in _FIGURES}

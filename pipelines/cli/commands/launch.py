@@ -36,7 +36,7 @@ def _review(file: str | None, arguments: Namespace, output: Output) -> Review:
     return review_aloud(request_of(file, arguments, output), place, output)[0]
 
 
-def _dry_run(files: Sequence[str | None], arguments: Namespace, output: Output) -> int:
+def dry_run(files: Sequence[str | None], arguments: Namespace, output: Output) -> int:
     ok = True
     for file in files:
         review = _review(file, arguments, output)
@@ -65,7 +65,7 @@ def run(arguments: Namespace, output: Output) -> int:
             f"give one recipe, not {len(files)}; --dryrun and --rehearse take several"
         )
     if plans_only:
-        return _dry_run(files or [None], arguments, output)
+        return dry_run(files or [None], arguments, output)
     # A dry run need not pay for these imports.
     from ..launching import rehearse, start
 

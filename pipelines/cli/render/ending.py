@@ -9,9 +9,10 @@ from slurm_factory.errors import SiteError
 from ...report.html import render_report
 from ...report.notes import notes_on
 from ...report.wording import (
-    METHOD_NAMES,
     drafted_in_words,
     headline,
+    method_names,
+    ranking_rows,
     sameness_in_words,
     speed_in_words,
 )
@@ -19,7 +20,7 @@ from ...runs.outcome import command_to_offer, read_outcome, revisions_of
 from ...runs.status import RunStatus
 from ...triage.diagnosis import diagnose
 from ..output import Output, command_line
-from .tables import COLOURS
+from .tables import COLOURS, aligned
 from .verdict import show_verdict, verdict_lines
 
 _MOST_LOGS = 16
@@ -33,14 +34,17 @@ def _show_results(results: Results, output: Output) -> None:
         f"{results.prompts} prompts, {drafted_in_words(results)}, "
         f"concurrency {results.concurrency}, {results.engine} on {results.machine}:"
     )
+    names = method_names(results)
     for name, method in results.methods.items():
-        line = f"  {METHOD_NAMES.get(name, name):15}{method.tokens_per_s:8.1f} tokens/s"
+        line = f"  {names.get(name, name):15}{method.tokens_per_s:8.1f} tokens/s"
         if name != "none":
             low, high = method.acceptance_length_ci95
             line += f"  acceptance length {method.acceptance_length:.2f} ({low:.2f} to {high:.2f})"
             line += f"  speed-up {speed_in_words(method)}"
         output.say(line)
-    if results.draft:
+    if ranking_rows(results):
+        output.say(f"Each draft at its best length:\n{aligned(ranking_rows(results))}")
+    elif results.draft:
         output.say(f"The draft's {sameness_in_words(results.draft)}.")
     for warning in results.warnings:
         output.say(f"warning: {warning}", "yellow")

@@ -1,0 +1,1 @@
+"""Find out why a draft's acceptance is low: from its files, and then by trying likely causes."""
