@@ -65,7 +65,7 @@ class Companion(nn.Module):
         self._measure_every, self._seed, self._calls = measure_every, seed, 0
         self.acceptance: Acceptance | None = None
         given, weights = dict(options or {}), self._weights(_CPU)
-        if "mtp" in self._roles and self._source and shape.family.mtp == "native":
+        if "mtp" in self._roles and self._source and shape.family.holds_its_head:
             # transformers does not load these.
             weights.tensors.update(Shards(self._source).head())
         lacks_counts = token_counts is None and "draft_vocab_size" in entry.options.model_fields

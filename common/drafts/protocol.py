@@ -73,6 +73,9 @@ class Draft(nn.Module, ABC):
     def stored(self, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         """Rename `weights`, a `state_dict` of this draft, as the serving engine loads them."""
 
+    def round_as_exported(self) -> None:
+        """Give its weights the values that an export will hold, if that quantises them."""
+
     @abstractmethod
     def export(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
         """Write `weights` into `folder`, with the config and all else that an engine needs."""

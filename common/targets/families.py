@@ -31,8 +31,8 @@ class Family:
     """Whether it has Qwen3.5's recurrent layers, whose size then follows from a `model` block."""
     tokenizer_mode: str | None = None
     """It ships no chat template, and this is vLLM's encoder for it."""
-    mtp: Literal["native", "assistant"] | None = None
-    """The kind of multi-token prediction that we can train for it."""
+    mtp: Literal["native", "appended", "assistant"] | None = None
+    """The kind of multi-token prediction that we can train for it. docs/mtp.md has the kinds."""
     named_with_other_mtp: str = ""
     """A pattern for the names of its checkpoints whose MTP heads we cannot train."""
     llama_class: str = ""
@@ -43,6 +43,11 @@ class Family:
     """Its vision tower is a fixed network of timm's, which no config can shrink."""
     published_config: Mapping[str, Any] = field(default_factory=dict)
     """For a twin: the keys in which its published checkpoints differ from its class's defaults."""
+
+    @property
+    def holds_its_head(self) -> bool:
+        """Whether its MTP head lies in the target's own checkpoint."""
+        return self.mtp in ("native", "appended")
 
 
 def _qwen_rope(sections: list[int]) -> dict[str, Any]:
@@ -76,11 +81,12 @@ _QWEN2_VL = {"text_config": _rope_sections([16, 24, 24])}
 FAMILIES = {
     "bamba": Family(published_config={"attn_layer_indices": [9, 18, 27]}),
     "deepseek_v2": Family(published_config={"num_experts_per_tok": 6, "first_k_dense_replace": 1}),
-    "deepseek_v3": replace(_LATENT, named_with_other_mtp=r"^deepseek-(v[3-9]|r1(?!-distill))"),
+    "deepseek_v3": replace(_LATENT, mtp="appended"),
     "deepseek_v32": replace(
         _LATENT,
         named=r"deepseek-v3\.2(?!-exp)",
         tokenizer_mode="deepseek_v32",
+        named_with_other_mtp=r"^deepseek-v(3\.[2-9]|[4-9])",
         vllm_class_overrides={
             "DeepseekV32ForCausalLM": f"{_GENERIC_DEEPSEEK}:DeepseekV3ForCausalLM"
         },
@@ -90,11 +96,13 @@ FAMILIES = {
     ),
     "gemma3n": Family(eagle3_in_vllm=False, remote_code=False, twin_is_text_only=True),
     "gemma4": replace(_USUAL, mtp="assistant"),
+    "glm4_moe": Family(mtp="appended"),
+    "glm4_moe_lite": Family(mtp="appended"),
     "glm4v": _GLM_V,
     "glm4v_moe": _GLM_V,
     "glm_moe_dsa": replace(
         _LATENT,
-        named_with_other_mtp="^glm-",
+        named_with_other_mtp="^glm-[5-9]",
         vllm_class_overrides={"GlmMoeDsaForCausalLM": f"{_GENERIC_DEEPSEEK}:GlmMoeDsaForCausalLM"},
     ),
     "gpt_oss": replace(_USUAL, named="gpt-oss"),
@@ -165,8 +173,9 @@ FAMILIES = {
     ),
 }
 OTHER_MTP_HEADS = (
-    "We train the MTP heads of Qwen3.5 and 3.6, and assistants for Gemma 4. The enorm/hnorm heads "
-    "of DeepSeek and GLM cannot be trained yet"
+    "We train the MTP heads of Qwen3.5 and 3.6, DeepSeek-V3 and R1, and GLM-4.5 to 4.7, and "
+    "assistants for Gemma 4. Heads with sparse attention, as in DeepSeek-V3.2 and GLM-5, are not "
+    "among them"
 )
 
 

@@ -1,8 +1,9 @@
 """Gemma 4's attention layers and their K and V tensors, as an assistant needs them.
 
-It also has the prefix of a native MTP head. The dry run uses it, so it imports no torch.
+It also has the names of a target's own MTP head. The dry run uses it, so it imports no torch.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ from typing import Any
 from ..errors import StepError
 
 HEAD_PREFIX = "mtp."
+"""That of a native head's tensors."""
+LENT_TO_HEAD = ("embed_tokens.weight", "shared_head.head.weight")
+"""An appended head's copies of the target's tensors. Engines use the target's own instead."""
 SLIDING, GLOBAL = "sliding_attention", "full_attention"
 KV_TENSORS = {
     "input_layernorm": "input_layernorm.weight",
@@ -17,6 +21,17 @@ KV_TENSORS = {
     "k_norm": "self_attn.k_norm.weight",
     "v_proj": "self_attn.v_proj.weight",
 }
+
+
+def appended_prefix(depth: int) -> str:
+    """That of the tensors of a head which is stored as one more layer, after `depth` others."""
+    return f"model.layers.{depth}."
+
+
+def head_prefix(names: Collection[str]) -> str:
+    """That of the head among a checkpoint's tensors. If it has none, no name starts with this."""
+    found = (re.fullmatch(r"(model\.layers\.\d+\.)(enorm|eh_proj)\.weight", name) for name in names)
+    return min((match[1] for match in found if match), default=HEAD_PREFIX)
 
 
 @dataclass(frozen=True)

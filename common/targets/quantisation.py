@@ -19,6 +19,8 @@ PLAIN_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torc
 """The types in which a tensor means what it holds."""
 _BYTE_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 _USUAL_BLOCK = 128
+# It gives a block of zeros a scale that is not zero.
+_LEAST_MAGNITUDE = 1e-12
 # The magnitudes of a 4-bit float (E2M1), by its three low bits. The fourth bit is the sign.
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _NVFP4_BLOCK = 16
@@ -133,3 +135,21 @@ def dequantised(
     if "weight_zero_point" in endings:
         values -= _for_each_weight(companions["weight_zero_point"].float(), weight.shape, block)
     return values.mul_(_for_each_weight(_multipliers(companions[scales[0]]), weight.shape, block))
+
+
+def in_fp8(
+    weight: Tensor, scales: Sequence[int], block: Sequence[int] | None
+) -> tuple[Tensor, Tensor]:
+    """Quantise a weight [rows, columns]. Gives its FP8 values, and scales of the shape `scales`.
+
+    The scales are powers of two. That costs a float format no precision, suits the kernels that
+    take only such scales, and leaves a weight unchanged that has been through it before.
+    """
+    count = math.prod(scales)
+    numbers = torch.arange(count, device=weight.device).view(tuple(scales))
+    # [rows, columns]: the number of the scale that each weight has.
+    owner = _for_each_weight(numbers, weight.shape, block).expand(weight.shape)
+    largest = weight.new_full((count,), _LEAST_MAGNITUDE, dtype=torch.float32)
+    largest.scatter_reduce_(0, owner.flatten(), weight.float().abs().flatten(), "amax")
+    scale = torch.exp2(torch.log2(largest / torch.finfo(torch.float8_e4m3fn).max).ceil())
+    return (weight.float() / scale[owner]).to(torch.float8_e4m3fn), scale.view(tuple(scales))

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..errors import StepError
-from .mtp import HEAD_PREFIX
+from .mtp import LENT_TO_HEAD, head_prefix
 from .quantisation import ACTIVATION_SCALES, PLAIN_TYPES, dequantised, refusal
 
 SINGLE_FILE = "model.safetensors"
@@ -54,7 +54,8 @@ class Shards:
             raise StepError("model-not-loaded", f"{self._checkpoint.name} lacks {file}")
         return safe_open(path, framework="pt")
 
-    def _stored(self, name: str) -> Tensor:
+    def stored(self, name: str) -> Tensor:
+        """A tensor as it lies in its file, even if that is quantised."""
         with self._open(self.files[name]) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
@@ -106,11 +107,11 @@ class Shards:
         if name not in self.files or name.endswith(_PACKED_ENDINGS):
             reason = f"{name} is packed in a format that we do not unpack"
             raise refusal(self._checkpoint.name, reason)
-        tensor = self._stored(name)
+        tensor = self.stored(name)
         if tensor.dtype in PLAIN_TYPES:
             return tensor, []
         names = self.companions(name)
-        companions = {ending: self._stored(full) for ending, full in names.items()}
+        companions = {ending: self.stored(full) for ending, full in names.items()}
         block = self._checkpoint.quantisation.get("weight_block_size")
         try:
             return dequantised(tensor, companions, block).to(dtype), names.values()
@@ -132,11 +133,17 @@ class Shards:
                 applied.update(companions)
         return tensors
 
+    @cached_property
+    def head_names(self) -> list[str]:
+        """Those of the tensors that only the checkpoint's own MTP head has."""
+        prefix = head_prefix(self.files)
+        lent = [prefix + name for name in LENT_TO_HEAD]
+        return [name for name in self.files if name.startswith(prefix) and name not in lent]
+
     @property
     def has_head(self) -> bool:
-        return any(name.startswith(HEAD_PREFIX) for name in self.files)
+        return bool(self.head_names)
 
     def head(self) -> dict[str, Tensor]:
-        """The tensors of the checkpoint's own MTP head, by name."""
-        names = [name for name in self.files if name.startswith(HEAD_PREFIX)]
-        return self.read_all(names, torch.bfloat16)
+        """Those tensors, by name."""
+        return self.read_all(self.head_names, torch.bfloat16)

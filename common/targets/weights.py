@@ -45,7 +45,7 @@ class TargetWeights:
         tensors = by_role(target.shape, shards.names, shards.read, roles, target.name)
         if target.lora:
             tensors |= _adapted(tensors, target.shape, shards.names, LowRankUpdates(target.lora))
-        if "mtp" in roles and target.shape.family.mtp == "native":
+        if "mtp" in roles and target.shape.family.holds_its_head:
             tensors |= shards.head()
         return cls(target.shape, tensors, target)
 

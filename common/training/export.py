@@ -72,6 +72,7 @@ def export_draft(
     remove_leftovers(folder)
     with publishing(folder) as temporary:
         temporary.mkdir()
+        draft.round_as_exported()
         draft.export(temporary, draft.state_dict(), dtype)
         _verify(draft, module.load(temporary, target))
         own = draft.speculators_keys(dtype)

@@ -22,7 +22,7 @@ from ..formats.seen import SeenPrompts, read_seen
 from ..options.declaration import Content
 from ..runtime.context import JobContext
 from ..samples.batch import Batch
-from ..targets.derived import require_plain_weights
+from ..targets.derived import require_storable_head
 from ..targets.target import Target
 from ..targets.teacher import TargetHead
 from .evaluation import acceptance_counts, greedy_stretches
@@ -212,7 +212,7 @@ def _train(
     exported = Export(algorithm.name, name, trained.digest, fingerprints)
     check_export_is_free(export, exported.manifest)
     if draft.exports_the_target:
-        require_plain_weights(data.target)
+        require_storable_head(data.target)
 
     group.say(", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in facts.items()))
     for note in data.notes:

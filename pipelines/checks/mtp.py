@@ -40,7 +40,8 @@ def options_suit_target(task: PlannedTask, target: PlannedTarget, _: Plan) -> It
     if not isinstance(own, MtpOptions):
         return
     kind, facts = target.family.mtp, target.facts
-    if kind == "native" and facts.format not in PLAIN_FORMATS:
+    can_be_written = facts.format in PLAIN_FORMATS or (kind, facts.format) == ("appended", "fp8")
+    if target.family.holds_its_head and not can_be_written:
         yield Finding.error(
             "weight-format",
             f"{target.name} is in {facts.format}, and an engine would expect its head to be so too",
@@ -48,7 +49,7 @@ def options_suit_target(task: PlannedTask, target: PlannedTarget, _: Plan) -> It
             "train on the plain checkpoint: set pipeline.global_vars.train_model",
         )
     given = [name for name in task.parsed.sources if name.startswith(_GEOMETRY)]
-    if given and (kind == "native" or task.gives("model.draft_name_or_path")):
+    if given and (target.family.holds_its_head or task.gives("model.draft_name_or_path")):
         message = f"{given[0]} has no effect: it shapes only a new assistant"
         yield Finding.warning("algorithm-mismatch", message, task.source_of(given[0]), "remove it")
     elif facts.vocab_size and (

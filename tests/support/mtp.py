@@ -1,4 +1,4 @@
-"""Small targets of the real classes, for both kinds of MTP."""
+"""Small targets of the real classes, for each kind of MTP."""
 
 import re
 
@@ -10,7 +10,8 @@ from common.drafts.mtp.options import MtpOptions
 from common.samples.batch import Sample
 from common.targets.config import TargetShape
 from common.targets.target import Target
-from common.targets.twin.build import add_head, stand_in_tokenizer
+from common.targets.twin.build import stand_in_tokenizer
+from common.targets.twin.head import add_head
 from common.targets.weights import TargetWeights
 from tests.support.tiny import TEMPLATE, tiny_network
 
@@ -41,7 +42,36 @@ _GEMMA = {
     "final_logit_softcapping": 30.0,
     "tie_word_embeddings": False,
 }
+_ROUTED = {
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 2.5,
+    "tie_word_embeddings": False,
+}
+_YARN = {"factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 100.0}
+# vLLM's latent attention on a CPU takes only this rank and this rotated size.
+_LATENT = _ROUTED | {
+    "num_key_value_heads": 4,
+    "num_attention_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "head_dim": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "max_position_embeddings": 512,
+    "rope_parameters": {"rope_type": "yarn", "original_max_position_embeddings": 128} | _YARN,
+}
+APPENDED = ("deepseek", "glm", "glm-lite")
 TARGETS = {
+    "deepseek": ("deepseek_v3", _LATENT),
+    "glm": ("glm4_moe", _ROUTED | {"attention_bias": True, "use_qk_norm": True}),
+    "glm-lite": ("glm4_moe_lite", _LATENT | {"q_lora_rank": None, "v_head_dim": 128}),
     "dense": ("qwen3_5_text", _QWEN),
     "experts": ("qwen3_5_moe_text", _QWEN | _EXPERTS | {"shared_expert_intermediate_size": 64}),
     "gemma": ("gemma4_text", _GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
@@ -54,6 +84,9 @@ def save_target(folder, kind, **changes):
     model_type, config = TARGETS[kind]
     stand_in_tokenizer(TEMPLATE).save_pretrained(folder)
     model = tiny_network(model_type, **config | changes)
+    for name, tensor in model.state_dict().items():
+        if kind in APPENDED and name.endswith(("bias", "gate.weight")):
+            tensor.normal_(std=0.1)
     model.save_pretrained(folder)
     add_head(folder, TargetShape.of(model.config.to_dict()))
     return folder

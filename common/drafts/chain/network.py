@@ -23,6 +23,10 @@ class ChainNetwork(RotaryDraftNetwork, ABC):
     def attention_input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         """Join tokens [...] and hidden [..., hidden] into the `inputs` of the methods below."""
 
+    def context_input(self, tokens: Tensor, hidden: Tensor, text_positions: Tensor) -> Tensor:
+        """The `attention_input` at depth 0, where a network may treat some positions apart."""
+        return self.attention_input(tokens, hidden)
+
     @abstractmethod
     def queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
         """The query heads, after rope."""

@@ -71,7 +71,7 @@ class ChainProposer(AutoregressiveProposer):
     def _outputs(self, verified: Verified) -> Generator[Tensor, Tensor, None]:
         model = self._model
         hidden = model.fuse(verified.states)
-        inputs = model.attention_input(verified.following, hidden)
+        inputs = model.context_input(verified.following, hidden, verified.positions)
         positions = model.positions(verified.positions, verified.target_positions)
         keys, values = self._cache.append(*model.keys_and_values(inputs, positions))
         # Drafting goes on only from each request's last verified token.

@@ -82,7 +82,7 @@ def unroll(model: ChainNetwork, batch: Batch, anchors: Anchors) -> Iterator[Tens
     # Every token gives a key and a value at depth 0, and only the anchors go further.
     hidden = model.fuse(batch.tensors)  # [tokens, hidden]
     # A sample's last token is paired with the next sample's first. No anchor sees that key.
-    inputs = model.attention_input(tokens.roll(-1), hidden)
+    inputs = model.context_input(tokens.roll(-1), hidden, text_positions)
     context = model.keys_and_values(inputs, positions)
     own: list[tuple[Tensor, Tensor]] = []
     hidden, inputs, positions = (

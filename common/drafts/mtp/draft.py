@@ -9,17 +9,20 @@ from ...errors import StepError
 from ...targets.families import OTHER_MTP_HEADS
 from ...targets.weights import TargetWeights
 from ..protocol import Draft
+from .appended.draft import AppendedDraft
 from .assistant.draft import AssistantDraft
 from .native.draft import NativeDraft
 from .options import MtpOptions
 
-_KINDS: dict[str | None, type[NativeDraft] | type[AssistantDraft]] = {
+_Kind = type[NativeDraft] | type[AppendedDraft] | type[AssistantDraft]
+_KINDS: dict[str | None, _Kind] = {
+    "appended": AppendedDraft,
     "native": NativeDraft,
     "assistant": AssistantDraft,
 }
 
 
-def _kind(target: TargetWeights) -> type[NativeDraft] | type[AssistantDraft]:
+def _kind(target: TargetWeights) -> _Kind:
     kind = target.shape.family.mtp
     if kind not in _KINDS:
         raise StepError(

@@ -85,7 +85,12 @@ class MtpOptions(DraftOptions):
         logits = (2 * depths + 2) * vocabulary
         if family_of(facts.type, "").mtp != "assistant":
             # By the checkpoint's size, which counts the experts too.
-            layer = int((facts.gb or facts.counted_gb or 0) * 1e9 / 2 / (facts.layers or 1))
+            bytes_each = 2
+            if facts.format == "fp8":
+                bytes_each = 1
+            layer = int(
+                (facts.gb or facts.counted_gb or 0) * 1e9 / bytes_each / (facts.layers or 1)
+            )
             return Footprint(
                 max(layer, hidden * (5 * hidden + 3 * mlp)) + 2 * hidden**2, depths, logits
             )

@@ -1,7 +1,6 @@
 """A twin of a target: its class and features, shrunken, with random weights under its own names."""
 
 import copy
-import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,19 +8,16 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from ...errors import StepError
-from ...formats.tensors import save_tensors
 from ..classes import auto_classes, without_speech
 from ..config import TargetShape
 from ..families import FAMILIES, Family
-from ..mtp import GLOBAL, HEAD_PREFIX
-from ..shards import SINGLE_FILE
 from ..target import TWIN_MARK, Target, needing_media_packages
 from . import processor as twin_processor
+from .head import add_head
 from .shrink import shrink, with_vocabulary
 from .template import stand_in_template
 
@@ -188,20 +184,3 @@ def stand_in_tokenizer(template: str = TEMPLATE, special: dict[str, str] | None 
         chat_template=template,
         **({"model_specific_special_tokens": special, "pad_token": "<|end|>"} if special else {}),
     )
-
-
-def add_head(folder: Path, shape: TargetShape) -> None:
-    if shape.family.mtp != "native" or shape.text.get("mtp_num_hidden_layers") == 0:
-        return
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / SINGLE_FILE).items()}
-    in_layer = re.compile(rf".*\.layers\.{shape.text['layer_types'].index(GLOBAL)}\.(.*)")
-    head = {}
-    for name, tensor in tensors.items():
-        match = in_layer.match(name)
-        if match:
-            head[f"layers.0.{match[1]}"] = tensor.clone()
-    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
-        head[f"{norm}.weight"] = torch.rand(shape.hidden_size) / 2
-    head["fc.weight"] = torch.randn(shape.hidden_size, 2 * shape.hidden_size) / 50
-    tensors |= {HEAD_PREFIX + name: tensor for name, tensor in head.items()}
-    save_tensors(tensors, folder / SINGLE_FILE)

@@ -1,4 +1,4 @@
-"""Both kinds of MTP, against transformers' own layers."""
+"""Each kind of MTP, against transformers' own layers."""
 
 import errno
 import json
@@ -32,6 +32,7 @@ from tests.support.mtp import (
 STEPS = 3
 MASKS = [[0] * 4 + [1] * 12, [1], [0, 1], [0, 0, 1, 1, 0, 0, 1, 1, 1, 0]]
 DRAFTS = [("dense", {}), ("experts", {}), ("gemma", {}), ("gemma-shared", CENTROIDS)]
+DRAFTS += [("deepseek", {}), ("glm", {})]
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +75,7 @@ def assistant_logits(assistant, model, sample, output, anchor):
         yield found.logits[0, 0]
 
 
-@pytest.mark.parametrize(("kind", "geometry"), [*DRAFTS[2:], ("gemma", CENTROIDS)])
+@pytest.mark.parametrize(("kind", "geometry"), [*DRAFTS[2:4], ("gemma", CENTROIDS)])
 @torch.no_grad()
 def test_the_assistants_logits_are_those_of_transformers(target, tmp_path, kind, geometry):
     folder, model = target(kind)

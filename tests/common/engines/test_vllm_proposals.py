@@ -49,6 +49,8 @@ FULL = {"layer_types": ["full_attention"] * 2}
 MTP = {
     "dense-mtp/export": ("dense", FULL, {}),
     "experts-mtp/export": ("experts", FULL, {}),
+    "deepseek-mtp/export": ("deepseek", {}, {}),
+    "glm-mtp/export": ("glm", {}, {}),
     "gemma-mtp/export": ("gemma", {}, {}),
     "centroids-mtp/export": ("gemma-shared", {}, CENTROIDS),
 }
@@ -87,6 +89,9 @@ def save_mtp(folder, kind, changes, geometry):
     for _ in range(25):
         draft.loss(batch).backward()
         optimizer.step(), optimizer.zero_grad()
+    if kind == "glm":
+        # vLLM 0.32 feeds back the state before this norm, which only an even gain hides.
+        draft.model.shared_head["norm"].weight.data.fill_(1)
     (folder / "export").mkdir()
     draft.export(folder / "export", draft.state_dict(), torch.float32)
 

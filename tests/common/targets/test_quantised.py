@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from common.engines.hf.engine import HfEngine
 from common.engines.protocol import Request, Sampling
 from common.errors import StepError
-from common.targets.derived import require_plain_weights
+from common.targets.derived import require_storable_head
 from common.targets.shards import Shards
 from common.targets.target import Target
 from common.targets.twin.build import build_twin
@@ -159,7 +159,7 @@ def test_a_checkpoint_that_says_so_only_in_hf_quant_config_is_quantised(plain):
     (folder / "hf_quant_config.json").write_text(json.dumps(stated))
     torch.testing.assert_close(behaviour(folder), behaviour(plain), atol=1e-3, rtol=1e-3)
     with pytest.raises(StepError, match="is quantised"):
-        require_plain_weights(Target(str(folder)))
+        require_storable_head(Target(str(folder)))
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from ....targets.mtp import HEAD_PREFIX
 from ....targets.teacher import TargetHead
 from ...chain.network import ChainNetwork
 from ...network import Mlp, Projections, linear
+from ..experts import Experts, stacked, unstacked
 from .config import NativeConfig
-from .experts import Mixture
 
 
 class _Norm(nn.Module):
@@ -43,6 +43,25 @@ class _Attention(Projections):
         return functional.linear(x, weight.flatten(0, 1))
 
 
+class _Mixture(nn.Module):
+    """The top-k routed experts, weighted by the softmax of their scores, plus a shared expert."""
+
+    def __init__(self, config: NativeConfig) -> None:
+        super().__init__()
+        self._per_token = config.experts_per_token
+        self.gate = linear(config.hidden_size, config.experts)
+        self.experts = Experts(config.experts, config.hidden_size, config.expert_size)
+        self.shared_expert = Mlp(config.hidden_size, config.intermediate_size)
+        self.shared_expert_gate = linear(config.hidden_size, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)
+        scores, chosen = self.gate(tokens).float().topk(self._per_token)
+        routed: Tensor = (self.experts(tokens, chosen) * scores.softmax(-1)[..., None]).sum(1)
+        shared: Tensor = self.shared_expert(x) * self.shared_expert_gate(x).sigmoid()
+        return shared + routed.view_as(x).to(x.dtype)
+
+
 class _Layer(nn.Module):
     def __init__(self, config: NativeConfig) -> None:
         super().__init__()
@@ -51,7 +70,7 @@ class _Layer(nn.Module):
         self.post_attention_layernorm = _Norm(config)
         self.mlp: nn.Module
         if config.experts:
-            self.mlp = Mixture(config)
+            self.mlp = _Mixture(config)
         else:
             self.mlp = Mlp(config.hidden_size, config.intermediate_size)
 
@@ -98,31 +117,20 @@ class NativeModel(ChainNetwork):
 
 
 _EXPERTS = "layers.0.mlp.experts"
-_GATE_UP, _DOWN = f"{_EXPERTS}.gate_up_proj", f"{_EXPERTS}.down_proj"
-_ROLES = ("gate", "up", "down")
 
 
 def has_stacked_experts(stored: Mapping[str, Tensor]) -> bool:
-    return HEAD_PREFIX + _GATE_UP in stored
+    return f"{HEAD_PREFIX}{_EXPERTS}.gate_up_proj" in stored
 
 
 def from_stored(stored: Mapping[str, Tensor], experts: int) -> dict[str, Tensor]:
     """The head's `state_dict` from a checkpoint's tensors, with the experts stacked."""
     own = {k.removeprefix(HEAD_PREFIX): w for k, w in stored.items() if k.startswith(HEAD_PREFIX)}
-    if experts and _GATE_UP not in own:
-        gate, up, down = (
-            torch.stack([own.pop(f"{_EXPERTS}.{n}.{role}_proj.weight") for n in range(experts)])
-            for role in _ROLES
-        )
-        own |= {_GATE_UP: torch.cat([gate, up], dim=1), _DOWN: down}
-    return own
+    return stacked(own, _EXPERTS, experts)
 
 
-def to_stored(weights: Mapping[str, Tensor], stacked: bool) -> dict[str, Tensor]:
-    """The inverse of `from_stored`. `stacked` says whether the checkpoint stacks its experts."""
-    own = dict(weights)
-    if _GATE_UP in own and not stacked:
-        stacks = (*own.pop(_GATE_UP).chunk(2, dim=1), own.pop(_DOWN))
-        for role, stack in zip(_ROLES, stacks, strict=True):
-            own |= {f"{_EXPERTS}.{n}.{role}_proj.weight": w.clone() for n, w in enumerate(stack)}
-    return {HEAD_PREFIX + name: weight for name, weight in own.items()}
+def to_stored(weights: Mapping[str, Tensor], is_stacked: bool) -> dict[str, Tensor]:
+    """The inverse of `from_stored`. `is_stacked` says whether the checkpoint stacks its experts."""
+    if not is_stacked:
+        weights = unstacked(weights, _EXPERTS)
+    return {HEAD_PREFIX + name: weight for name, weight in weights.items()}
