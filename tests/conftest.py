@@ -17,6 +17,7 @@ pytest_plugins = [
     "tests.support.cluster",
     "tests.support.hub",
     "tests.support.stand_ins",
+    "tests.support.trained",
     "tests.support.vllm",
 ]
 

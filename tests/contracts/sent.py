@@ -77,11 +77,12 @@ def _launch(plan, task, media):
 def _ways_to_draft(task, family, baselines):
     algorithm = ALGORITHMS[task.algorithm]
     own = Speculation(
-        task.algorithm,
+        algorithm.method,
         task.value("draft_length")[0],
         folder="/scratchspace/export",
-        is_whole_model=task.algorithm == "mtp" and family.mtp == "native",
+        is_whole_model=task.algorithm == "mtp" and family.holds_its_head,
         name_in_sglang=algorithm.name_in_sglang,
+        drafts_blocks=algorithm.drafts_blocks,
     )
     ways = {"plain": None, "draft": own} | {name: Speculation(name, 3) for name in baselines}
     if task.engine == "sglang" and task.algorithm == "eagle3":

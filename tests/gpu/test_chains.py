@@ -19,6 +19,9 @@ CHAINS = {
     "int8-muon": ("eagle3", None, ["pipeline.task_1.args.store=int8", f"{TRAINING}.optim=muon"]),
     "online": ("eagle3-online", None, []),
     "dflash": ("dflash", None, ["pipeline.global_vars.draft_layers=2"]),
+    "dspark": ("dspark", None, ["pipeline.global_vars.draft_layers=2"]),
+    "dflash2": ("dflash2", None, ["pipeline.global_vars.draft_layers=2"]),
+    "mtp-appended": ("mtp", "deepseek", []),
     "mtp-head": ("mtp", "experts", []),
     "mtp-assistant": ("mtp", "gemma", []),
 }

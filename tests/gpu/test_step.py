@@ -6,14 +6,14 @@ from transformers import AutoModelForCausalLM
 
 from common.drafts.attention.choice import flash_fault
 from common.samples.batch import Batch
-from tests.common.drafts import test_copying, test_dflash, test_eagle3
+from tests.common.drafts import test_block_successors, test_copying, test_dflash, test_eagle3
 from tests.support import mtp
 
 pytestmark = pytest.mark.gpu
 
 GPU = torch.device("cuda")
 MASKS = [[0] * 40 + [1] * 120, [1], [0, 1], [0, 0, 1, 1, 0, 0, 1, 1, 1, 0] * 9]
-KINDS = ["eagle3", "compiled", "dflash", *mtp.TARGETS]
+KINDS = ["eagle3", "compiled", "dflash", "dspark", "dflash2", *mtp.TARGETS]
 
 
 def draft_and_batch(kind, folder):
@@ -23,6 +23,8 @@ def draft_and_batch(kind, folder):
         return draft, Batch.of([mtp.real_sample(model, mask)[0] for mask in MASKS])
     if kind == "dflash":
         draft = test_dflash.make_draft()
+    elif kind in test_block_successors.KINDS:
+        draft = test_block_successors.make_draft(kind)
     else:
         draft = test_eagle3.make_draft(eagle_use_torch_compile=kind == "compiled")
     return draft, Batch.of([test_eagle3.make_sample(mask) for mask in MASKS])

@@ -22,6 +22,7 @@ from tests.support.mtp import save_target
 from tests.support.tiny import save_tiny_model, tiny_network
 
 KINDS = [("llama", "eagle3"), ("llama", "dflash"), ("dense", "mtp"), ("gemma", "mtp")]
+KINDS += [("llama", "dspark"), ("llama", "dflash2"), ("glm", "mtp")]
 
 
 def load(folder, kind):
@@ -47,7 +48,7 @@ def test_the_targets_gradients_are_bit_for_bit_the_same_with_the_drafts_loss(
 ):
     def gradients(target, with_draft):
         torch.manual_seed(0)
-        options = {"dflash_num_anchors": 2} if algorithm == "dflash" else {}
+        options = {"dflash_num_anchors": 2} if ALGORITHMS[algorithm].drafts_blocks else {}
         draft = draftline.Companion(target, algorithm, options=options) if with_draft else None
         optimizer = torch.optim.SGD(target.train().parameters(), lr=0.1)
         for _ in range(3):
@@ -66,8 +67,11 @@ def test_the_targets_gradients_are_bit_for_bit_the_same_with_the_drafts_loss(
 @pytest.mark.parametrize(("kind", "algorithm"), KINDS)
 def test_it_follows_the_target_and_its_export_is_accepted_as_it_reported(tmp_path, kind, algorithm):
     target = load(tmp_path / "first", kind)
+    one_layer = {"dflash_architecture_config": {"num_hidden_layers": 1}}
     small = {
-        "dflash": {"dflash_block_size": 4, "dflash_architecture_config": {"num_hidden_layers": 1}},
+        "dflash": one_layer | {"dflash_block_size": 4},
+        "dspark": one_layer | {"dflash_block_size": 3, "markov_rank": 16},
+        "dflash2": one_layer | {"dflash_block_size": 4, "selector_rank": 16},
         "eagle3": {"draft_vocab_size": 260},
         "mtp": {},
     }

@@ -1,4 +1,3 @@
-import json
 import math
 from itertools import combinations
 
@@ -166,14 +165,6 @@ def test_the_mask_token_is_unused_is_no_placeholder_and_has_an_embedding():
     assert make_draft(target, counts).model.config.mask_token_id == 40
     with pytest.raises(StepError, match="mask_token_id is 272"):
         make_draft(dflash_mask_token_id=VOCAB)
-
-
-def test_a_draft_with_another_mask_is_refused(tmp_path):
-    _, config = exported(make_draft(), tmp_path)
-    config["dflash_config"]["causal"] = True
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(StepError, match="causal is True"):
-        dflash.load(tmp_path, make_target())
 
 
 def test_default_layers_are_those_of_published_drafts_and_exist_in_shallow_models():

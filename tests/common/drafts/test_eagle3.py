@@ -36,6 +36,15 @@ def make_draft(target=None, **options):
     return draft
 
 
+def make_variant(target, geometry, monkeypatch):
+    """Its window may be shorter than any that a user can set, so that short samples exceed it."""
+    monkeypatch.setattr("common.drafts.config.LEAST_WINDOW", 1)
+    norms = {key: value for key, value in geometry.items() if key != "sliding_window"}
+    draft = make_draft(target, eagle_architecture_config=norms)
+    draft.model.reconfigure(sliding_window=geometry.get("sliding_window"))
+    return draft
+
+
 def make_sample(mask):
     names = [f"layer_{layer}" for layer in LAYERS] + ["final"]
     tensors = {name: torch.randn(len(mask), HIDDEN) for name in names}
@@ -71,15 +80,18 @@ def served_logits(weights, config, embedding, sample, anchor, fed):
         if position <= anchor:
             ids = config["eagle_aux_hidden_state_layer_ids"]
             states = [sample.tensors[f"layer_{i}"][position] for i in ids]
+            if config["norm_before_fc"]:
+                states = norm("input_norm", torch.cat(states)).split(HIDDEN)
             if config["fc_norm"]:
                 states = [norm(f"fc_norm.{n}", state) for n, state in enumerate(states)]
-            x = torch.cat(states)
-            hidden = linear("fc", norm("input_norm", x) if config["norm_before_fc"] else x)
+            hidden = linear("fc", torch.cat(states))
         embedded = norm("layers.0.input_layernorm", embedding[token])
         x = torch.cat([embedded, norm("layers.0.hidden_norm", hidden)])
         q, k, v = (linear(f"layers.0.self_attn.{n}_proj", x).view(-1, size) for n in "qkv")
         keys.append(rope(k, position).repeat_interleave(len(q) // len(k), 0))
         values.append(v.repeat_interleave(len(q) // len(k), 0))
+        if config.get("sliding_window"):
+            keys, values = keys[-config["sliding_window"] :], values[-config["sliding_window"] :]
         shares = ((torch.stack(keys) * rope(q, position)).sum(-1) / size**0.5).softmax(0)
         attended = (shares[..., None] * torch.stack(values)).sum(0).flatten()
         hidden = x[HIDDEN:] if config["norm_before_residual"] else hidden
@@ -93,16 +105,19 @@ def served_logits(weights, config, embedding, sample, anchor, fed):
 
 
 VARIANTS = [
-    ({}, []),
-    ({"partial_rotary_factor": 0.25}, ["fc_norm"]),
-    ({}, ["norm_before_fc", "norm_before_residual", "norm_output"]),
+    ({}, {}),
+    ({"partial_rotary_factor": 0.25}, {"fc_norm": True, "norm_before_fc": True}),
+    ({}, dict.fromkeys(["norm_before_fc", "norm_before_residual", "norm_output"], True)),
+    ({}, {"sliding_window": 4}),
 ]
 
 
-@pytest.mark.parametrize(("rope", "norms"), VARIANTS)
-def test_training_time_test_gives_the_logits_of_drafting_step_by_step(tmp_path, rope, norms):
+@pytest.mark.parametrize(("rope", "geometry"), VARIANTS)
+def test_training_time_test_gives_the_logits_of_drafting_step_by_step(
+    tmp_path, monkeypatch, rope, geometry
+):
     target = make_target(**rope)
-    draft = make_draft(target, eagle_architecture_config=dict.fromkeys(norms, True))
+    draft = make_variant(target, geometry, monkeypatch)
     weights, config = exported(draft, tmp_path)
     samples = [make_sample([0, 0, 0, 0, 1, 1, 1]), make_sample([0, 0, 1, 1, 0, 0, 0, 0, 1, 1, 1])]
     batch = Batch.of(samples)
@@ -120,10 +135,12 @@ def test_training_time_test_gives_the_logits_of_drafting_step_by_step(tmp_path, 
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
-@pytest.mark.parametrize(("rope", "norms"), VARIANTS)
-def test_the_proposer_drafts_what_the_export_computes(tmp_path, rope, norms, is_packed):
+@pytest.mark.parametrize(("rope", "geometry"), VARIANTS)
+def test_the_proposer_drafts_what_the_export_computes(
+    tmp_path, monkeypatch, rope, geometry, is_packed
+):
     target = make_target(**rope)
-    draft = make_draft(target, eagle_architecture_config=dict.fromkeys(norms, True))
+    draft = make_variant(target, geometry, monkeypatch)
     weights, config = exported(draft, tmp_path)
     loaded, sample = eagle3.load(tmp_path, target), make_sample([1] * 12)
     new = loaded.packed_for_cpu() if is_packed else loaded.proposer
@@ -209,7 +226,7 @@ def test_loss_and_gradients_are_those_of_a_slow_reference(tmp_path, monkeypatch,
     monkeypatch.setattr("common.cpu.matmul._LEAST_WEIGHTS", 1)
     monkeypatch.setattr("common.cpu.matmul._TILE", 24)
     monkeypatch.setattr("common.drafts.distillation._CPU_CHUNK", 5)
-    monkeypatch.setattr("common.drafts.distillation._CPU_TILE", 7)
+    monkeypatch.setattr("common.drafts.losses._CPU_TILE", 7)
     monkeypatch.setattr("common.drafts.attention.blocked._CPU_BLOCK", 4)
     target = make_target()
     draft = make_draft(target, cross_entropy_share=share, eagle_loss_decay_factor=0.5)

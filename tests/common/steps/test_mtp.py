@@ -41,7 +41,7 @@ def train(folder, name, *options):
     return folder / name / "export"
 
 
-@pytest.mark.parametrize("kind", ["experts", "gemma"])
+@pytest.mark.parametrize("kind", ["experts", "deepseek", "gemma"])
 def test_training_raises_acceptance_and_the_benchmark_shows_before_and_after(tmp_path, kind):
     prepare(tmp_path, kind)
     start, before = [], []
