@@ -12,7 +12,7 @@ _OPTIONS = {
         *("dspark.dflash_architecture_config.num_hidden_layers=1", "dspark.dflash_num_anchors=16"),
     ],
     "dflash2": [
-        *("dflash2.dflash_block_size=4", "dflash2.selector_rank=16", "training.max_steps=40"),
+        *("dflash2.dflash_block_size=4", "dflash2.selector_rank=16", "training.max_steps=30"),
         "dflash2.dflash_architecture_config.num_hidden_layers=1",
     ],
 }
@@ -25,8 +25,8 @@ class Trained:
     def __init__(self, folder):
         self.folder = folder
         self.model = save_tiny_model(folder / "model", num_hidden_layers=8, initializer_range=0.08)
-        self.prompts = write_prompts(folder / "prompts.jsonl", 160)
-        sizes = ["--max-tokens", 32, "--batch-size", 80, "--save", folder / "data"]
+        self.prompts = write_prompts(folder / "prompts.jsonl", 96)
+        sizes = ["--max-tokens", 24, "--batch-size", 96, "--save", folder / "data"]
         run_step(QUERY, "--model", self.model, "--", "--data", self.prompts, *sizes)
         paths = ["--input-data", folder / "data", "--output-dir", folder / "states"]
         run_step(DUMP, "--model", self.model, *paths)
@@ -38,7 +38,7 @@ class Trained:
                 _SCRIPTS.get(algorithm, f"common/{algorithm}/train_{algorithm}.sh"),
                 f"data.offline_data_path={self.folder / 'states'}",
                 *(f"training.{name}_dir={folder / name}" for name in ("output", "export")),
-                *("training.max_steps=200", "training.lr=3e-3", "training.training_seq_len=512"),
+                *("training.max_steps=100", "training.lr=3e-3", "training.training_seq_len=512"),
                 *("training.ar_validate_steps=0", "data.held_out_share=0.2", *_OPTIONS[algorithm]),
             )
         return folder / "export"

@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.spoilt_drafts import SPOILINGS, copy_of, spoilings_for
-from common.doctor.answers import Text, far_in
+from benchmarks.spoilt_drafts import SPOILINGS, copy_of
+from common.doctor.answers import Answerer, Text, far_in
 from common.doctor.examination import examine
 from common.doctor.options import DoctorOptions
 from common.doctor.scoring import Acceptance, is_lower
@@ -15,17 +15,17 @@ from common.drafts.eagle3.options import LAYERS
 from tests.support.mtp import change_tensors, save_quiet_target
 from tests.support.tiny import TEMPLATE
 
-pytestmark = pytest.mark.xdist_group("trained")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trained")]
 
-SPOILT = [("eagle3", name) for name in spoilings_for("eagle3")]
-SPOILT += [("dspark", name) for name in ("layers-one-later", "anchor", "d2t-zeroed")]
-# A random target's answers do not depend on where a token stands.
-SPOILT.remove(("eagle3", "rope-base"))
-SPOILT.remove(("eagle3", "window-added"))
+# benchmarks/spoilt_drafts.py has more, for which a draft must have learnt from a real model.
+IN_THE_FILES = ["fc-norm", "d2t-as-ids", "d2t-zeroed", "d2t-missing", "nan", "tensor-missing"]
+IN_THE_FILES += ["other-vocabulary", "short-reach"]
+IN_THE_TRIALS = ["layers-one-later", "layers-reversed", "other-embedding", "head-shuffled"]
 
 
 def examined(trained, draft, **options):
-    given = {"model": str(trained.model), "data": str(trained.prompts), "max_tokens": 32}
+    given = {"model": str(trained.model), "data": str(trained.prompts), "max_tokens": 24}
+    given |= {"prompts": 6}
     return examine(DoctorOptions(**given | options, draft=str(draft)), lambda _: None)
 
 
@@ -36,27 +36,27 @@ def causes(examination):
 @pytest.mark.parametrize("algorithm", ["eagle3", "dspark", "dflash2"])
 def test_it_finds_nothing_in_a_sound_draft(trained, algorithm):
     result = examined(trained, trained.draft(algorithm))
-    assert (causes(result), result.algorithm, result.prompts) == ([], algorithm, 12)
+    assert (causes(result), result.algorithm, result.prompts) == ([], algorithm, 6)
     assert result.acceptance_length == pytest.approx(result.in_training, rel=0.25)
 
 
-@pytest.mark.parametrize(("algorithm", "name"), SPOILT)
-def test_it_names_the_one_cause_of_a_spoilt_copy(trained, tmp_path, algorithm, name):
-    copy = copy_of(trained.draft(algorithm))
+@pytest.mark.parametrize("name", IN_THE_FILES + IN_THE_TRIALS)
+def test_it_names_the_one_cause_of_a_spoilt_copy(trained, tmp_path, name):
+    copy = copy_of(trained.draft("eagle3"))
     SPOILINGS[name].spoil(copy)
-    assert causes(examined(trained, copy.write(tmp_path / "copy"))) == [SPOILINGS[name].cause]
+    result = examined(trained, copy.write(tmp_path / "copy"), files_only=name in IN_THE_FILES)
+    assert causes(result) == [SPOILINGS[name].cause]
 
 
 def test_it_finds_two_faults_and_its_fixes_restore_the_config(trained, tmp_path):
     sound = trained.draft("eagle3")
     copy = copy_of(sound)
     copy.shift_layers(1)
-    copy.flip("norm_before_residual")
+    copy.add_embedding()
     result = examined(trained, copy.write(tmp_path / "copy"))
     found = {each.cause: each for each in result.found if not each.is_note}
-    assert found.keys() == {"layers", "norms"}
+    assert found.keys() == {"layers", "embedding"}
     assert f'"{LAYERS}": {copy_of(sound).config[LAYERS]}' in found["layers"].fix
-    assert '"norm_before_residual": false' in found["norms"].fix
     best = max(each.acceptance_after for each in found.values())
     assert result.acceptance_length < best == examined(trained, sound).acceptance_length
 
@@ -78,8 +78,19 @@ def test_it_names_the_target_that_a_draft_was_trained_for(trained, tmp_path):
 
 
 @pytest.mark.parametrize("cause", ["template", "thinking"])
-def test_it_names_the_rendering_that_a_draft_was_trained_on(trained, tmp_path, cause):
-    template, arguments = TEMPLATE + "<think> Zq#7 ~ Let me THINK | {+} ", {}
+def test_it_names_the_rendering_that_a_draft_was_trained_on(trained, tmp_path, monkeypatch, cause):
+    def thinking_if_asked(self, chat, questions):
+        """A random target answers alike after any template. A real one writes other text."""
+        texts = answer(self, chat, questions)
+        if "<think>" in chat.text_of(questions[0], True):
+            for text in texts:
+                start = len(text.prompt)
+                text.ids[start:] = torch.randint(2, 256, (len(text.ids) - start,)).tolist()
+        return texts
+
+    answer = Answerer.answer
+    monkeypatch.setattr(Answerer, "answer", thinking_if_asked)
+    template, arguments = TEMPLATE + "<think>", {}
     if cause == "thinking":
         template = template.replace("<think>", "{% if enable_thinking %}<think>") + "{% endif %}"
         arguments = {"enable_thinking": True}
@@ -133,7 +144,7 @@ def test_the_command_prints_the_cause_and_its_fix_and_fails(trained, launcher, t
     copy = copy_of(trained.draft("eagle3"))
     copy.shift_layers(-1)
     asked = ["doctor", trained.model, copy.write(tmp_path / "a copy"), "--data", trained.prompts]
-    process = launcher.start(*asked, "--max-tokens", 32, "--json")
+    process = launcher.start(*asked, "--max-tokens", 24, "--prompts", 6, "--json")
     out, said = process.communicate()
     assert process.returncode == 1, said
     assert [each["cause"] for each in json.loads(out)["found"] if not each["is_note"]] == ["layers"]

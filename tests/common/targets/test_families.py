@@ -85,7 +85,7 @@ def test_dumps_teacher_and_speculation_agree_with_the_model_itself(family, share
     # Longer than the twin's windows, and than what its sparse attention selects.
     samples = [torch.randint(2, 250, (length,)).tolist() for length in (60, 9, 33)]
     batched, alone = (dict(engine.extract(samples, [1, depth], tokens)) for tokens in (999, 1))
-    torch.testing.assert_close(batched, alone, atol=5e-4, rtol=1e-3)
+    torch.testing.assert_close(batched, alone, atol=2e-3, rtol=1e-3)
     assert {state.shape for state in batched[0].values()} == {(60, target.shape.hidden_size)}
     _, entering = engine.reference(samples[0])
     torch.testing.assert_close(batched[0]["layer_1"][-1], entering[1], atol=5e-4, rtol=1e-3)

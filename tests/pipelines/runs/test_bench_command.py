@@ -14,6 +14,7 @@ pytestmark = pytest.mark.xdist_group("trained")
 SMALL = ["num_requests=4", "max_tokens=24", "search=false"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm")
 def test_it_ranks_drafts_of_three_algorithms_and_offers_the_fastest(trained, launcher):
     drafts = [str(trained.draft(name)) for name in ("eagle3", "dspark", "dflash2")]

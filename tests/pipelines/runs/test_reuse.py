@@ -21,7 +21,6 @@ def skipped(said):
 
 
 @pytest.mark.slurm
-@pytest.mark.usefixtures("warm")
 def test_three_rates_train_at_once_from_one_dump_are_ranked_and_cleaned(cluster, tiny_model):
     recipe = tiny_recipe(cluster.folder, tiny_model, 20)
     only_data = [f"pipeline.task_{number}.skip=true" for number in (2, 3)]
