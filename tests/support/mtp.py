@@ -69,7 +69,7 @@ _LATENT = _ROUTED | {
 }
 APPENDED = ("deepseek", "glm", "glm-lite")
 TARGETS = {
-    "deepseek": ("deepseek_v3", _LATENT),
+    "deepseek": ("deepseek_v3", _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}),
     "glm": ("glm4_moe", _ROUTED | {"attention_bias": True, "use_qk_norm": True}),
     "glm-lite": ("glm4_moe_lite", _LATENT | {"q_lora_rank": None, "v_head_dim": 128}),
     "dense": ("qwen3_5_text", _QWEN),

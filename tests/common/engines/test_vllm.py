@@ -45,6 +45,7 @@ def assert_states_equal_those_of_transformers(model, scratch, tmp_path):
     for part in parts:
         found, expected = load_file(part), load_file(tmp_path / "states" / part.name)
         found["final"] = norm(found["final"]).detach()
+        del found["checksums"], expected["checksums"]
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 

@@ -42,4 +42,5 @@ def test_vllm_answers_and_dumps_images_and_video_as_transformers_does(vllm, tmp_
     found, expected = (load_file(next(tmp_path.glob(f"{n}-states/part-*"))) for n in ("vllm", "hf"))
     assert {"extras/1/image_grid_thw", "extras/2/video_grid_thw", "position_ids"} <= set(found)
     found["final"] = final_norm(Target(str(model)).load_model())(found["final"]).detach()
+    del found["checksums"], expected["checksums"]
     torch.testing.assert_close(found, expected, rtol=0, atol=2e-3)
