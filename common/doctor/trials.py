@@ -117,7 +117,8 @@ class Trials:
         yield from found.values()
 
     def _formats(self, original: Original | None) -> Iterator[Diagnosis]:
-        seen, found = [self._chat.text_of(self._questions[0], True)], []
+        seen = [self._chat.text_of(self._questions[0], True)]
+        best, found = self.cured, None
         for other in chat_formats(self._options, self._folder, self._target, original):
             try:
                 chat = Chat(self._target, other.template_file, other.arguments)
@@ -130,10 +131,11 @@ class Trials:
             except (StepError, BrokenRowError) as error:
                 warn(f"could not try whether {other.text}: {error}")
                 continue
-            if after.is_far_above(self.cured):
-                found.append(self._with_figures(other.cause, other.text, other.fix, after))
+            # The smaller changes come first, and a later one must clearly beat them.
+            if after.is_far_above(best):
+                best, found = after, self._with_figures(other.cause, other.text, other.fix, after)
         if found:
-            yield max(found, key=lambda each: each.acceptance_after or 0)
+            yield found
 
     def _short_context(self) -> Iterator[Diagnosis]:
         if max(len(text.prompt) for text in self.texts) < _LONG_PROMPT:

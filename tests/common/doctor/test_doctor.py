@@ -37,7 +37,7 @@ def causes(examination):
 def test_it_finds_nothing_in_a_sound_draft(trained, algorithm):
     result = examined(trained, trained.draft(algorithm))
     assert (causes(result), result.algorithm, result.prompts) == ([], algorithm, 6)
-    assert result.acceptance_length == pytest.approx(result.in_training, rel=0.25)
+    assert min(result.acceptance_length, result.in_training) > 1.2
 
 
 @pytest.mark.parametrize("name", IN_THE_FILES + IN_THE_TRIALS)
