@@ -24,7 +24,9 @@ DRAWS = 2000
 
 
 def length_of(counts: Acceptance, chosen: list[int]) -> float:
-    return Acceptance([counts.accepted[n] for n in chosen], [counts.steps[n] for n in chosen]).length
+    return Acceptance(
+        [counts.accepted[n] for n in chosen], [counts.steps[n] for n in chosen]
+    ).length
 
 
 def gain_interval(first: Acceptance, other: Acceptance) -> list[float]:

@@ -58,7 +58,21 @@ def test_every_example_rehearses_offline(recipe, tmp_path):
     wanted = yaml.safe_load(recipe.read_text())["model"].get("media", [])
     asked = (tmp_path / "scratch/data/part-00000.jsonl").read_text()
     assert [kind for kind in ("image", "video", "audio") if f"{kind}_url" in asked] == wanted
-    assert len(results["acceptance_by_position"]) == (7 if "dflash" in recipe.name else 3)
+    drafts_blocks = "dflash" in recipe.name or "dspark" in recipe.name
+    assert len(results["acceptance_by_position"]) == (7 if drafts_blocks else 3)
+
+
+@pytest.mark.parametrize("algorithm", ["dspark", "dflash2"])
+def test_a_new_recipe_of_another_algorithm_passes_the_dry_run_offline_and_online(
+    launcher, tiny_model, algorithm
+):
+    said = launcher.json("new", tiny_model, "--algorithm", algorithm.upper())
+    assert said["recipe"].endswith(f"-{algorithm}.yaml")
+    online = said["text"].replace(f"extends: {algorithm}\n", f"extends: {algorithm}-online\n")
+    assert online != said["text"]
+    for recipe in (said["recipe"], launcher.recipe(online)):
+        assert launcher.json("--yaml", recipe, "--dryrun", "max_seq_len=512", "max_tokens=64")["ok"]
+    assert "none of" in launcher.text("new", tiny_model, "--algorithm", "medusa", expect=2)
 
 
 @pytest.mark.image

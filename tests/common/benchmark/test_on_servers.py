@@ -141,7 +141,11 @@ def test_sglang_gets_its_tree_and_its_statistics_give_the_acceptance(
 @pytest.mark.parametrize(
     ("algorithm", "config", "reason"),
     [
-        ("DFLASH", {"architectures": ["DFlashDraftModel"], "draft_vocab_size": 64}, "reduced vocabulary"),
+        (
+            "DFLASH",
+            {"architectures": ["DFlashDraftModel"], "draft_vocab_size": 64},
+            "reduced vocabulary",
+        ),
         ("EAGLE3", {"norm_before_residual": True}, "ignores norm_before_residual"),
         ("EAGLE3", {"eagle_config": {"norm_before_residual": True}}, "norm_before_residual"),
         ("EAGLE3", {"rope_parameters": {"partial_rotary_factor": 0.25}}, "the whole head"),

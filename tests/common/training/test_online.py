@@ -14,7 +14,7 @@ from common.errors import StepError, StopRequestedError
 from common.runtime.context import JobContext
 from tests.support.commands import DUMP, ROOT, TRAIN, conversations, run_step, states
 from tests.support.processes import processes_of
-from tests.support.tiny import save_tiny_model, tiny_recipe, write_jsonl
+from tests.support.tiny import save_tiny_model, tiny_recipe, write_jsonl, write_prompts
 from tests.support.training import metrics
 from tests.support.vllm import ON_A_CPU
 
@@ -118,3 +118,21 @@ def test_the_online_template_makes_a_draft_from_no_data_set(launcher, tiny_model
     assert 2 < results["prompts"] < 5
     assert results["methods"]["draft"]["acceptance_length"] > 1.2
     assert not (scratch / "offline_hidden_states").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm")
+@pytest.mark.parametrize("algorithm", ["dspark", "dflash2"])
+def test_a_block_draft_trains_online_and_keeps_the_targets_output(
+    launcher, tiny_model, tmp_path, algorithm
+):
+    prompts = write_prompts(tmp_path / "prompts.jsonl", 24)
+    variables = {"hf_model": str(tiny_model), "engine": "hf", "data": str(prompts)}
+    variables |= {"max_tokens": 16, "max_seq_len": 128, "draft_layers": 1, "block_size": 4}
+    variables |= {"epochs": 3, "learning_rate": 5e-3}
+    recipe = {"extends": f"{algorithm}-online", "pipeline": {"global_vars": variables}}
+    assert states(launcher.local(launcher.recipe(json.dumps(recipe)))) == ["succeeded"] * 3
+    results = json.loads((launcher.run_folder() / "scratch/bench/results.json").read_text())
+    assert results["drafts"]["draft"]["algorithm"] == algorithm
+    assert results["methods"]["draft"]["identical_to_target"] == 1
+    assert results["held_out"]["acceptance_length"] == results["held_out"]["in_training"] > 1

@@ -18,6 +18,14 @@ def test_a_fault_is_reported_in_the_file_that_holds_it(tmp_path):
     assert place(only_error(said)) == ("command line", 2)
 
 
+def test_a_variables_name_is_short_for_its_path(tmp_path):
+    short, full = (
+        dry_run(tmp_path, EAGLE3, f"{at}epochs=2") for at in ("", "pipeline.global_vars.")
+    )
+    assert short == full != dry_run(tmp_path, EAGLE3)
+    assert "did you mean epochs?" in only_error(dry_run(tmp_path, EAGLE3, "epoch=2"))["fix"]
+
+
 @pytest.mark.parametrize("line", ["engine: vlm", "nodes: 0", "array: 3-1", "tensor_parallel: 2"])
 def test_a_variable_that_the_template_uses_is_blamed_at_its_own_line(tmp_path, line):
     said = dry_run(
