@@ -26,4 +26,6 @@ pipeline:
   # The image may lack these: one reads the Hub data set, the other video and sound.
   task_0: {reqs: [datasets]}
   task_1: {reqs: [av]}
+  task_2:
+    args: {dflash.dflash_position_weights: dpace}
   task_3: {reqs: [datasets]}

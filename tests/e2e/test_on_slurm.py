@@ -143,16 +143,21 @@ def test_preempted_training_saves_requeues_and_goes_on(cluster, launch):
 @pytest.mark.usefixtures("warm")
 def test_a_failed_dump_element_is_resumed_alone_or_in_another_array(cluster, launch):
     scratch, release = held(launch, "pipeline.task_1.slurm_config.array=1-3", NO_BENCH)
-    first, second = (block(scratch, "offline_hidden_states", part) for part in (4, 13))
+    first = block(scratch, "offline_hidden_states", 4)
     release()
     said = cluster.json("status", "--watch", expect=1)
     assert states(said)[:3] == ["succeeded", "failed", "cancelled"]
     assert said["tasks"][1]["elements"] == {"total": 3, "succeeded": 2, "failed": 1}
     first.rmdir()
-    cluster.json("resume", "--yes", expect=1)
+    hold = "pipeline.task_1.slurm_config.sbatch_args.hold"
+    said = cluster.json("resume", "--yes", "detach=true", f"{hold}=true")
+    second = block(scratch, "offline_hidden_states", 13)
+    slurm("scontrol", "release", said["tasks"][1]["job_id"])
+    cluster.json("status", "--watch", expect=1)
     assert [log.name for log in scratch.parent.glob("logs/task_?.2.*")] == ["task_1.2.2.log"]
     second.rmdir()
-    said = cluster.json("resume", "--yes", "pipeline.task_1.slurm_config.array=0,5")
+    other_array = ["pipeline.task_1.slurm_config.array=0,5", f"{hold}=null", "detach=false"]
+    said = cluster.json("resume", "--yes", *other_array)
     assert states(said)[:3] == ALL[:3]
     assert_each_sample_once(scratch, 40)
     assert cluster.text("logs", "dump", "--all").count("published part-") == 20

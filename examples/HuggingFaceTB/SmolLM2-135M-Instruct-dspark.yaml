@@ -1,7 +1,7 @@
-# The long recipe with a DFlash draft: one layer and three drafted tokens, for two CPU cores.
-# With --from and a run of SmolLM2-135M-Instruct-long, it trains on that run's dump.
-extends: dflash
-job_name: SmolLM2-135M-Instruct_DFLASH_long
+# A DSpark draft of one layer and three drafted tokens, for two CPU cores.
+# The three recipes of block drafts share their data, so --from trains one on another's dump.
+extends: dspark
+job_name: SmolLM2-135M-Instruct_DSPARK
 model:
   id: HuggingFaceTB/SmolLM2-135M-Instruct
   type: llama
@@ -17,24 +17,27 @@ pipeline:
     engine: hf
     data: examples/prompts/train.jsonl
     bench_data: examples/prompts/bench.jsonl
-    write_prompts: 640
     max_tokens: 160
-    max_seq_len: 1024
+    max_seq_len: 512
     learning_rate: 1e-3
     block_size: 4
     draft_layers: 1
     draft_vocab_size: 4096
+    min_acceptance_length: 1.1
   task_0:
-    # A second turn often repeats the first answer, and the draft must learn to copy from there.
-    args: {batch-size: 128, part-size: 128, written-turns: 2}
+    args: {batch-size: 128, part-size: 128}
   task_1:
     args: {batch-tokens: 1024, aux-layers: "1,14,26"} # EAGLE3's three, in place of five.
   task_2:
     args:
-      data.held_out_share: 0.02
+      data.held_out_share: 0.05
+      training.max_steps: 700
       training.lr_scheduler_type: warmup_stable_decay
       training.state_noise: 0.5
-      training.optim: muon
-      dflash.dflash_num_anchors: 64
-      dflash.dflash_position_weights: dpace
-      dflash.dflash_architecture_config: {intermediate_size: 768}
+      dspark.dflash_num_anchors: 64
+      dspark.markov_rank: 64
+      # In so short a training, DFlash's layout of a block did better.
+      dspark.sample_from_anchor: false
+      dspark.dflash_architecture_config: {intermediate_size: 768}
+  task_3:
+    args: {concurrency: 1, output-length: 96}

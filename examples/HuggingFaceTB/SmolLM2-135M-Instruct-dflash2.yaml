@@ -1,7 +1,7 @@
-# The long recipe with a DFlash 2 draft: one layer and three drafted tokens, for two CPU cores.
-# With --from and a run of SmolLM2-135M-Instruct-long, it trains on that run's dump.
+# A DFlash 2 draft of one layer and three drafted tokens, for two CPU cores.
+# The three recipes of block drafts share their data, so --from trains one on another's dump.
 extends: dflash2
-job_name: SmolLM2-135M-Instruct_DFLASH2_long
+job_name: SmolLM2-135M-Instruct_DFLASH2
 model:
   id: HuggingFaceTB/SmolLM2-135M-Instruct
   type: llama
@@ -17,23 +17,25 @@ pipeline:
     engine: hf
     data: examples/prompts/train.jsonl
     bench_data: examples/prompts/bench.jsonl
-    write_prompts: 640
     max_tokens: 160
-    max_seq_len: 1024
+    max_seq_len: 512
     learning_rate: 1e-3
     block_size: 4
     draft_layers: 1
+    min_acceptance_length: 1.1
   task_0:
-    # A second turn often repeats the first answer, and the draft must learn to copy from there.
-    args: {batch-size: 128, part-size: 128, written-turns: 2}
+    args: {batch-size: 128, part-size: 128}
   task_1:
     args: {batch-tokens: 1024, aux-layers: "1,14,26"} # EAGLE3's three, in place of five.
   task_2:
     args:
-      data.held_out_share: 0.02
+      data.held_out_share: 0.05
+      training.max_steps: 330
       training.lr_scheduler_type: warmup_stable_decay
       training.state_noise: 0.5
-      training.optim: muon
-      dflash2.dflash_num_anchors: 12
+      # Few, since each guess scores the whole vocabulary.
+      dflash2.dflash_num_anchors: 20
       dflash2.selector_rank: 64
-      dflash2.dflash_architecture_config: {intermediate_size: 768}
+      dflash2.dflash_architecture_config: {intermediate_size: 768, sliding_window: 16}
+  task_3:
+    args: {concurrency: 1, output-length: 96}
