@@ -44,6 +44,8 @@ from .split import Split
 _MOST_EVALUATIONS, _EVALUATED_SHARE = 8, 0.04
 # Multiples of an untrained draft's loss: the most at the end, and one that no mere spike reaches.
 _DIVERGED_AT_THE_END, _DIVERGED_ON_THE_WAY = 1.5, 1000
+# The loss of fewer held-out tokens may be half again as high by chance.
+_TELLING_TOKENS = 12
 # The limit for the weights' root mean square. That of a trained transformer is below 1.
 _LARGEST_WEIGHTS = 10
 
@@ -290,7 +292,7 @@ class Trainer:
             raise StepError(
                 "loss-not-finite", f"the held-out loss is {float(loss)} at step {position.step}"
             )
-        if position.step == self.steps:
+        if position.step == self.steps and tokens >= _TELLING_TOKENS:
             self._check_divergence("held-out loss", float(loss) / tokens, _DIVERGED_AT_THE_END)
         right, reached = counts.tolist()
         rates = [accepted / max(reached[0], 1) for accepted in right]
