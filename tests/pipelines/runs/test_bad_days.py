@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,9 @@ def test_a_submission_that_is_broken_off_leaves_no_job_and_no_lock(cluster, endi
     # Slurm has the second job, and its sbatch does not say so until the gate opens.
     waits = f'[[ "$*" == *after* ]] && touch {gate} && while [[ -e {gate} ]]; do sleep 0.1; done'
     shadow(cluster, "sbatch", f'{REAL_TEST}\n$real "$@"; {waits}; exit 0')
-    launching = cluster.start("--yaml", cluster.recipe(SLEEPERS), "--yes")
+    # Under nohup, the launcher would inherit that SIGHUP is ignored.
+    heed = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    launching = cluster.start("--yaml", cluster.recipe(SLEEPERS), "--yes", preexec_fn=heed)
     wait_for(gate.exists, "the second job")
     assert cluster.json("status")["state"] == "submitting"
     if ending == "cancel":
