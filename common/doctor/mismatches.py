@@ -14,6 +14,7 @@ from ..drafts.eagle3.options import LAYERS
 from ..drafts.folder import DraftFolder
 from ..drafts.layouts import BASE_ROPE, DECODER
 from ..drafts.network import RotaryDraftNetwork
+from ..drafts.table import ALGORITHMS
 from ..formats.names import as_output_ids
 from ..targets.geometry import draft_geometry
 from ..targets.weights import TargetWeights
@@ -32,6 +33,8 @@ class Trial:
     text: str
     fix: str
     changes: Changes
+    wins_a_tie: bool = False
+    """Whether the config alone makes it likely, so that it need only do no worse."""
 
 
 def _set(**keys: object) -> str:
@@ -42,9 +45,11 @@ class Mismatches:
     def __init__(
         self, folder: DraftFolder, model: RotaryDraftNetwork, target: TargetWeights
     ) -> None:
-        assert folder.algorithm
         self._folder, self._model, self._target = folder, model, target
-        self._usual_layers = folder.algorithm.layers(target.shape.layers, ())
+        # A draft may have been trained on the dump for another algorithm.
+        usual = [each.layers(target.shape.layers, ()) for each in ALGORITHMS.values()]
+        own = model.config.layers
+        self._usual_layers = next((each for each in usual if len(each) == len(own)), own)
 
     @property
     def layers(self) -> list[int]:
@@ -94,7 +99,16 @@ class Mismatches:
             fix = self._naming(layers)
             if layers != sorted(layers):
                 fix = "Reorder the column blocks of fc.weight: engines join layers in rising order"
-            yield Trial("layers", text, fix, replace(made, layers=layers))
+            # The result of counting by outputs where inputs are meant, or the reverse. A later
+            # layer knows more of the next token, which can hide the mismatch in a weak draft.
+            is_miscounted = made.layers is None and layers == self._usual_layers
+            is_miscounted &= {a - b for a, b in zip(own, layers, strict=True)} in ({1}, {-1})
+            if is_miscounted:
+                text = (
+                    f"its config names the inputs of the layers {own}, each one off the usual "
+                    f"{layers}, which fit it at least as well"
+                )
+            yield Trial("layers", text, fix, replace(made, layers=layers), is_miscounted)
 
     def _of_rope(self, made: Changes, config: DraftConfig) -> Iterator[Trial]:
         rope, shape = config.rope_parameters, self._target.shape

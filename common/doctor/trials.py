@@ -87,13 +87,16 @@ class Trials:
             yield Diagnosis("coverage", text, fix)
 
     def _best_trial(self, trials: Sequence[Trial]) -> Trial | None:
-        """The one that lowers the loss most, if any does so beyond chance."""
+        """The one that lowers the loss most. Of two that are about as good, the earlier one."""
         now = self._scorer.losses(self._samples, self._changes)
-        tried = [(self._scorer.losses(self._samples, trial.changes), trial) for trial in trials]
-        better = [(sum(losses), trial) for losses, trial in tried if is_lower(losses, now)]
-        if not better:
-            return None
-        return min(better, key=lambda each: each[0])[1]
+        best, lowest, tied = None, now, None
+        for trial in trials:
+            losses = self._scorer.losses(self._samples, trial.changes)
+            if is_lower(losses, lowest):
+                best, lowest = trial, losses
+            elif trial.wins_a_tie and not is_lower(now, losses):
+                tied = trial
+        return best or tied
 
     def _settings(self) -> Iterator[Diagnosis]:
         """A draft may have several faults, so each cure starts a new round."""
