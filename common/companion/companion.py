@@ -68,12 +68,12 @@ class Companion(nn.Module):
         if "mtp" in self._roles and self._source and shape.family.holds_its_head:
             # transformers does not load these.
             weights.tensors.update(Shards(self._source).head())
-        lacks_counts = token_counts is None and "draft_vocab_size" in entry.options.model_fields
-        if (
-            lacks_counts
-            and given.setdefault("draft_vocab_size", shape.vocab_size) < shape.vocab_size
-        ):
-            raise StepError("bad-argument", "a smaller draft_vocab_size needs token_counts")
+        if token_counts is None:
+            own_size = getattr(entry.options(), "draft_vocab_size", None)
+            if own_size:
+                given.setdefault("draft_vocab_size", shape.vocab_size)
+            if (given.get("draft_vocab_size") or shape.vocab_size) < shape.vocab_size:
+                raise StepError("bad-argument", "a smaller draft_vocab_size needs token_counts")
         counts = torch.zeros(shape.vocab_size, dtype=torch.int64)
         if token_counts is not None:
             counts[: len(token_counts)] = token_counts

@@ -56,7 +56,13 @@ def test_the_targets_gradients_are_bit_for_bit_the_same_with_the_drafts_loss(
             output = run(target, *(batch := rows()))
             (output.loss + 0.5 * draft(output, *batch) if draft else output.loss).backward()
             optimizer.step()
-        assert not draft or all(weight.grad.any() for weight in draft.parameters())
+        if draft:
+            # What a successor of DFlash adds starts at zero, and so passes no gradient back yet.
+            later = ("markov_w1", "codebook")
+            weights = [
+                w for name, w in draft.named_parameters() if not any(n in name for n in later)
+            ]
+            assert all(weight.grad.any() for weight in weights)
         return [weight.grad for weight in target.parameters()]
 
     target = load(tmp_path, kind)
@@ -92,7 +98,7 @@ def test_it_follows_the_target_and_its_export_is_accepted_as_it_reported(tmp_pat
     assert reported[0] == reported[9] < reported[30]
 
     draft.export(tmp_path / "export", torch.float32, checkpoint=tmp_path / "later")
-    [file] = (tmp_path / "export").glob("model-mtp.*" if kind == "dense" else "model.*")
+    [file] = (tmp_path / "export").glob("model-mtp.*" if kind in ("dense", "glm") else "model.*")
     torch.testing.assert_close(load_file(file), draft.weights(torch.float32))
     entry = ALGORITHMS[algorithm]
     weights = TargetWeights.load(Target(str(tmp_path / "later")), entry.target_weights)

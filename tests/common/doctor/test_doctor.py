@@ -92,14 +92,14 @@ def test_it_names_the_rendering_that_a_draft_was_trained_on(trained, tmp_path, m
     monkeypatch.setattr(Answerer, "answer", thinking_if_asked)
     template, arguments = TEMPLATE + "<think>", {}
     if cause == "thinking":
-        template = template.replace("<think>", "{% if enable_thinking %}<think>") + "{% endif %}"
-        arguments = {"enable_thinking": True}
+        template = template.replace("<think>", "{% if thinking %}<think>") + "{% endif %}"
+        arguments = {"thinking": True}
     (tmp_path / "own.jinja").write_text(template)
     served = {"chat_template": str(tmp_path / "own.jinja"), "chat_template_kwargs": arguments}
     result = examined(trained, trained.draft("eagle3"), **served)
     [found] = [each for each in result.found if each.cause in ("template", "thinking")]
     assert found.cause == cause
-    assert ('"enable_thinking": false' in found.fix) == (cause == "thinking")
+    assert ('"thinking": false' in found.fix) == (cause == "thinking")
 
 
 def test_a_key_that_only_the_other_engine_ignores_is_a_note(trained, tmp_path):
