@@ -14,6 +14,7 @@ from pathlib import Path
 from common.doctor.answers import Answerer, questions_of
 from common.doctor.options import DoctorOptions
 from common.doctor.scoring import Acceptance, Changes, Scorer
+from common.drafts.distilled_draft import DistilledDraft
 from common.drafts.folder import DraftFolder
 from common.drafts.table import AUTO
 from common.targets.chat import Chat
@@ -51,7 +52,9 @@ def main() -> None:
     for group in groups:
         first = None
         for folder in group:
-            counts = Scorer(folder.load(target), answerer.device).acceptance(samples, Changes())
+            draft = folder.load(target)
+            assert isinstance(draft, DistilledDraft)
+            counts = Scorer(draft, answerer.device).acceptance(samples, Changes())
             first = first or counts
             figures = {"draft": str(folder.path), "acceptance_length": round(counts.length, 3)}
             print(json.dumps(figures | {"gain_ci95": gain_interval(first, counts)}), flush=True)
