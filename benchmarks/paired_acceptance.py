@@ -13,7 +13,7 @@ from pathlib import Path
 
 from common.doctor.answers import Answerer, questions_of
 from common.doctor.options import DoctorOptions
-from common.doctor.scoring import Acceptance, Changes, Scorer
+from common.doctor.scoring import AcceptedCounts, Changes, Scorer
 from common.drafts.distilled_draft import DistilledDraft
 from common.drafts.folder import DraftFolder
 from common.drafts.table import AUTO
@@ -24,13 +24,13 @@ PROMPTS = Path(__file__).resolve().parents[1] / "examples/prompts/bench.jsonl"
 DRAWS = 2000
 
 
-def length_of(counts: Acceptance, chosen: list[int]) -> float:
-    return Acceptance(
+def length_of(counts: AcceptedCounts, chosen: list[int]) -> float:
+    return AcceptedCounts(
         [counts.accepted[n] for n in chosen], [counts.steps[n] for n in chosen]
     ).length
 
 
-def gain_interval(first: Acceptance, other: Acceptance) -> list[float]:
+def gain_interval(first: AcceptedCounts, other: AcceptedCounts) -> list[float]:
     draw, numbers = random.Random(0), range(len(first.steps))
     draws = (draw.choices(numbers, k=len(numbers)) for _ in range(DRAWS))
     gains = sorted(length_of(other, chosen) - length_of(first, chosen) for chosen in draws)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class DraftFault:
     cause: str
     """A short name for the kind of fault."""
     text: str

@@ -11,7 +11,7 @@ from ..drafts.table import AUTO
 from ..errors import DamagedError, StepError
 from ..targets.target import Target
 from ..targets.weights import TargetWeights
-from .diagnosis import Diagnosis
+from .diagnosis import DraftFault
 from .files import short_reach, stored_faults, unread_keys
 from .options import DoctorOptions
 from .origins import other_weights
@@ -29,7 +29,7 @@ _CANNOT_LOAD = {
 class Examination:
     """All that the doctor has found. The figures are None if no trial ran."""
 
-    found: list[Diagnosis] = field(default_factory=list)
+    found: list[DraftFault] = field(default_factory=list)
     algorithm: str | None = None
     prompts: int | None = None
     draft_length: int | None = None
@@ -38,13 +38,13 @@ class Examination:
     """The acceptance length on held-out answers that an export of ours records."""
 
 
-def _opened(name: str, found: list[Diagnosis]) -> DraftFolder:
+def _opened(name: str, found: list[DraftFault]) -> DraftFolder:
     """An export whose weights have changed is examined too: someone may have edited them."""
     try:
         return DraftFolder.open(name, AUTO)
     except DamagedError as error:
         fix = "Unless you changed it yourself, copy the export again"
-        found.append(Diagnosis("changed-file", f"it is not as it was exported: {error}", fix))
+        found.append(DraftFault("changed-file", f"it is not as it was exported: {error}", fix))
         return DraftFolder.open(name, AUTO, verify=False)
 
 
@@ -62,7 +62,7 @@ def _try(trials: Trials, result: Examination) -> None:
             "If you know the model that it was made for, name it with --trained-for. Otherwise its "
             "weights are wrong or it has learnt little: train a new draft"
         )
-        result.found.append(Diagnosis("unexplained", text, fix))
+        result.found.append(DraftFault("unexplained", text, fix))
 
 
 def examine(options: DoctorOptions, say: Callable[[str], None]) -> Examination:
@@ -86,7 +86,7 @@ def examine(options: DoctorOptions, say: Callable[[str], None]) -> Examination:
         if error.code not in _CANNOT_LOAD:
             raise
         cause, fix = _CANNOT_LOAD[error.code]
-        result.found.append(Diagnosis(cause, " ".join(str(error).split()), fix))
+        result.found.append(DraftFault(cause, " ".join(str(error).split()), fix))
         return result
     assert isinstance(draft, DistilledDraft)
     result.draft_length = draft.length

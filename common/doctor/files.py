@@ -17,7 +17,7 @@ from ..drafts.network import RotaryDraftNetwork
 from ..engines.table import ENGINES
 from ..targets.config import TargetShape
 from ..targets.target import Target
-from .diagnosis import Diagnosis
+from .diagnosis import DraftFault
 from .options import DoctorOptions
 
 _AGAIN = "Download or export the draft again"
@@ -29,23 +29,23 @@ def _decoder_keys(draft: DraftFolder) -> Mapping[str, Any]:
     return section(draft.config, DECODER) or draft.config
 
 
-def _sizes(draft: DraftFolder, shape: TargetShape) -> Iterator[Diagnosis]:
+def _sizes(draft: DraftFolder, shape: TargetShape) -> Iterator[DraftFault]:
     keys = _decoder_keys(draft)
     for cause, key in (("hidden-size", "hidden_size"), ("vocabulary", "vocab_size")):
         own, targets = keys.get(key), getattr(shape, key)
         if own is not None and own != targets:
             text = f"the draft's {key} is {own}, and the target's is {targets}"
-            yield Diagnosis(cause, text, "Use a draft that was made for this target")
+            yield DraftFault(cause, text, "Use a draft that was made for this target")
 
 
-def _values(tensors: Mapping[str, Tensor]) -> Iterator[Diagnosis]:
+def _values(tensors: Mapping[str, Tensor]) -> Iterator[DraftFault]:
     weights = {name: each for name, each in tensors.items() if each.is_floating_point()}
     not_finite = [name for name, each in weights.items() if not each.float().isfinite().all()]
     if not_finite:
         fix = (
             f"{_AGAIN}. If they are still there, its training diverged: take an earlier checkpoint"
         )
-        yield Diagnosis("weights", f"{', '.join(not_finite[:3])} holds NaN or infinity", fix)
+        yield DraftFault("weights", f"{', '.join(not_finite[:3])} holds NaN or infinity", fix)
     # The parts that a successor of DFlash adds start at zero, and so may a bias.
     main = ("fc.", "lm_head.", "norm", "self_attn.", "mlp.", EMBEDDING)
     empty = [
@@ -54,7 +54,7 @@ def _values(tensors: Mapping[str, Tensor]) -> Iterator[Diagnosis]:
         if name.endswith("weight") and any(part in name for part in main) and not each.any()
     ]
     if empty:
-        yield Diagnosis("weights", f"{', '.join(empty[:3])} is all zeros", _AGAIN)
+        yield DraftFault("weights", f"{', '.join(empty[:3])} is all zeros", _AGAIN)
 
 
 def _map_fault(offsets: Tensor | None, present: Tensor | None, vocab_size: int) -> str:
@@ -82,7 +82,7 @@ def _map_fault(offsets: Tensor | None, present: Tensor | None, vocab_size: int) 
 
 def _vocabulary_map(
     draft: DraftFolder, tensors: Mapping[str, Tensor], vocab_size: int
-) -> Iterator[Diagnosis]:
+) -> Iterator[DraftFault]:
     own = draft.config.get("draft_vocab_size")
     if not isinstance(own, int) or own >= vocab_size:
         return
@@ -91,19 +91,19 @@ def _vocabulary_map(
         fix = "Save the d2t of its training, in which target id = draft id + d2t[draft id]"
         if "t2d" in tensors and int(tensors["t2d"].sum()) == own:
             fix += ". If t2d is right, that is t2d.nonzero()[:, 0] - arange(draft_vocab_size)"
-        yield Diagnosis("d2t", fault, fix)
+        yield DraftFault("d2t", fault, fix)
 
 
-def _norms(draft: DraftFolder, tensors: Mapping[str, Tensor]) -> Iterator[Diagnosis]:
+def _norms(draft: DraftFolder, tensors: Mapping[str, Tensor]) -> Iterator[DraftFault]:
     keys = section(draft.config, "eagle_config") | draft.config
     for start, key in _NORMS.items():
         is_stored = any(name.startswith(start) for name in tensors)
         if is_stored != bool(keys.get(key)):
             text = f"{key} is {json.dumps(not is_stored)} in the config, and the tensors disagree"
-            yield Diagnosis("norms", text, f'Set "{key}": {json.dumps(is_stored)} in config.json')
+            yield DraftFault("norms", text, f'Set "{key}": {json.dumps(is_stored)} in config.json')
 
 
-def stored_faults(draft: DraftFolder, shape: TargetShape) -> list[Diagnosis]:
+def stored_faults(draft: DraftFolder, shape: TargetShape) -> list[DraftFault]:
     """Faults of the sizes and the tensors. With any of them, no trial would tell more."""
     assert draft.algorithm
     if draft.algorithm.is_part_of_target:
@@ -133,7 +133,7 @@ def _in_sglang(draft: DraftFolder, shape: TargetShape) -> dict[str, str]:
     return faults
 
 
-def unread_keys(draft: DraftFolder, shape: TargetShape, engine: str) -> Iterator[Diagnosis]:
+def unread_keys(draft: DraftFolder, shape: TargetShape, engine: str) -> Iterator[DraftFault]:
     """What the config says and an engine ignores. For an engine other than `engine`, as notes."""
     by_engine = {
         "vllm": unread_by_vllm(draft.config, shape.layers),
@@ -143,15 +143,15 @@ def unread_keys(draft: DraftFolder, shape: TargetShape, engine: str) -> Iterator
         for fault in faults.values():
             text, _, fix = fault.partition(". ")
             fix = fix or "Serve it with vLLM"
-            yield Diagnosis("ignored-key", text, fix, is_note=name != engine)
+            yield DraftFault("ignored-key", text, fix, is_note=name != engine)
 
 
 def short_reach(
     model: RotaryDraftNetwork, target: Target, options: DoctorOptions
-) -> Iterator[Diagnosis]:
+) -> Iterator[DraftFault]:
     own, served = model.config.max_position_embeddings, target.shape.max_positions or 0
     if own < (options.context or served):
-        yield Diagnosis(
+        yield DraftFault(
             "length",
             f"the draft's max_position_embeddings is {own}, and vLLM drafts nothing past that",
             f'Set "max_position_embeddings": {served or options.context} in its config.json',

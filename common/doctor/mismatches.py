@@ -26,7 +26,7 @@ _WINDOWS = tuple(2**power for power in range(5, 14))
 
 
 @dataclass(frozen=True)
-class Trial:
+class Mismatch:
     """A possible cause, and the changes that would undo it."""
 
     cause: str
@@ -60,7 +60,7 @@ class Mismatches:
             near.intersection(range(self._target.shape.layers + 1)) | {*self._usual_layers}
         )
 
-    def trials(self, made: Changes, longest: int) -> Iterator[Trial]:
+    def trials(self, made: Changes, longest: int) -> Iterator[Mismatch]:
         """Each adds to the changes that were `made`. `longest` counts the longest text's tokens."""
         config = replace(self._model.config, **made.config)
         yield from self._of_layers(made)
@@ -84,7 +84,7 @@ class Mismatches:
                 return _set(**{key: layers})
         return f"{_set(target_layer_ids=outputs)}, wherever that has the key"
 
-    def _of_layers(self, made: Changes) -> Iterator[Trial]:
+    def _of_layers(self, made: Changes) -> Iterator[Mismatch]:
         own = self._model.config.layers
         now = list(made.layers or own)
         tried: list[Sequence[int]] = [[layer + shift for layer in now] for shift in _SHIFTS]
@@ -108,9 +108,9 @@ class Mismatches:
                     f"its config names the inputs of the layers {own}, each one off the usual "
                     f"{layers}, which fit it at least as well"
                 )
-            yield Trial("layers", text, fix, replace(made, layers=layers), is_miscounted)
+            yield Mismatch("layers", text, fix, replace(made, layers=layers), is_miscounted)
 
-    def _of_rope(self, made: Changes, config: DraftConfig) -> Iterator[Trial]:
+    def _of_rope(self, made: Changes, config: DraftConfig) -> Iterator[Mismatch]:
         rope, shape = config.rope_parameters, self._target.shape
         if "mrope_section" in rope:
             return
@@ -123,9 +123,9 @@ class Mismatches:
             own = json.dumps(self._model.config.rope_parameters)
             text = f"its rope is {own}, and it fits {json.dumps(other)} better"
             fix = f"{_set(rope_parameters=other)}, in place of any rope_theta and rope_scaling"
-            yield Trial("rope", text, fix, made.with_config(rope_parameters=other))
+            yield Mismatch("rope", text, fix, made.with_config(rope_parameters=other))
 
-    def windows(self, made: Changes, longest: int) -> Iterator[Trial]:
+    def windows(self, made: Changes, longest: int) -> Iterator[Mismatch]:
         config = replace(self._model.config, **made.config)
         layers = getattr(config, "num_hidden_layers", 1)
         for window in (None, *(each for each in _WINDOWS if each < longest)):
@@ -141,12 +141,12 @@ class Mismatches:
             if window is None:
                 text = "it does better without its sliding window"
                 keys = {"use_sliding_window": False, "layer_types": ["full_attention"] * layers}
-            yield Trial("window", text, _set(**keys), changes)
+            yield Mismatch("window", text, _set(**keys), changes)
 
-    def _of_shared_tensors(self, made: Changes) -> Iterator[Trial]:
+    def _of_shared_tensors(self, made: Changes) -> Iterator[Mismatch]:
         model, tensors = self._model, self._target.lent.tensors
         if model.has_own_embedding and made.embedding is None:
-            yield Trial(
+            yield Mismatch(
                 "embedding",
                 "it holds an embedding of its own, and does better with the target's",
                 "Remove embed_tokens.weight from its weights: engines then lend it the target's",
@@ -154,7 +154,7 @@ class Mismatches:
             )
         if isinstance(model.lm_head, nn.Linear) and made.head is None:
             ids = torch.arange(len(model.d2t)) + model.d2t.cpu()
-            yield Trial(
+            yield Mismatch(
                 "head",
                 "it does better with the target's head than with its own, so its lm_head is "
                 "damaged, or belongs to another d2t",
@@ -162,15 +162,15 @@ class Mismatches:
                 replace(made, head=tensors["head"][ids]),
             )
 
-    def _flipped(self, cause: str, made: Changes, key: str, value: bool) -> Trial:
+    def _flipped(self, cause: str, made: Changes, key: str, value: bool) -> Mismatch:
         text = f"its config gives {key} as {json.dumps(value)}, and it fits the opposite better"
-        return Trial(cause, text, _set(**{key: not value}), made.with_config(**{key: not value}))
+        return Mismatch(cause, text, _set(**{key: not value}), made.with_config(**{key: not value}))
 
-    def _of_norms(self, made: Changes, config: Eagle3Config) -> Iterator[Trial]:
+    def _of_norms(self, made: Changes, config: Eagle3Config) -> Iterator[Mismatch]:
         for key in ("norm_before_residual", "norm_output"):
             yield self._flipped("norms", made, key, getattr(config, key))
 
-    def _of_blocks(self, made: Changes, config: DflashConfig) -> Iterator[Trial]:
+    def _of_blocks(self, made: Changes, config: DflashConfig) -> Iterator[Mismatch]:
         causal = self._flipped("block-mask", made, "causal", bool(config.causal))
         yield replace(causal, fix=f"{_set(is_causal=not config.causal)}, and so any key causal")
         if "sample_from_anchor" not in config.fixed:
@@ -183,4 +183,4 @@ class Mismatches:
             if token <= last:
                 text = f"its mask_token_id is {config.mask_token_id}, and it fits {token} better"
                 fix = f"{_set(mask_token_id=token)}, wherever that has the key"
-                yield Trial("mask-token", text, fix, made.with_config(mask_token_id=token))
+                yield Mismatch("mask-token", text, fix, made.with_config(mask_token_id=token))

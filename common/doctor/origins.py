@@ -16,7 +16,7 @@ from ..errors import StepError
 from ..formats.fingerprints import checkpoint_fingerprint
 from ..targets.download import download
 from ..targets.target import Target
-from .diagnosis import Diagnosis
+from .diagnosis import DraftFault
 from .options import DoctorOptions
 
 _TEMPLATE = "chat_template.jinja"
@@ -86,7 +86,7 @@ def original_target(options: DoctorOptions, draft: DraftFolder, target: Target) 
     return Original(name, folder)
 
 
-def other_weights(draft: DraftFolder, target: Target) -> Iterator[Diagnosis]:
+def other_weights(draft: DraftFolder, target: Target) -> Iterator[DraftFault]:
     """Whether an export of ours records other weights than the target has."""
     if draft.export is None:
         return
@@ -96,9 +96,9 @@ def other_weights(draft: DraftFolder, target: Target) -> Iterator[Diagnosis]:
     # A commit and a hash of the weights cannot be compared.
     if was != now and was.partition(":")[0] == now.partition(":")[0]:
         text = f"it was trained for {draft.export.model} with {was}, and this target has {now}"
-        yield Diagnosis("target", text, fix)
+        yield DraftFault("target", text, fix)
     elif recorded and recorded.get("lora") != own.get("lora"):
-        yield Diagnosis("target", "it was trained with another adapter than this target has", fix)
+        yield DraftFault("target", "it was trained with another adapter than this target has", fix)
 
 
 def chat_formats(

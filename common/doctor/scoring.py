@@ -37,7 +37,7 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Acceptance:
+class AcceptedCounts:
     """By answer: the drafted tokens that were accepted, and the verification steps."""
 
     accepted: list[int]
@@ -54,7 +54,7 @@ class Acceptance:
         residuals = [a - rate * steps for a, steps in zip(self.accepted, self.steps, strict=True)]
         return statistics.variance(residuals) * count / sum(self.steps) ** 2
 
-    def is_far_above(self, other: "Acceptance") -> bool:
+    def is_far_above(self, other: "AcceptedCounts") -> bool:
         """By a wide margin, and by more than two standard errors."""
         is_wide = self.length - 1 >= _LEAST_RATIO * (other.length - 1)
         error = math.sqrt(self._variance + other._variance)
@@ -111,8 +111,8 @@ class Scorer:
             batches = (self._batch(sample, changes) for sample in samples)
             return [float(self.draft.loss(each)) / int(each.loss_mask.sum()) for each in batches]
 
-    def acceptance(self, samples: Sequence[Sample], changes: Changes) -> Acceptance:
+    def acceptance(self, samples: Sequence[Sample], changes: Changes) -> AcceptedCounts:
         with self._changed(changes):
             counts = [acceptance_counts(self.draft, self._batch(s, changes)) for s in samples]
         # Every step reaches the first drafted position.
-        return Acceptance([int(c[0].sum()) for c in counts], [int(c[1, 0]) for c in counts])
+        return AcceptedCounts([int(c[0].sum()) for c in counts], [int(c[1, 0]) for c in counts])

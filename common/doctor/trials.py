@@ -17,11 +17,11 @@ from ..targets.chat import Chat
 from ..targets.target import Target
 from ..targets.weights import TargetWeights
 from .answers import Answerer, Text, far_in, questions_of
-from .diagnosis import Diagnosis
-from .mismatches import Mismatches, Trial
+from .diagnosis import DraftFault
+from .mismatches import Mismatch, Mismatches
 from .options import USUAL_CONTEXT, DoctorOptions
 from .origins import Original, chat_formats, original_target
-from .scoring import Acceptance, Changes, Scorer, is_lower
+from .scoring import AcceptedCounts, Changes, Scorer, is_lower
 
 _MOST_ROUNDS = 4
 _LEAST_COVERED = 0.75
@@ -59,7 +59,7 @@ class Trials:
         self.cured = self.as_stored
         """With the changes to the draft that have helped so far."""
 
-    def run(self) -> Iterator[Diagnosis]:
+    def run(self) -> Iterator[DraftFault]:
         yield from self._coverage()
         yield from self._settings()
         original = original_target(self._options, self._folder, self._target)
@@ -69,14 +69,14 @@ class Trials:
         if original:
             yield from self._other_target(original.name, original.folder)
 
-    def _acceptance_on(self, texts: Sequence[Text]) -> Acceptance:
+    def _acceptance_on(self, texts: Sequence[Text]) -> AcceptedCounts:
         return self._scorer.acceptance(self._answerer.samples(texts, self._layers), self._changes)
 
-    def _with_figures(self, cause: str, text: str, fix: str, after: Acceptance) -> Diagnosis:
+    def _with_figures(self, cause: str, text: str, fix: str, after: AcceptedCounts) -> DraftFault:
         before = self.cured.length
-        return Diagnosis(cause, text, fix, acceptance_before=before, acceptance_after=after.length)
+        return DraftFault(cause, text, fix, acceptance_before=before, acceptance_after=after.length)
 
-    def _coverage(self) -> Iterator[Diagnosis]:
+    def _coverage(self) -> Iterator[DraftFault]:
         answered = torch.tensor([token for t in self.texts for token in t.ids[len(t.prompt) :]])
         covered = float((self._scorer.draft.draft_ids.cpu()[answered] != OUTSIDE).float().mean())
         if covered < _LEAST_COVERED:
@@ -84,9 +84,9 @@ class Trials:
             fix = (
                 "Train a draft on prompts of this kind and language, or with more draft_vocab_size"
             )
-            yield Diagnosis("coverage", text, fix)
+            yield DraftFault("coverage", text, fix)
 
-    def _best_trial(self, trials: Sequence[Trial]) -> Trial | None:
+    def _best_trial(self, trials: Sequence[Mismatch]) -> Mismatch | None:
         """The one that lowers the loss most. Of two that are about as good, the earlier one."""
         now = self._scorer.losses(self._samples, self._changes)
         best, lowest, tied = None, now, None
@@ -98,12 +98,12 @@ class Trials:
                 tied = trial
         return best or tied
 
-    def _settings(self) -> Iterator[Diagnosis]:
+    def _settings(self) -> Iterator[DraftFault]:
         """A draft may have several faults, so each cure starts a new round."""
         if self._mismatches is None:
             return
         longest = max(len(text.ids) for text in self.texts)
-        found: dict[str, Diagnosis] = {}
+        found: dict[str, DraftFault] = {}
         for _ in range(_MOST_ROUNDS):
             trials = list(self._mismatches.trials(self._changes, longest))
             self._say(f"Trying {len(trials)} changes to the draft's layers, rope and layout")
@@ -119,7 +119,7 @@ class Trials:
             found[setting], self._changes, self.cured = diagnosis, best.changes, after
         yield from found.values()
 
-    def _formats(self, original: Original | None) -> Iterator[Diagnosis]:
+    def _formats(self, original: Original | None) -> Iterator[DraftFault]:
         seen = [self._chat.text_of(self._questions[0], True)]
         best, found = self.cured, None
         for other in chat_formats(self._options, self._folder, self._target, original):
@@ -140,7 +140,7 @@ class Trials:
         if found:
             yield found
 
-    def _short_context(self) -> Iterator[Diagnosis]:
+    def _short_context(self) -> Iterator[DraftFault]:
         if max(len(text.prompt) for text in self.texts) < _LONG_PROMPT:
             return
         self._say("Trying the same answers after shorter prompts")
@@ -150,7 +150,7 @@ class Trials:
             fix = "Train it further on long conversations, with start_from and a larger max_seq_len"
             yield self._with_figures("long-context", text, fix, after)
 
-    def _long_context(self) -> Iterator[Diagnosis]:
+    def _long_context(self) -> Iterator[DraftFault]:
         """Unless the user has said that they serve this length, a fall is only a note."""
         length = min(self._options.context or USUAL_CONTEXT, self._answerer.length)
         # As many answers as fit into its second half.
@@ -165,7 +165,7 @@ class Trials:
         enough = 1 + _LEAST_SHARE_KEPT * (near - 1)
         if there >= enough:
             return
-        found = Diagnosis(
+        found = DraftFault(
             "long-context",
             f"near {length} tokens of context, its acceptance length falls from {near:.2f} to "
             f"{there:.2f}",
@@ -181,7 +181,7 @@ class Trials:
                     )
         yield found
 
-    def _other_target(self, name: str, folder: Path) -> Iterator[Diagnosis]:
+    def _other_target(self, name: str, folder: Path) -> Iterator[DraftFault]:
         """It comes last, since the other model takes the target's place in memory."""
         self._say(f"Trying it on {name}")
         other, options = Target(str(folder), self._options.trust_remote_code), self._options

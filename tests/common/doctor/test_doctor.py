@@ -10,7 +10,7 @@ from benchmarks.spoilt_drafts import SPOILINGS, copy_of
 from common.doctor.answers import Answerer, Text, far_in
 from common.doctor.examination import examine
 from common.doctor.options import DoctorOptions
-from common.doctor.scoring import Acceptance, is_lower
+from common.doctor.scoring import AcceptedCounts, is_lower
 from common.drafts.eagle3.options import LAYERS
 from tests.support.mtp import change_tensors, save_quiet_target
 from tests.support.tiny import TEMPLATE
@@ -128,9 +128,9 @@ def test_only_a_steady_and_sizeable_gain_counts():
     assert not is_lower([0.999, 1.999, 2.999, 3.999], now)
     assert not is_lower([1.0, 2.0, 3.0, 2.0], now)
     assert not is_lower([float("nan")] * 4, now)
-    usual = Acceptance([10, 11, 9, 10], [20] * 4)
-    assert Acceptance([20, 21, 19, 20], [20] * 4).is_far_above(usual)
-    assert not Acceptance([10, 10, 10, 50], [20] * 4).is_far_above(usual)
+    usual = AcceptedCounts([10, 11, 9, 10], [20] * 4)
+    assert AcceptedCounts([20, 21, 19, 20], [20] * 4).is_far_above(usual)
+    assert not AcceptedCounts([10, 10, 10, 50], [20] * 4).is_far_above(usual)
 
 
 def test_answers_move_to_a_long_or_a_short_context_unchanged():

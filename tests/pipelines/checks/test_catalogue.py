@@ -41,6 +41,7 @@ H100_GB = 0.92 * 79.2 * 2**30 / 1e9
 # One block of Qwen3.5's cache by the model's layers: a page of state for every fourth layer.
 BLOCK_GB = {32: 8 * 2.146e-3, 40: 10 * 2.146e-3, 64: 16 * 3.207e-3}
 TOO_LARGE_FOR_H100 = {"DeepSeek-V3.2", "GLM-5", "Kimi-K2.5", "Kimi-K2.5-NVFP4", "Step-3.5-Flash"}
+TOO_LARGE_FOR_H100 |= {"DeepSeek-V3.1-mtp"}
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
