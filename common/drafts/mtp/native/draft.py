@@ -1,47 +1,38 @@
 """A target's own head as a draft. Its export is the whole checkpoint, with that head."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ....errors import StepError
-from ....samples.batch import Batch
 from ....targets.derived import write_with_head
 from ....targets.mtp import HEAD_PREFIX
 from ....targets.shards import Shards
 from ....targets.target import Target
 from ....targets.teacher import TargetHead
 from ....targets.weights import TargetWeights
-from ...chain.draft import ChainDraft
-from ...chain.proposer import ChainProposer
-from ...chain.unroll import Anchors, check_alignment, unroll
-from ..export_checks import export_checks
 from ..options import MtpOptions
+from ..own_head import OwnHeadDraft, refusing_a_misfit
 from .config import NativeConfig
 from .model import NativeModel, from_stored, has_stacked_experts, to_stored
 
 
-class NativeDraft(ChainDraft):
+class NativeDraft(OwnHeadDraft):
     model: NativeModel
-    exports_the_target = True
 
     def __init__(
         self, options: MtpOptions, target: TargetWeights, stored: Mapping[str, Tensor], name: object
     ) -> None:
         """Start from the head among the `stored` tensors, if any. `name` is for messages."""
-        check_alignment()
         config = NativeConfig.of(target.shape, options.draft_positions)
         model = NativeModel(config, target.tensors["embedding"], TargetHead(target))
-        super().__init__(model, target, options, options.mtp_step_weights)
-        self._source, self._stacked = target.source, has_stacked_experts(stored)
-        try:
+        super().__init__(model, target, options)
+        self._stacked = has_stacked_experts(stored)
+        with refusing_a_misfit(name):
             if any(key.startswith(HEAD_PREFIX) for key in stored):
                 model.load_state_dict(from_stored(stored, config.experts) | {"d2t": model.d2t})
-        except (KeyError, RuntimeError) as error:
-            message = f"the MTP head of {name} does not fit the target's config: {error!s:.500}"
-            raise StepError("unsupported-draft", message) from None
 
     @classmethod
     def create(cls, options: MtpOptions, target: TargetWeights) -> "NativeDraft":
@@ -58,25 +49,10 @@ class NativeDraft(ChainDraft):
             options = options.model_copy(update={"draft_positions": trained})
         return cls(options, target, stored, folder)
 
-    def follow(self, target: TargetWeights) -> None:
-        super().follow(target)
-        self._source = target.source
-
-    def unrolled(self, batch: Batch, anchors: Anchors) -> Iterator[Tensor]:
-        return unroll(self.model, batch, anchors)
-
-    def export_checks(self) -> dict[str, Tensor]:
-        return export_checks(self)
-
-    def proposer(self) -> ChainProposer:
-        return ChainProposer(self.model)
-
     def stored(self, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         own = self.own_weights(weights, dtype)
         return to_stored({name: w for name, w in own.items() if name != "d2t"}, self._stacked)
 
     def export(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
-        if self._source is None:
-            raise StepError("missing-input", "a target's own head needs its saved checkpoint")
         keys = {"draft_positions": self.model.config.draft_positions}
-        write_with_head(folder, self._source, self.stored(weights, dtype), keys)
+        write_with_head(folder, self.checkpoint(), self.stored(weights, dtype), keys)
