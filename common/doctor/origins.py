@@ -19,6 +19,7 @@ from ..targets.target import Target
 from .diagnosis import DraftFault
 from .options import DoctorOptions
 
+OTHER_TARGET_FIX = "Serve it with that target, or train it further on this one, with start_from"
 _TEMPLATE = "chat_template.jinja"
 # The variables by which templates turn reasoning on and off, each with its values.
 _THINKING: dict[str, tuple[object, ...]] = {
@@ -70,7 +71,10 @@ def _recorded(draft: DraftFolder) -> tuple[str, str | None]:
 
 
 def original_target(options: DoctorOptions, draft: DraftFolder, target: Target) -> Original | None:
-    """A model that the user has not named is never downloaded."""
+    """The model that the draft was made for, unless that is the target or is not at hand.
+
+    Only a model that the user has named is downloaded.
+    """
     (name, commit), folder = _recorded(draft), None
     if options.trained_for:
         name, folder = options.trained_for, _named(options.trained_for)
@@ -80,8 +84,9 @@ def original_target(options: DoctorOptions, draft: DraftFolder, target: Target) 
         with suppress(OSError, ValueError):
             folder = Path(snapshot_download(name, revision=commit, local_files_only=True))
         name = "@".join(filter(None, (name, commit)))
-    own = checkpoint_fingerprint(target.folder())
-    if folder is None or checkpoint_fingerprint(folder) in (None, own):
+    if folder is None:
+        return None
+    if checkpoint_fingerprint(folder) in (None, checkpoint_fingerprint(target.folder())):
         return None
     return Original(name, folder)
 
@@ -92,13 +97,13 @@ def other_weights(draft: DraftFolder, target: Target) -> Iterator[DraftFault]:
         return
     recorded, own = draft.export.fingerprints, target.fingerprints
     was, now = recorded.get("model", ""), own.get("model", "")
-    fix = "Serve it with that target, or train it further on this one, with start_from"
     # A commit and a hash of the weights cannot be compared.
     if was != now and was.partition(":")[0] == now.partition(":")[0]:
         text = f"it was trained for {draft.export.model} with {was}, and this target has {now}"
-        yield DraftFault("target", text, fix)
+        yield DraftFault("target", text, OTHER_TARGET_FIX)
     elif recorded and recorded.get("lora") != own.get("lora"):
-        yield DraftFault("target", "it was trained with another adapter than this target has", fix)
+        text = "it was trained with another adapter than this target has"
+        yield DraftFault("target", text, OTHER_TARGET_FIX)
 
 
 def chat_formats(

@@ -20,9 +20,10 @@ from .answers import Answerer, Text, far_in, questions_of
 from .diagnosis import DraftFault
 from .mismatches import Mismatch, Mismatches
 from .options import USUAL_CONTEXT, DoctorOptions
-from .origins import Original, chat_formats, original_target
+from .origins import OTHER_TARGET_FIX, Original, chat_formats, original_target
 from .scoring import AcceptedCounts, Changes, Scorer, is_lower
 
+_TRAIN_ON_LONG = "Train it further on long conversations, with start_from and a larger max_seq_len"
 _MOST_ROUNDS = 4
 _LEAST_COVERED = 0.75
 _LONG_PROMPT = 1024
@@ -147,8 +148,7 @@ class Trials:
         after = self._acceptance_on([text.shortened() for text in self.texts])
         if after.is_far_above(self.cured):
             text = "it does far better on the same answers once their prompts are cut short"
-            fix = "Train it further on long conversations, with start_from and a larger max_seq_len"
-            yield self._with_figures("long-context", text, fix, after)
+            yield self._with_figures("long-context", text, _TRAIN_ON_LONG, after)
 
     def _long_context(self) -> Iterator[DraftFault]:
         """Unless the user has said that they serve this length, a fall is only a note."""
@@ -169,7 +169,7 @@ class Trials:
             "long-context",
             f"near {length} tokens of context, its acceptance length falls from {near:.2f} to "
             f"{there:.2f}",
-            "Train it further on long conversations, with start_from and a larger max_seq_len",
+            _TRAIN_ON_LONG,
             is_note=self._options.context is None,
         )
         if self._mismatches:
@@ -194,5 +194,4 @@ class Trials:
         after = self._acceptance_on(self._answerer.answer(chat, self._questions))
         if after.is_far_above(self.cured):
             text = f"it fits {name} far better than this target"
-            fix = "Serve it with that target, or train it further on this one, with start_from"
-            yield self._with_figures("target", text, fix, after)
+            yield self._with_figures("target", text, OTHER_TARGET_FIX, after)
